@@ -1,0 +1,111 @@
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, StringConstraints
+
+from earmark.api.base import (
+    Column,
+    Count,
+    DnsLabel,
+    Keyed,
+    Model,
+    Names,
+    Region,
+    Resource,
+    ShortName,
+    Spec,
+    Status,
+    Time,
+)
+from earmark.api.rules import Rule, immutable
+
+_STARTS_WITH_LETTER = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+ReservationId = Annotated[str, StringConstraints(min_length=4, max_length=64, pattern=r"^cr-[0-9a-f]+$")]
+GkeReservationName = Annotated[str, StringConstraints(max_length=63, pattern=_STARTS_WITH_LETTER)]
+GkeProject = Annotated[str, StringConstraints(min_length=6, max_length=30, pattern=_STARTS_WITH_LETTER)]
+MatchCriteria = Literal["open", "targeted"]
+ReservationState = Literal["Active", "Scheduled", "Expired", "NotFound", "Unknown"]
+
+
+class GkeReservation(Model):
+    zone: ShortName
+    name: GkeReservationName
+    project: GkeProject | None = Field(None, description="The owner of a shared reservation.")
+
+
+class EksReservation(Model):
+    region: Region
+    type: Literal["CapacityBlock", "OnDemand"]
+    id: ReservationId
+
+
+class Access(Model):
+    namespaces: Annotated[list[DnsLabel], Field(max_length=256), Keyed()] | None = Field(
+        None, description="Only these namespaces may run on the reservation. Absent means all."
+    )
+
+
+class CapacityReservationSpec(Spec):
+    rules = (
+        Rule("has(self.gke) == (self.provider == 'GKE')", "must be set exactly when provider is GKE", "gke"),
+        Rule("has(self.eks) == (self.provider == 'EKS')", "must be set exactly when provider is EKS", "eks"),
+        *map(immutable, ("provider", "gke", "eks")),
+    )
+
+    provider: Literal["GKE", "EKS"]
+    gke: GkeReservation | None = None
+    eks: EksReservation | None = None
+    access: Access | None = None
+
+    @property
+    def id(self) -> str:
+        """The reservation's identity in its cloud, the same for every object that points at it."""
+        if self.eks:
+            return self.eks.id
+        assert self.gke
+        return "/".join(filter(None, (self.gke.project, self.gke.zone, self.gke.name)))
+
+    @property
+    def region(self) -> str:
+        if self.eks:
+            return self.eks.region
+        assert self.gke
+        return self.gke.zone.rpartition("-")[0]
+
+
+class CapacityReservationStatus(Status):
+    # People write this status by hand for `earmark plan`, where a misspelt count must not pass unnoticed.
+    model_config = ConfigDict(extra="forbid")
+
+    state: ReservationState | None = None
+    instance_type: str | None = None
+    zone: str | None = None
+    total: Count | None = None
+    available: Count | None = Field(None, description="Slots that are free after every consumer.")
+    used: Count | None = Field(None, description="Slots that Earmark's nodes hold.")
+    start_time: Time | None = None
+    end_time: Time | None = None
+    tags: dict[str, str] = {}
+    owner_id: str | None = Field(None, alias="ownerID")
+    instance_match_criteria: MatchCriteria | None = None
+    reclaim_time: Time | None = Field(None, description="When the cloud starts to take its nodes away, if it will.")
+    interruptible: bool | None = Field(None, description="The owner may take it back at short notice.")
+
+
+class CapacityReservation(Resource):
+    """Capacity that was bought elsewhere. Earmark reads it, and never buys, changes or cancels it."""
+
+    names = Names(
+        "capacityreservations",
+        columns=(
+            Column("State", ".status.state"),
+            Column("Type", ".status.instanceType"),
+            Column("Zone", ".status.zone"),
+            Column("Used", ".status.used", "integer"),
+            Column("Total", ".status.total", "integer"),
+            Column("Ends", ".status.endTime"),
+        ),
+    )
+
+    spec: CapacityReservationSpec
+    status: CapacityReservationStatus = Field(default_factory=CapacityReservationStatus)

@@ -1,0 +1,37 @@
+"""What the built-in kinds, such as Pod and Node, say about themselves."""
+
+from earmark.api.base import Json
+
+
+def condition_of(document: Json, type: str) -> Json:
+    return next((each for each in document.get("status", {}).get("conditions") or [] if each["type"] == type), {})
+
+
+def is_deleting(document: Json) -> bool:
+    return "deletionTimestamp" in document["metadata"]
+
+
+def is_ready(document: Json) -> bool:
+    return condition_of(document, "Ready").get("status") == "True" and not is_deleting(document)
+
+
+def is_finished(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def labels_of(document: Json) -> dict[str, str]:
+    return document["metadata"].get("labels") or {}
+
+
+def annotations_of(document: Json) -> dict[str, str]:
+    return document["metadata"].get("annotations") or {}
+
+
+def why_not_ready(pod: Json) -> str:
+    scheduled = condition_of(pod, "PodScheduled")
+    if scheduled.get("status") != "True":
+        return f"not scheduled: {scheduled.get('message', 'waiting for the scheduler')}"
+    for container in pod["status"].get("containerStatuses") or []:
+        if stopped := container["state"].get("waiting") or container["state"].get("terminated"):
+            return ": ".join(filter(None, (container["name"], stopped.get("reason"), stopped.get("message"))))
+    return "starting"

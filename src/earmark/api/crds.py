@@ -1,0 +1,109 @@
+"""CustomResourceDefinitions, generated from the models."""
+
+from earmark.api.base import Column, Json, Resource
+from earmark.api.kinds import KINDS
+
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COMMON_COLUMNS = (
+    Column("Ready", f"{_READY}.status"),
+    Column("Reason", f"{_READY}.reason"),
+    Column("Message", f"{_READY}.message", wide=True),
+    Column("Age", ".metadata.creationTimestamp", "date"),
+)
+
+
+def crds() -> list[Json]:
+    return [_crd(kind) for kind in KINDS]
+
+
+def _crd(kind: type[Resource]) -> Json:
+    names = kind.names
+    subresources: Json = {"status": {}}
+    if names.scalable:
+        subresources["scale"] = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas.total"}
+    version = {
+        "name": "v1alpha1",
+        "served": True,
+        "storage": True,
+        "schema": {"openAPIV3Schema": _schema(kind)},
+        "subresources": subresources,
+        "additionalPrinterColumns": [
+            {"name": each.name, "jsonPath": each.path, "type": each.type, "priority": int(each.wide)}
+            for each in (*names.columns, *_COMMON_COLUMNS)
+        ],
+    }
+    categories = ["earmark", "models" if names.namespaced else "platform"]
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names.plural}.{names.group}"},
+        "spec": {
+            "group": names.group,
+            "scope": "Namespaced" if names.namespaced else "Cluster",
+            "names": {
+                "kind": kind.__name__,
+                "plural": names.plural,
+                "singular": kind.__name__.lower(),
+                "shortNames": [names.short] if names.short else [],
+                "categories": categories + (["modelplane"] if names.group == "modelplane.ai" else []),
+            },
+            "versions": [version],
+        },
+    }
+
+
+def _schema(kind: type[Resource]) -> Json:
+    source = kind.model_json_schema()
+    schema = _structural(source, source.pop("$defs"))
+    schema["required"] = ["spec"]
+    schema["properties"]["metadata"] = {"type": "object"}
+    if kind.names.name_is_label_value:
+        schema["properties"]["metadata"]["properties"] = {"name": {"type": "string", "maxLength": 63}}
+    return schema
+
+
+def _structural(schema: Json, definitions: Json) -> Json:
+    """Rewrite JSON Schema into the subset that Kubernetes takes: no references, nulls or titles."""
+    schema = {key: value for key, value in schema.items() if key != "title"}
+    if schema.get("default") in (None, [], {}):
+        schema.pop("default", None)
+    if "anyOf" in schema:
+        (present,) = (each for each in schema.pop("anyOf") if each != {"type": "null"})
+        return _structural(present | schema, definitions)
+    if "$ref" in schema:
+        return _structural(definitions[schema.pop("$ref").rpartition("/")[2]] | schema, definitions)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if schema.get("maximum") == 2**63 - 1:  # Bounds are floats there, which cannot hold this one.
+        schema = {"type": "integer", "format": "int64"}
+    if "properties" in schema:
+        schema["properties"] = {name: _structural(each, definitions) for name, each in schema["properties"].items()}
+    if "items" in schema:
+        schema["items"] = _structural(schema["items"], definitions)
+    match schema.pop("additionalProperties", False):
+        case True:
+            schema["x-kubernetes-preserve-unknown-fields"] = True
+        case dict(values):
+            schema["additionalProperties"] = _structural(values, definitions)
+    return schema
+
+
+def warning_policies() -> list[Json]:
+    """Makes the API server warn about older spellings, which a CRD cannot do."""
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "older-spellings.earmark.dev"}}
+    clusters = {
+        "apiGroups": ["modelplane.ai"],
+        "apiVersions": ["*"],
+        "operations": ["CREATE", "UPDATE"],
+        "resources": ["inferenceclusters"],
+    }
+    validation = {
+        "expression": "!has(object.spec.nodePools) || object.spec.nodePools.all(p, !has(p.capacityBlock))",
+        "message": "capacityBlock is an older spelling that still works; prefer reservationRef",
+    }
+    policy = {"failurePolicy": "Ignore", "matchConstraints": {"resourceRules": [clusters]}, "validations": [validation]}
+    binding = {"policyName": "older-spellings.earmark.dev", "validationActions": ["Warn"]}
+    return [
+        head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
+        head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
+    ]

@@ -1,0 +1,123 @@
+"""Engines and serving: the shape and rules that ModelDeployment and ModelReplica share."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from earmark.api.base import Json, Model, NonEmpty, Port, ShortName
+from earmark.api.pod_template import PickerTemplate, PodTemplate
+from earmark.api.rules import Rule
+
+DEFAULT_PORT = 8000
+
+
+class DeviceSelector(Model):
+    cel: Annotated[str, StringConstraints(min_length=1, max_length=10240)]
+
+
+class Toleration(Model):
+    rules = (
+        Rule("self.operator != 'Equal' || (has(self.key) && self.key != '')", "required with operator Equal", "key"),
+        Rule("self.operator != 'Exists' || !has(self.value) || self.value == ''", "not allowed with Exists", "value"),
+    )
+
+    key: Annotated[str, StringConstraints(max_length=317)] | None = None
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: Annotated[str, StringConstraints(max_length=253)] | None = None
+    effect: Literal["NoSchedule", "NoExecute"] | None = None
+
+
+class Worker(Model):
+    nodes: int = Field(ge=1, le=63)
+
+
+class MemberBase(Model):
+    rules = (Rule("!has(self.worker) || self.role == 'Worker'", "only a Worker may have worker", "worker"),)
+
+    role: Literal["Standalone", "Leader", "Worker"] = "Standalone"
+    worker: Worker | None = Field(None, description="A Worker without it is one node.")
+    template: PodTemplate
+
+    @property
+    def pod_count(self) -> int:
+        return self.worker.nodes if self.worker else 1
+
+
+class EngineBase(Model):
+    name: ShortName
+    copies: int = Field(1, ge=1, le=64)
+    phase: Literal["Prefill", "Decode"] | None = None
+
+
+def engine_rules(devices_field: str) -> tuple[Rule, ...]:
+    return (
+        Rule(
+            "size(self.members) == 1 ? self.members[0].role == 'Standalone'"
+            " : self.members.exists(m, m.role == 'Leader') && self.members.exists(m, m.role == 'Worker')",
+            "an engine is one Standalone member, or a Leader with a Worker",
+            "members",
+        ),
+        Rule(f"self.members.exists(m, has(m.{devices_field}))", f"some member needs {devices_field}", "members"),
+    )
+
+
+class EndpointPicker(Model):
+    template: PickerTemplate
+    config: Json | None = Field(None, min_length=1)
+
+
+class Serving(Model):
+    rules = (Rule("has(self.router) == has(self.endpointPicker)", "router and endpointPicker come together"),)
+
+    mode: Literal["Unified", "PrefillDecode"] = "Unified"
+    port: Port | None = Field(None, description=f"Where requests arrive on the pod. Defaults to {DEFAULT_PORT}.")
+    router: Literal["EndpointPicker"] | None = None
+    endpoint_picker: EndpointPicker | None = None
+
+
+class ModelCacheRef(Model):
+    name: NonEmpty
+
+
+_DISAGGREGATED = "has(self.serving) && self.serving.mode == 'PrefillDecode'"
+_PORT = f"(has(self.serving) && has(self.serving.port) ? self.serving.port : {DEFAULT_PORT})"
+_LISTS_PORT = f"has(c.ports) && c.ports.exists(p, p.containerPort == {_PORT})"
+
+
+def _serving_pods(test: str, message: str) -> Rule:
+    test = test.replace("CONTAINERS", "m.template.spec.containers")
+    return Rule(f"self.engines.all(e, e.members.all(m, m.role == 'Worker' || ({test})))", message, "engines")
+
+
+class ServedEngines(Model):
+    rules = (
+        Rule(
+            f"!({_DISAGGREGATED}) || (size(self.engines) == 2"
+            " && self.engines.exists(e, has(e.phase) && e.phase == 'Prefill')"
+            " && self.engines.exists(e, has(e.phase) && e.phase == 'Decode'))",
+            "PrefillDecode needs two engines, one with phase Prefill and one with phase Decode",
+            "engines",
+        ),
+        Rule(f"({_DISAGGREGATED}) || self.engines.all(e, !has(e.phase))", "phase needs mode PrefillDecode", "engines"),
+        _serving_pods(
+            f"size(CONTAINERS.filter(c, {_LISTS_PORT})) <= 1",
+            "at most one container of a pod may list the serving port (8000 unless serving.port is set)",
+        ),
+        _serving_pods(
+            f"CONTAINERS.exists(c, c.name != 'engine' && {_LISTS_PORT}) == CONTAINERS.exists(c, c.name == 'engine'"
+            f" && has(c.ports) && c.ports.exists(p, has(p.name) && p.name == 'http' && p.containerPort != {_PORT}))",
+            "the engine's http port must be off the serving port exactly when another container lists that port",
+        ),
+        _serving_pods(
+            "CONTAINERS.all(c, c.name != 'engine' || !has(c.ports)"
+            f" || c.ports.all(p, p.containerPort != {_PORT} || !has(p.name) || p.name == 'http'))",
+            "the engine cannot give the serving port any name but http",
+        ),
+    )
+
+    model_cache_ref: ModelCacheRef | None = None
+    serving: Serving | None = None
+
+    @property
+    def port(self) -> int:
+        return (self.serving and self.serving.port) or DEFAULT_PORT

@@ -1,0 +1,190 @@
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, StringConstraints
+
+from earmark.api.base import (
+    Column,
+    Keyed,
+    LabelValue,
+    Model,
+    Name,
+    Names,
+    Observed,
+    Region,
+    Resource,
+    Spec,
+    Status,
+)
+from earmark.api.inference_class import Device
+from earmark.api.node_pool import NodePool, Taints
+from earmark.api.rules import Rule, block_rules, immutable, label_rules
+
+Source = Literal["Existing", "GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
+Version = Annotated[str, StringConstraints(min_length=1, max_length=32)]
+
+
+class KubeconfigRef(Model):
+    name: Name
+    key: Name = "kubeconfig"
+
+
+class IdentityRef(Model):
+    name: Name
+    key: Name = "private_key"
+    type: Literal["GoogleApplicationCredentials", "AWSWebIdentityCredentials", "NebiusServiceAccountCredentials"] = (
+        "GoogleApplicationCredentials"
+    )
+
+
+class CacheStorage(Model):
+    storage_class_name: Name | None = None
+
+
+class ExistingCluster(Model):
+    secret_ref: KubeconfigRef = Field(description="A Secret in modelplane-system.")
+    identity_secret_ref: IdentityRef | None = None
+    cache: CacheStorage | None = None
+
+
+class Credentials(Model):
+    type: Literal["ClusterProviderConfig", "ProviderConfig"] = "ClusterProviderConfig"
+    name: Name = "default"
+
+
+class CloudCluster(Model):
+    credentials: Credentials | None = None
+
+
+class GkeCluster(CloudCluster):
+    region: Region
+    kubernetes_version: Version = "1.35"
+
+
+class EksCluster(CloudCluster):
+    region: Region
+    kubernetes_version: Version = "1.36"
+
+
+class AksCluster(CloudCluster):
+    location: Region
+    kubernetes_version: Version = "1.34"
+
+
+class NebiusCluster(CloudCluster):
+    kubernetes_version: Version = "1.34"
+
+
+class VultrCluster(CloudCluster):
+    region: Region
+    kubernetes_version: Version = "v1.36.2+1"
+
+
+class CivoCluster(CloudCluster):
+    region: Region
+    kubernetes_version: Version | None = None
+
+
+class CoreWeaveCluster(CloudCluster):
+    zone: Region
+    kubernetes_version: Annotated[Version, StringConstraints(pattern=r"^v?[0-9]+\.[0-9]+$")] | None = None
+
+
+class ClusterSource(Model):
+    rules = block_rules("source", get_args(Source))
+
+    source: Source
+    existing: ExistingCluster | None = None
+    gke: GkeCluster | None = None
+    eks: EksCluster | None = None
+    aks: AksCluster | None = None
+    nebius: NebiusCluster | None = None
+    vultr: VultrCluster | None = None
+    civo: CivoCluster | None = None
+    coreweave: CoreWeaveCluster | None = None
+
+    @property
+    def region(self) -> str | None:
+        block = {"GKE": self.gke, "EKS": self.eks}.get(self.source)
+        return block.region if block else None
+
+
+class PlacementMetadata(Model):
+    rules = label_rules("labels")
+
+    labels: dict[str, LabelValue] = Field({}, max_length=16, description="Copied to replicas and endpoints here.")
+
+
+class ClusterPlacement(Model):
+    metadata: PlacementMetadata = Field(default_factory=PlacementMetadata)
+
+
+def _only_on(sources: list[str], pool_test: str, what: str) -> Rule:
+    rule = f"self.cluster.source in {sources} || !has(self.nodePools) || !self.nodePools.exists(p, {pool_test})"
+    return Rule(rule, f"{what} is for {' and '.join(sources)} clusters only", "nodePools")
+
+
+class InferenceClusterSpec(Spec):
+    rules = (
+        immutable("stack"),
+        _only_on(["GKE", "EKS"], "has(p.reservationRef)", "reservationRef"),
+        _only_on(["EKS"], "has(p.capacityBlock)", "capacityBlock"),
+        _only_on(["GKE", "EKS"], "has(p.capacityTypes) && 'reserved' in p.capacityTypes", "reserved capacity"),
+        _only_on(["EKS"], "has(p.fabric) && p.fabric.type == 'EFA'", "fabric type EFA"),
+        _only_on(["Nebius", "AKS"], "has(p.fabric) && p.fabric.type == 'InfiniBand'", "fabric type InfiniBand"),
+        Rule(
+            "self.cluster.source != 'Nebius' || !has(self.nodePools) || self.nodePools.all(p,"
+            " !has(p.fabric) || p.fabric.type != 'InfiniBand' || has(p.fabric.infiniband))",
+            "fabric.infiniband is required with type InfiniBand on Nebius",
+            "nodePools",
+        ),
+    )
+
+    cluster: ClusterSource
+    stack: Literal["Standard", "Dynamo"] = "Standard"
+    placement: ClusterPlacement = Field(default_factory=ClusterPlacement)
+    taints: Taints = Field([], description="NoSchedule keeps new replicas away; NoExecute also moves existing ones.")
+    node_pools: Annotated[list[NodePool], Field(min_length=1, max_length=32), Keyed("name")] | None = None
+    open_reservations: Literal["Consume", "Ignore"] = Field(
+        "Consume", description="Whether plain on-demand nodes may land in open reservations."
+    )
+
+
+class EdgeStatus(Observed):
+    address: str | None = None
+
+
+class PoolStatus(Observed):
+    name: str
+    nodes: int = Field(0, description="The most nodes that the pool may have.")
+    observed_nodes: int = 0
+    devices: list[Device] = Field([], max_length=16)
+    reason: str | None = Field(None, description="Set when something about the pool needs attention.")
+    message: str | None = None
+
+
+class InferenceClusterStatus(Status):
+    gateway: EdgeStatus | None = None
+    schedulable_pools: list[PoolStatus] = Field([], max_length=32)
+    simulated: bool | None = Field(None, description="The cloud and machines behind this cluster are simulated.")
+
+
+class InferenceCluster(Resource):
+    """A Kubernetes cluster that runs models, and its node pools."""
+
+    names = Names(
+        "inferenceclusters",
+        short="ic",
+        name_is_label_value=True,
+        columns=(
+            Column("Source", ".spec.cluster.source"),
+            Column("Simulated", ".status.simulated", "boolean"),
+            Column("Edge", ".status.gateway.address", wide=True),
+        ),
+    )
+
+    spec: InferenceClusterSpec
+    status: InferenceClusterStatus = Field(default_factory=InferenceClusterStatus)
+
+    @property
+    def pools(self) -> list[NodePool]:
+        return self.spec.node_pools or []

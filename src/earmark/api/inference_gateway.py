@@ -1,0 +1,52 @@
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from earmark.api.base import Column, Keyed, Model, Name, NameRef, Names, Observed, Resource, Selector, Spec, Status
+from earmark.api.rules import Rule, immutable
+
+
+class GatewayTls(Model):
+    certificate_refs: Annotated[list[NameRef], Field(min_length=1, max_length=8), Keyed("name")]
+
+
+class CallerKeys(Model):
+    secret_selector: Selector
+
+
+class GatewayAuth(Model):
+    rules = (Rule("has(self.apiKey) == (self.method == 'APIKey')", "required when method is APIKey", "apiKey"),)
+
+    method: Literal["APIKey"]
+    api_key: CallerKeys | None = None
+
+
+class InferenceGatewaySpec(Spec):
+    rules = (immutable("clusterName"),)
+
+    cluster_name: Name = Field(description="The InferenceCluster that hosts the gateway. Each can host one.")
+    tls: GatewayTls | None = None
+    auth: GatewayAuth | None = Field(None, description="Absent means open access.")
+    service_selector: Selector | None = Field(None, description="Absent means every ModelService.")
+
+
+class GatewayEndpoints(Observed):
+    open_ai: str | None = Field(None, alias="openAI")
+
+
+class InferenceGatewayStatus(Status):
+    address: str | None = None
+    endpoints: GatewayEndpoints | None = None
+
+
+class InferenceGateway(Resource):
+    """One OpenAI-compatible endpoint for the fleet's ModelServices."""
+
+    names = Names(
+        "inferencegateways",
+        short="ig",
+        columns=(Column("Cluster", ".spec.clusterName"), Column("Endpoint", ".status.endpoints.openAI")),
+    )
+
+    spec: InferenceGatewaySpec
+    status: InferenceGatewayStatus = Field(default_factory=InferenceGatewayStatus)

@@ -1,0 +1,58 @@
+"""The two kinds that correct the catalogue of instance types."""
+
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+from earmark.api.base import Column, LabelValue, Model, Names, Price, Quantity, Resource
+from earmark.api.node_pool import Requirement
+from earmark.api.rules import Rule, key_syntax
+
+_ADJUSTMENT = r"^([-+][0-9]{1,6}(\.[0-9]{1,12})?|\+[0-9]{1,6}(\.[0-9]{1,12})?%|-[0-9]{1,2}(\.[0-9]{1,12})?%|-100%)$"
+
+
+class InstanceTypeSpec(Model):
+    rules = (key_syntax("labels"), key_syntax("capacity"))
+
+    capacity: dict[str, Quantity] = Field({}, max_length=64, description="What pods can use on one node.")
+    price: Price | None = Field(None, description="On-demand, per hour.")
+    spot_price: Price | None = None
+    labels: dict[str, LabelValue] = Field({}, max_length=64)
+
+
+class InstanceType(Resource):
+    """Defines or corrects the instance type that it is named after."""
+
+    names = Names(
+        "instancetypes", "earmark.dev", columns=(Column("Price", ".spec.price"), Column("Spot", ".spec.spotPrice"))
+    )
+
+    spec: InstanceTypeSpec
+
+
+class NodeOverlaySpec(Model):
+    rules = (
+        Rule("!has(self.price) || !has(self.priceAdjustment)", "not allowed beside price", "priceAdjustment"),
+        key_syntax("capacity"),
+        Rule(
+            "!has(self.capacity) || self.capacity.all(k, !(k in ['cpu', 'memory', 'pods', 'ephemeral-storage']))",
+            "an overlay sets extended resources only; use an InstanceType for cpu, memory, pods and ephemeral-storage",
+            "capacity",
+        ),
+    )
+
+    requirements: list[Requirement] = Field([], max_length=100, description="ANDed. Empty matches every type.")
+    capacity: dict[str, Quantity] = Field({}, max_length=64)
+    price: Price | None = None
+    price_adjustment: Annotated[str, StringConstraints(pattern=_ADJUSTMENT)] | None = Field(
+        None, description="Signed: +0.5, -0.5, +10% or -15%."
+    )
+    weight: int | None = Field(None, ge=1, le=10_000, description="The highest weight wins.")
+
+
+class NodeOverlay(Resource):
+    """Patches every instance type that its requirements match."""
+
+    names = Names("nodeoverlays", "earmark.dev", columns=(Column("Weight", ".spec.weight", "integer"),))
+
+    spec: NodeOverlaySpec

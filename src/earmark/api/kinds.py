@@ -1,0 +1,106 @@
+"""Every kind, and the one way to turn a document into a model."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from earmark.api.base import Json, Resource
+from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.inference_gateway import InferenceGateway
+from earmark.api.instance_type import InstanceType, NodeOverlay
+from earmark.api.model_cache import ModelCache
+from earmark.api.model_deployment import ModelDeployment
+from earmark.api.model_endpoint import ModelEndpoint
+from earmark.api.model_replica import ModelReplica
+from earmark.api.model_service import ModelService
+from earmark.api.node_group import NodeGroup
+
+KINDS: tuple[type[Resource], ...] = (
+    InferenceClass,
+    InferenceCluster,
+    InferenceGateway,
+    CapacityReservation,
+    ModelDeployment,
+    ModelReplica,
+    ModelService,
+    ModelEndpoint,
+    ModelCache,
+    InstanceType,
+    NodeOverlay,
+    NodeGroup,
+)
+
+M = TypeVar("M", bound=BaseModel)
+R = TypeVar("R", bound=Resource)
+
+_MESSAGES = {
+    "missing": "required",
+    "extra_forbidden": "unknown field",
+    "model_type": "must be a mapping",
+    "dict_type": "must be a mapping",
+    "list_type": "must be a list",
+    "int_type": "must be a whole number",
+    "string_type": "must be a string; put quotes around it",
+}
+
+
+class InvalidError(ValueError):
+    """A document does not fit its model. The message gives field paths and never the values, which may be secret."""
+
+    def __init__(self, error: ValidationError) -> None:
+        problems = [_describe(each) for each in error.errors(include_url=False, include_input=False)]
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        super().__init__("; ".join(problems[:5]) + more)
+
+
+def _describe(error: ErrorDetails) -> str:
+    field = error.get("ctx", {}).get("field") if error["type"] == "rule" else None
+    steps = [*error["loc"], *([field] if field else [])]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
+    message = _MESSAGES.get(error["type"], error["msg"].removeprefix("Value error, "))
+    return f"{path}: {message}" if path else message
+
+
+def parse(model: type[M], document: object) -> M:
+    try:
+        return model.model_validate(document, by_alias=True, by_name=False)
+    except ValidationError as error:
+        raise InvalidError(error) from None
+
+
+@dataclass(frozen=True, eq=False)
+class Unreadable:
+    """An object that exists but does not parse. It must never be mistaken for one that is gone."""
+
+    kind: type[Resource]
+    namespace: str
+    name: str
+    labels: dict[str, str]
+    document: Json
+    problem: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
+
+    @property
+    def deleting(self) -> bool:
+        return "deletionTimestamp" in self.document["metadata"]
+
+
+def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
+    """Parse what the API server holds. A bad status is dropped, since its controller will write it again."""
+    try:
+        return parse(kind, document)
+    except InvalidError:
+        pass
+    try:
+        return parse(kind, {key: value for key, value in document.items() if key != "status"})
+    except InvalidError as error:
+        metadata = document["metadata"]
+        namespace, labels = metadata.get("namespace", ""), metadata.get("labels", {})
+        return Unreadable(kind, namespace, metadata["name"], labels, document, str(error))

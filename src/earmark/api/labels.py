@@ -1,0 +1,59 @@
+"""The labels, annotations and derived names that tie objects together."""
+
+import hashlib
+
+SYSTEM_NAMESPACE = "modelplane-system"
+FINALIZER = "earmark.dev/cleanup"
+
+CLUSTER = "modelplane.ai/cluster"
+DEPLOYMENT = "modelplane.ai/deployment"
+ENGINE = "modelplane.ai/engine"
+NAMESPACE = "modelplane.ai/namespace"
+POOL = "modelplane.ai/pool"
+REPLICA = "modelplane.ai/replica"
+REPLICA_INDEX = "modelplane.ai/replica-index"
+ROLE = "modelplane.ai/role"
+SERVING = "modelplane.ai/serving"
+WORKLOAD = "modelplane.ai/workload"
+
+MANAGED = "earmark.dev/managed"
+"""On everything that Earmark puts on a workload cluster; its watches there select on it."""
+MODEL_REPLICA = "earmark.dev/model-replica"
+NODE_GROUP = "earmark.dev/node-group"
+COPY = "earmark.dev/copy"
+PROXY = "earmark.dev/proxy"
+
+REVISION = "earmark.dev/revision"
+"""Annotation: a digest of the template that a replica or pod was made from."""
+DEVICES = "earmark.dev/devices"
+"""Annotation: the devices that a pod claims, by device class."""
+ROUTES_SERVED = "earmark.dev/routes-served"
+"""Annotation: the routes that a gateway pod has loaded and has a backend for."""
+HOST_PORT = "earmark.dev/host-port"
+"""Annotation: where a pod of the local fleet really listens, since all of them share one address."""
+
+CAPACITY_TYPE = "karpenter.sh/capacity-type"
+DISCOVERY_TAG = "karpenter.sh/discovery"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+NODE_POOL = "karpenter.sh/nodepool"
+REGION = "topology.kubernetes.io/region"
+RESERVATION_ID = "karpenter.k8s.aws/capacity-reservation-id"
+RESERVATION_TYPE = "karpenter.k8s.aws/capacity-reservation-type"
+ZONE = "topology.kubernetes.io/zone"
+
+ACCELERATOR_TAINTS = ("nvidia.com/gpu", "amd.com/gpu", "modelplane.ai/cpu")
+"""Taints that every engine pod tolerates."""
+
+
+def derived_name(prefix: str, identity: str, *, limit: int = 63, digits: int = 5) -> str:
+    """A readable name that the same inputs always give, so a repeated create collides instead of duplicating."""
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:digits]
+    return f"{prefix[: limit - digits - 1].rstrip('-.')}-{digest}"
+
+
+def replica_name(deployment: str, cluster: str, index: int) -> str:
+    return derived_name(deployment, f"{deployment}-{cluster}-{index}")
+
+
+def workload_namespace(namespace: str) -> str:
+    return derived_name(f"mp-{namespace}", namespace)

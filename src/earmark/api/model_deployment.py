@@ -1,0 +1,103 @@
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from earmark.api.base import (
+    ClusterSelector,
+    Column,
+    Keyed,
+    LabelValue,
+    Model,
+    Name,
+    Names,
+    Observed,
+    Resource,
+    ShortName,
+    Spec,
+    Status,
+)
+from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEngines, Toleration, engine_rules
+from earmark.api.rules import label_rules
+
+CapacityPolicy = Literal["Any", "RequireOnDemand", "RequireReserved"]
+
+
+class DeviceRequest(Model):
+    name: ShortName
+    count: int = Field(1, ge=1, le=64, description="Devices for each pod.")
+    selectors: list[DeviceSelector] = Field(min_length=1, max_length=8, description="All must hold.")
+
+
+class NodeSelector(Model):
+    devices: Annotated[list[DeviceRequest], Field(min_length=1, max_length=16), Keyed("name")]
+
+
+class Member(MemberBase):
+    node_selector: NodeSelector | None = None
+
+
+class Engine(EngineBase):
+    rules = engine_rules("nodeSelector")
+
+    members: list[Member] = Field(min_length=1, max_length=2)
+
+
+class Placement(Model):
+    capacity: CapacityPolicy = Field(
+        "Any", description="RequireOnDemand means never interrupted: no spot, and no reservation that is reclaimed."
+    )
+    reservation: Name | None = Field(None, description="Run on this CapacityReservation only.")
+    min_clusters: int = Field(1, ge=1, le=1000, description="Spread over this many clusters, even at a higher cost.")
+    priority: int = Field(0, ge=-(2**31), le=2**31 - 1, description="Higher is placed first.")
+
+
+class TemplateSpec(ServedEngines):
+    cluster_selector: ClusterSelector | None = None
+    tolerations: list[Toleration] = Field([], max_length=64, description="For the taints of clusters and pools.")
+    placement: Placement = Field(default_factory=Placement)
+    engines: Annotated[list[Engine], Field(min_length=1, max_length=8), Keyed("name")]
+
+
+class TemplateMetadata(Model):
+    rules = label_rules("labels")
+
+    labels: dict[str, LabelValue] = Field({}, max_length=32, description="Copied to replicas and endpoints.")
+
+
+class Template(Model):
+    metadata: TemplateMetadata = Field(default_factory=TemplateMetadata)
+    spec: TemplateSpec
+
+
+class ModelDeploymentSpec(Spec):
+    replicas: int = Field(ge=0, le=1000)
+    template: Template
+
+
+class ReplicaCounts(Observed):
+    total: int = 0
+    ready: int = 0
+
+
+class ModelDeploymentStatus(Status):
+    replicas: ReplicaCounts = Field(default_factory=ReplicaCounts)
+
+
+class ModelDeployment(Resource):
+    """A model, the devices it needs, and how many replicas of it to run across the fleet."""
+
+    names = Names(
+        "modeldeployments",
+        namespaced=True,
+        short="md",
+        scalable=True,
+        name_is_label_value=True,
+        columns=(
+            Column("Desired", ".spec.replicas", "integer"),
+            Column("Placed", ".status.replicas.total", "integer"),
+            Column("Serving", ".status.replicas.ready", "integer"),
+        ),
+    )
+
+    spec: ModelDeploymentSpec
+    status: ModelDeploymentStatus = Field(default_factory=ModelDeploymentStatus)

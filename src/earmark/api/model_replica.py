@@ -1,0 +1,66 @@
+from typing import Annotated
+
+from pydantic import Field
+
+from earmark.api.base import Column, Keyed, Model, Name, Names, NonEmpty, Observed, Resource, ShortName, Spec, Status
+from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEngines, Toleration, engine_rules
+
+
+class DeviceClaim(Model):
+    name: ShortName
+    device_class_name: Name
+    count: int = Field(1, ge=1, le=64)
+    selectors: list[DeviceSelector] = Field([], max_length=8)
+
+
+class ReplicaMember(MemberBase):
+    node_pool_name: NonEmpty
+    device_requests: Annotated[list[DeviceClaim], Field(min_length=1, max_length=16), Keyed("name")] | None = None
+    node_group_name: Name | None = None
+    nodes: list[Name] = Field([], max_length=4096, description="The NodeGroup's node for each pod, copy by copy.")
+    tolerations: list[Toleration] = Field([], max_length=64, description="For the taints of the pool.")
+
+
+class ReplicaEngine(EngineBase):
+    rules = engine_rules("deviceRequests")
+
+    members: list[ReplicaMember] = Field(min_length=1, max_length=2)
+
+
+class ModelReplicaSpec(ServedEngines, Spec):
+    cluster_name: NonEmpty
+    engines: Annotated[list[ReplicaEngine], Field(min_length=1, max_length=8), Keyed("name")]
+
+
+class PodStatus(Observed):
+    name: str
+    engine: str
+    copy_index: int = Field(0, alias="copy")
+    node: str = Field(description="The NodeGroup's node that the scheduler bound the pod to.")
+    devices: dict[str, int] = Field({}, description="Devices held, by device class.")
+    requests: dict[str, int] = Field({}, description="Resources held, in thousandths.")
+
+
+class ModelReplicaStatus(Status):
+    pods: list[PodStatus] = Field([], description="Counted against capacity even if the spec cannot be read.")
+    capacity_type: str | None = None
+    reservation: str | None = None
+
+
+class ModelReplica(Resource):
+    """One complete copy of a ModelDeployment on one cluster. Written by the planner."""
+
+    names = Names(
+        "modelreplicas",
+        namespaced=True,
+        short="mr",
+        name_is_label_value=True,
+        columns=(
+            Column("Cluster", ".spec.clusterName"),
+            Column("Capacity", ".status.capacityType"),
+            Column("Reservation", ".status.reservation"),
+        ),
+    )
+
+    spec: ModelReplicaSpec
+    status: ModelReplicaStatus = Field(default_factory=ModelReplicaStatus)

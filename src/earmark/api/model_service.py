@@ -1,0 +1,63 @@
+import re
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+
+from earmark.api.base import Column, DnsLabel, Model, Names, Observed, Resource, Selector, Spec, Status
+from earmark.api.rules import Rule
+
+Duration = Annotated[str, StringConstraints(max_length=28, pattern=r"^([0-9]{1,5}(h|m|s|ms)){1,4}$")]
+
+_UNIT_MILLISECONDS = {"h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
+
+
+def milliseconds(duration: Duration) -> int:
+    return sum(int(count) * _UNIT_MILLISECONDS[unit] for count, unit in re.findall(r"(\d+)(ms|h|m|s)", duration))
+
+
+class ServiceEntry(Model):
+    name: DnsLabel | None = None
+    selector: Selector = Field(description="Over the ModelEndpoints of this namespace.")
+    weight: int = Field(1, ge=1, le=1_000_000, description="The entry's share of its priority's traffic.")
+    priority: int = Field(0, ge=0, le=63, description="Lower wins.")
+
+
+class Timeouts(Model):
+    request: Duration = Field("300s", description="For the whole request, with retries.")
+    idle: Duration = Field("60s", description="The longest silence from a backend. 0s turns it off.")
+
+
+class ModelServiceSpec(Spec):
+    rules = (
+        Rule(
+            "self.endpoints.all(a, !has(a.name) || self.endpoints.exists_one(b, has(b.name) && b.name == a.name))",
+            "entry names must be unique",
+            "endpoints",
+        ),
+    )
+
+    endpoints: list[ServiceEntry] = Field(min_length=1, max_length=32)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+
+
+class RouteCounts(Observed):
+    total: int = 0
+    ready: int = 0
+
+
+class ModelServiceStatus(Status):
+    model: str | None = Field(None, description="What callers put in a request's `model`.")
+    routes: RouteCounts | None = None
+
+
+class ModelService(Resource):
+    """A name that callers use for a model, and the endpoints behind it."""
+
+    names = Names("modelservices", namespaced=True, short="ms", columns=(Column("Model", ".status.model"),))
+
+    spec: ModelServiceSpec
+    status: ModelServiceStatus = Field(default_factory=ModelServiceStatus)
+
+    @property
+    def model(self) -> str:
+        return f"{self.namespace}/{self.name}"

@@ -1,0 +1,162 @@
+"""One entry of an InferenceCluster's `nodePools`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from earmark.api.base import DNS_LABEL, Keyed, LabelValue, Model, Name, NameRef, ShortName
+from earmark.api.capacity_reservation import MatchCriteria, ReservationId
+from earmark.api.rules import Rule, exactly_one, label_rules
+
+MAX_POOL_NODES = 5000
+"""Kubernetes supports no more nodes than this in a cluster."""
+
+CapacityType = Literal["reserved", "on-demand", "spot"]
+NodeCount = Annotated[int, Field(ge=0, le=MAX_POOL_NODES)]
+TaintKey = Annotated[str, StringConstraints(min_length=1, max_length=317)]
+
+
+class Taint(Model):
+    key: TaintKey
+    value: Annotated[str, StringConstraints(max_length=253)] | None = None
+    effect: Literal["NoSchedule", "NoExecute"]
+
+
+Taints = Annotated[list[Taint], Field(max_length=64), Keyed("key", "effect")]
+
+
+class Requirement(Model):
+    rules = (
+        Rule(
+            "!(self.operator in ['In', 'NotIn']) || (has(self.values) && size(self.values) > 0)",
+            "In and NotIn need at least one value",
+            "values",
+        ),
+        Rule(
+            "!(self.operator in ['Exists', 'DoesNotExist']) || !has(self.values) || size(self.values) == 0",
+            "Exists and DoesNotExist take no values",
+            "values",
+        ),
+        Rule(
+            "!(self.operator in ['Gt', 'Lt', 'Gte', 'Lte'])"
+            " || (has(self.values) && size(self.values) == 1 && self.values[0].matches('^[0-9]{1,18}$'))",
+            "Gt, Lt, Gte and Lte need one whole number",
+            "values",
+        ),
+    )
+
+    key: TaintKey
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt", "Gte", "Lte"]
+    values: list[Annotated[str, StringConstraints(max_length=63)]] = Field([], max_length=1000)
+
+
+class ReservationSelectorTerm(Model):
+    rules = (
+        Rule(
+            "has(self.name) || has(self.id) || has(self.tags) || has(self.ownerID) || has(self.instanceMatchCriteria)",
+            "set at least one of name, id, tags, ownerID, instanceMatchCriteria",
+        ),
+    )
+
+    name: Name | None = Field(None, description="The name of a CapacityReservation.")
+    id: Name | None = Field(None, description="The EC2 reservation id, or the Compute Engine reservation name.")
+    tags: dict[str, str] | None = Field(None, min_length=1, max_length=20, description="`*` matches any value.")
+    owner_id: Name | None = Field(None, alias="ownerID")
+    instance_match_criteria: MatchCriteria | None = None
+
+
+class InfiniBand(Model):
+    fabric: ShortName
+
+
+class Fabric(Model):
+    rules = (Rule("!has(self.infiniband) || self.type == 'InfiniBand'", "needs type InfiniBand", "infiniband"),)
+
+    type: Literal["None", "EFA", "InfiniBand"] = "None"
+    infiniband: InfiniBand | None = None
+
+
+class CapacityBlock(Model):
+    capacity_reservation_id: ReservationId
+
+
+_STRICT = "(has(self.reservationRef) || has(self.capacityBlock))"
+
+
+class NodePool(Model):
+    rules = (
+        exactly_one("className", "requirements"),
+        Rule(
+            "!has(oldSelf.reservationRef)"
+            " || (has(self.reservationRef) && self.reservationRef.name == oldSelf.reservationRef.name)",
+            "cannot be changed or removed; add a new pool instead",
+            "reservationRef",
+        ),
+        Rule(
+            "!has(self.capacityBlock) || !has(self.reservationRef)",
+            "not allowed beside reservationRef",
+            "capacityBlock",
+        ),
+        Rule(
+            f"!{_STRICT} || !has(self.capacityTypes) || self.capacityTypes.all(t, t == 'reserved')",
+            "a pool with reservationRef or capacityBlock is [reserved] only; use reservationSelectorTerms to fall back",
+            "capacityTypes",
+        ),
+        Rule(
+            f"!has(self.reservationSelectorTerms) || !{_STRICT}",
+            "not allowed beside reservationRef or capacityBlock",
+            "reservationSelectorTerms",
+        ),
+        Rule(
+            "!has(self.reservationSelectorTerms) || (has(self.capacityTypes) && 'reserved' in self.capacityTypes)",
+            "needs reserved in capacityTypes",
+            "reservationSelectorTerms",
+        ),
+        Rule(
+            "!has(self.minNodeCount) || !has(self.maxNodeCount) || self.minNodeCount <= self.maxNodeCount",
+            "cannot exceed maxNodeCount",
+            "minNodeCount",
+        ),
+        *label_rules("labels"),
+        Rule(
+            "!has(self.labels) || self.labels.all(k,"
+            " !k.matches('(^|[.])(kubernetes[.]io|k8s[.]io|eks[.]amazonaws[.]com|karpenter[.]sh|earmark[.]dev)/'))",
+            "keys under kubernetes.io, k8s.io, eks.amazonaws.com, karpenter.sh and earmark.dev are reserved",
+            "labels",
+        ),
+    )
+
+    name: Annotated[str, StringConstraints(max_length=40, pattern=DNS_LABEL)]
+    class_name: Name | None = None
+    requirements: list[Requirement] | None = Field(
+        None, min_length=1, max_length=100, description="Instead of className: requirements over instance types."
+    )
+    node_count: NodeCount = Field(1, description="The pool's size when maxNodeCount is absent.")
+    min_node_count: NodeCount | None = None
+    max_node_count: int | None = Field(None, ge=1, le=MAX_POOL_NODES, description="Lets the planner size the pool.")
+    zones: list[ShortName] = Field([], max_length=32)
+    fabric: Fabric | None = None
+    capacity_types: Annotated[list[CapacityType], Field(min_length=1, max_length=3), Keyed()] | None = Field(
+        None, description="Defaults to [on-demand], or to [reserved] with reservationRef."
+    )
+    reservation_ref: NameRef | None = Field(None, description="Use this reservation and never fall back.")
+    reservation_selector_terms: list[ReservationSelectorTerm] | None = Field(
+        None, min_length=1, max_length=30, description="Terms are ORed, and the fields of a term are ANDed."
+    )
+    capacity_block: CapacityBlock | None = Field(None, description="An older spelling of reservationRef, for EKS.")
+    labels: dict[str, LabelValue] = Field({}, max_length=32, description="Put on the pool's nodes.")
+    taints: Taints = Field([], description="Put on the pool's nodes.")
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.reservation_ref or self.capacity_block)
+
+    @property
+    def allowed_capacity_types(self) -> list[CapacityType]:
+        return self.capacity_types or ["reserved" if self.strict else "on-demand"]
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        if self.max_node_count is None:
+            return self.node_count, self.node_count
+        return self.min_node_count or 0, self.max_node_count

@@ -1,0 +1,27 @@
+"""Kubernetes quantities such as `500m` and `80Gi`."""
+
+import math
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+PATTERN = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
+
+_SUFFIXES = {
+    **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
+    **{letter: Fraction(1000) ** power for power, letter in enumerate("num kMGTPE", -3)},
+}
+
+
+@lru_cache(maxsize=4096)
+def parse(value: int | str) -> Fraction:
+    text = str(value)
+    match = re.fullmatch(PATTERN, text) if len(text) <= 32 else None
+    if not match:
+        raise ValueError(f"{text[:40]!r} is not a quantity such as 4, 500m or 80Gi")
+    suffix = match[3] or " "
+    return Fraction(match[1]) * (_SUFFIXES.get(suffix) or Fraction(10) ** int(suffix[1:]))
+
+
+def millis(value: int | str) -> int:
+    return math.ceil(parse(value) * 1000)

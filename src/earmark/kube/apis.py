@@ -1,0 +1,54 @@
+"""Where each kind is served."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from earmark.api.base import Json, Resource
+
+Key = tuple[str, str]
+"""Namespace and name. The namespace of a cluster-scoped object is empty."""
+
+
+@dataclass(frozen=True)
+class Api:
+    api_version: str
+    kind: str
+    plural: str
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+        steps = [*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource]
+        return "/".join([root, *(quote(step, safe="") for step in steps if step)])
+
+    def new(self, key: Key, **body: object) -> Json:
+        metadata = {"name": key[1]} | ({"namespace": key[0]} if key[0] else {})
+        return {"apiVersion": self.api_version, "kind": self.kind, "metadata": metadata, **body}
+
+
+def api_of(kind: type[Resource]) -> Api:
+    return Api(kind.names.api_version, kind.__name__, kind.names.plural)
+
+
+def api_for(document: Json) -> Api:
+    kind = document["kind"].lower()
+    plural = f"{kind}es" if kind.endswith("s") else f"{kind[:-1]}ies" if kind.endswith("cy") else f"{kind}s"
+    return Api(document["apiVersion"], document["kind"], plural)
+
+
+def key_of(document: Json) -> Key:
+    return document["metadata"].get("namespace", ""), document["metadata"]["name"]
+
+
+CONFIG_MAPS = Api("v1", "ConfigMap", "configmaps")
+CRDS = Api("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+DEPLOYMENTS = Api("apps/v1", "Deployment", "deployments")
+DEVICE_CLASSES = Api("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+LEASES = Api("coordination.k8s.io/v1", "Lease", "leases")
+NAMESPACES = Api("v1", "Namespace", "namespaces")
+NODES = Api("v1", "Node", "nodes")
+PODS = Api("v1", "Pod", "pods")
+RESOURCE_CLAIM_TEMPLATES = Api("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
+RESOURCE_SLICES = Api("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
+SECRETS = Api("v1", "Secret", "secrets")
+SERVICE_ACCOUNTS = Api("v1", "ServiceAccount", "serviceaccounts")
+SERVICES = Api("v1", "Service", "services")

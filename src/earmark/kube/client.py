@@ -1,0 +1,151 @@
+"""Requests to one API server. Objects are plain JSON; failures become KubeError."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Self
+
+import aiohttp
+import orjson
+
+from earmark.api.base import Json
+from earmark.kube.apis import Api, Key, api_for, key_of
+from earmark.kube.credentials import Credentials
+from earmark.kube.errors import ApiError, UnreachableError
+from earmark.kube.kubeconfig import Kubeconfig
+
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+_WATCH_SECONDS = 300
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=5)
+
+
+class Client:
+    def __init__(self, config: Kubeconfig, field_manager: str = "earmark") -> None:
+        self.config = config
+        self._field_manager = field_manager
+        self._credentials = Credentials(config)
+        self._session = aiohttp.ClientSession()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @contextlib.asynccontextmanager
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        params: dict[str, str] | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+        timeout: aiohttp.ClientTimeout = _REQUEST_TIMEOUT,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise UnreachableError(f"the connection to {self.config.server} was closed")
+        credential = await self._credentials.get()
+        try:
+            for may_renew in (True, False):
+                authorization = {"Authorization": f"Bearer {credential.token}"} if credential.token else {}
+                async with self._session.request(
+                    method,
+                    self.config.server + path,
+                    params=params,
+                    data=None if body is None else orjson.dumps(body),
+                    headers={"Content-Type": content_type, "User-Agent": self._field_manager} | authorization,
+                    ssl=credential.tls,
+                    server_hostname=self.config.server_name,
+                    proxy=self.config.proxy,
+                    timeout=timeout,
+                    allow_redirects=False,
+                ) as response:
+                    if response.status == 401 and may_renew:
+                        credential = await self._credentials.get(rejected=credential)
+                        continue
+                    if response.status >= 300:
+                        raise ApiError(response.status, _message(await response.read(), response.status))
+                    yield response
+                    return
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            # Only the cause: aiohttp's own text can hold a request's headers.
+            cause = (
+                getattr(error, "certificate_error", None) or getattr(error, "strerror", None) or type(error).__name__
+            )
+            raise UnreachableError(f"cannot reach {self.config.server}: {cause}") from None
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        params: dict[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        async with self._send(method, path, params, body, content_type) as response:
+            return dict(orjson.loads(await response.read()))
+
+    async def ping(self) -> None:
+        async with self._send("GET", "/readyz", timeout=aiohttp.ClientTimeout(total=5)) as response:
+            await response.read()
+
+    async def get(self, api: Api, key: Key) -> Json | None:
+        return await self._unless_missing("GET", api.path(*key))
+
+    async def list(self, api: Api, namespace: str = "", **selectors: str) -> tuple[list[Json], str]:
+        """Every object, and the resource version to watch from."""
+        items, params = [], selectors | {"limit": "500"}
+        while True:
+            page = await self.request("GET", api.path(namespace), params=params)
+            items += [{"apiVersion": api.api_version, "kind": api.kind} | item for item in page["items"] or []]
+            if not page["metadata"].get("continue"):
+                return items, page["metadata"]["resourceVersion"]
+            params["continue"] = page["metadata"]["continue"]
+
+    async def watch(self, api: Api, version: str, namespace: str = "", **selectors: str) -> AsyncGenerator[Json]:
+        options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        params = selectors | options | {"resourceVersion": version}
+        async with self._send("GET", api.path(namespace), params, timeout=_WATCH_TIMEOUT) as response:
+            pending = b""
+            # Split bytes, not text: an annotation may hold characters that text routines take for line breaks.
+            async for chunk in response.content.iter_any():
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    event = orjson.loads(line)
+                    if event["type"] == "ERROR":
+                        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                    yield event
+
+    async def apply(self, document: Json, subresource: str = "") -> Json:
+        """Server-side apply, taking over any field that another manager set."""
+        path = api_for(document).path(*key_of(document), subresource)
+        params = {"fieldManager": self._field_manager, "force": "true"}
+        return await self.request("PATCH", path, document, params, "application/apply-patch+yaml")
+
+    async def patch(self, api: Api, key: Key, patch: object, subresource: str = "") -> Json | None:
+        """A mapping is a merge patch and a list is a JSON patch. None if the object is gone."""
+        content_type = "application/merge-patch+json" if isinstance(patch, dict) else "application/json-patch+json"
+        return await self._unless_missing("PATCH", api.path(*key, subresource), patch, content_type)
+
+    async def delete(self, api: Api, key: Key, uid: str | None = None, **options: object) -> Json | None:
+        """With a uid, a newer object of the same name is safe. None if the object was already gone."""
+        preconditions = {"preconditions": {"uid": uid}} if uid else {}
+        return await self._unless_missing("DELETE", api.path(*key), options | preconditions)
+
+    async def _unless_missing(
+        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+    ) -> Json | None:
+        try:
+            return await self.request(method, path, body, content_type=content_type)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return None
+
+
+def _message(body: bytes, code: int) -> str:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(orjson.loads(body)["message"])
+    return f"the API server answered {code}"

@@ -1,0 +1,28 @@
+from earmark.errors import EarmarkError
+
+
+class KubeError(EarmarkError):
+    """The cluster could not be asked, or said no."""
+
+
+class UnreachableError(KubeError):
+    """No answer came, so nothing is known about the cluster's state."""
+
+
+class KubeconfigError(KubeError):
+    """A kubeconfig cannot be used. The message never quotes its credentials."""
+
+
+class ApiError(KubeError):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def is_conflict(self) -> bool:
+        return self.code == 409
+
+    @property
+    def is_invalid(self) -> bool:
+        """Sending the same object again cannot work. Server-side apply reports an unknown field as a 500."""
+        return self.code in (400, 422) or "failed to create typed patch object" in str(self)

@@ -1,0 +1,77 @@
+"""A work queue of names: no duplicates, one worker to a name at a time, and back-off after failure."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+from earmark.errors import EarmarkError
+from earmark.kube.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+K = TypeVar("K", bound=Hashable)
+
+
+class WorkQueue(Generic[K]):
+    def __init__(self, name: str, first_retry: float = 0.1, longest_retry: float = 30) -> None:
+        self._name = name
+        self._first_retry, self._longest_retry = first_retry, longest_retry
+        self._ready: asyncio.Queue[K] = asyncio.Queue()
+        self._wanted: set[K] = set()
+        self._working: set[K] = set()
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._failures: dict[K, int] = {}
+
+    def add(self, key: K) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._working:
+                self._ready.put_nowait(key)
+
+    def add_after(self, key: K, seconds: float) -> None:
+        """The earliest request wins."""
+        loop = asyncio.get_running_loop()
+        if timer := self._timers.get(key):
+            if timer.when() <= loop.time() + seconds:
+                return
+            timer.cancel()
+        self._timers[key] = loop.call_later(seconds, self.add, key)
+
+    async def run(self, handle: Callable[[K], Awaitable[float | None]], workers: int = 4) -> None:
+        """`handle` returns the seconds after which to come back, or None. If it raises, the key is retried."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(workers):
+                    group.create_task(self._work(handle))
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
+
+    async def _work(self, handle: Callable[[K], Awaitable[float | None]]) -> None:
+        while True:
+            key = await self._ready.get()
+            self._wanted.discard(key)
+            self._working.add(key)
+            try:
+                delay = await handle(key)
+                self._failures.pop(key, None)
+            except Exception as error:
+                delay = self._back_off(key, error)
+            self._working.discard(key)
+            if key in self._wanted:
+                self._ready.put_nowait(key)
+            elif delay is not None:
+                self.add_after(key, delay)
+            await asyncio.sleep(0)  # A handler that never waits must not starve the watches.
+
+    def _back_off(self, key: K, error: Exception) -> float:
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        if not (isinstance(error, ApiError) and error.is_conflict):
+            unexpected = None if isinstance(error, EarmarkError) else error
+            log.warning("work failed queue=%s key=%s error=%s", self._name, key, error, exc_info=unexpected)
+        if isinstance(error, ApiError) and error.is_invalid and failures > 3:
+            return self._longest_retry * 20
+        return float(min(self._first_retry * 2 ** min(failures - 1, 20), self._longest_retry))

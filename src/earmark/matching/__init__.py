@@ -1,0 +1,1 @@
+"""Whether something is selected: CEL device selectors, tolerations and label requirements."""

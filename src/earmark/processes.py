@@ -1,0 +1,101 @@
+"""Child processes that never outlive their parent."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import socket
+import sys
+from asyncio.subprocess import DEVNULL, STDOUT, Process
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+
+_PR_SET_PDEATHSIG = 1
+_MAX_LOG_BYTES = 20 * 2**20
+_handed_out: set[int] = set()
+
+
+def _die_with_parent() -> Callable[[], None] | None:
+    if sys.platform != "linux":
+        return None
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arrange
+
+
+async def spawn(command: Sequence[str | Path], log: Path | None, env: Mapping[str, str] | None = None) -> Process:
+    """Start a child that Linux kills when this process dies, however it dies.
+
+    Call this from the main thread: the kernel watches the thread that forked, not the process.
+    """
+    with contextlib.ExitStack() as stack:
+        output = None
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = stack.enter_context(
+                log.open("wb" if log.exists() and log.stat().st_size > _MAX_LOG_BYTES else "ab")
+            )
+        return await asyncio.create_subprocess_exec(
+            *command, stdin=DEVNULL, stdout=output, stderr=STDOUT, env=env, preexec_fn=_die_with_parent()
+        )
+
+
+async def stop(process: Process, grace: float = 10) -> None:
+    try:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), grace)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    await process.wait()
+
+
+def last_line(log: Path) -> str:
+    """What a process said last, to explain its exit."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2000))
+        return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return ""
+
+
+def free_port(preferred: int | None = None) -> int:
+    """A loopback port that nothing listens on: the preferred one if possible, so that addresses survive a restart."""
+    # Below the range that the kernel gives to outgoing connections, which could take a port before its server starts.
+    fresh = (port for port in random.sample(range(20000, 32000), 500) if port not in _handed_out)
+    for port in [*filter(None, [preferred]), *fresh]:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((LOOPBACK, port))
+            _handed_out.add(port)
+            return port
+    raise OSError("no free port on loopback")
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+    """Run a server. The first SIGTERM or SIGINT cancels it, so that it cleans up; later ones do not cut that short."""
+
+    async def run() -> None:
+        task = asyncio.create_task(main)
+        for each in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(each, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(run())
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
