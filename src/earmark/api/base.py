@@ -253,3 +253,7 @@ class Resource(Model):
     @property
     def deleting(self) -> bool:
         return self.metadata.deletion_timestamp is not None
+
+    def as_owner(self) -> Json:
+        identity = {"apiVersion": self.api_version, "kind": self.kind, "name": self.name, "uid": self.metadata.uid}
+        return identity | {"controller": True}

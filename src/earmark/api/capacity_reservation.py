@@ -66,6 +66,10 @@ class CapacityReservationSpec(Spec):
         return "/".join(filter(None, (self.gke.project, self.gke.zone, self.gke.name)))
 
     @property
+    def is_block(self) -> bool:
+        return self.eks is not None and self.eks.type == "CapacityBlock"
+
+    @property
     def region(self) -> str:
         if self.eks:
             return self.eks.region
@@ -109,3 +113,7 @@ class CapacityReservation(Resource):
 
     spec: CapacityReservationSpec
     status: CapacityReservationStatus = Field(default_factory=CapacityReservationStatus)
+
+    @property
+    def zone(self) -> str | None:
+        return self.spec.gke.zone if self.spec.gke else self.status.zone

@@ -5,6 +5,8 @@ from pydantic import Field, StringConstraints
 from earmark.api.base import Column, Keyed, Model, Name, Names, NonEmpty, QuantityText, Resource, ShortName, Spec
 from earmark.api.rules import Rule, block_rules, exactly_one
 
+CPU_DRIVER = "dra.cpu"
+
 Provider = Literal["GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
 
 

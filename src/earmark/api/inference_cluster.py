@@ -188,3 +188,17 @@ class InferenceCluster(Resource):
     @property
     def pools(self) -> list[NodePool]:
         return self.spec.node_pools or []
+
+    @property
+    def unsupported(self) -> str | None:
+        """What is admitted but not built, and what to do instead."""
+        if (source := self.spec.cluster.source) not in ("Existing", "GKE", "EKS"):
+            return f"{source} clusters are not built; create the cluster yourself and add it with source Existing"
+        if self.spec.stack == "Dynamo":
+            return "the Dynamo stack is not built; add the cluster with stack Standard"
+        return None
+
+    def is_ready(self, *, assumed: bool = False) -> bool:
+        """Whether the cluster itself is up. One bad pool makes `Ready` false, and leaves this true."""
+        found = self.status.condition("ClusterReady") or self.status.condition("Ready")
+        return found.holds if found else assumed

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from earmark.api.base import Column, LabelValue, Model, Names, Price, Quantity, Resource
-from earmark.api.node_pool import Requirement
+from earmark.api.node_pool import CapacityType, Requirement
 from earmark.api.rules import Rule, key_syntax
 
 _ADJUSTMENT = r"^([-+][0-9]{1,6}(\.[0-9]{1,12})?|\+[0-9]{1,6}(\.[0-9]{1,12})?%|-[0-9]{1,2}(\.[0-9]{1,12})?%|-100%)$"
@@ -18,6 +18,11 @@ class InstanceTypeSpec(Model):
     price: Price | None = Field(None, description="On-demand, per hour.")
     spot_price: Price | None = None
     labels: dict[str, LabelValue] = Field({}, max_length=64)
+
+    def price_of(self, capacity_type: CapacityType) -> float | None:
+        """What a node adds to the bill each hour, if that is known."""
+        price = {"reserved": "0", "on-demand": self.price, "spot": self.spot_price}[capacity_type]
+        return None if price is None else float(price)
 
 
 class InstanceType(Resource):

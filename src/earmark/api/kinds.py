@@ -1,5 +1,6 @@
 """Every kind, and the one way to turn a document into a model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -104,3 +105,11 @@ def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
         metadata = document["metadata"]
         namespace, labels = metadata.get("namespace", ""), metadata.get("labels", {})
         return Unreadable(kind, namespace, metadata["name"], labels, document, str(error))
+
+
+def kind_of(stored: Resource | Unreadable) -> type[Resource]:
+    return stored.kind if type(stored) is Unreadable else type(stored)  # type: ignore[return-value]
+
+
+def only(kind: type[R], objects: Iterable[Resource | Unreadable]) -> list[R]:
+    return [each for each in objects if isinstance(each, kind)]

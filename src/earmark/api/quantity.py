@@ -25,3 +25,11 @@ def parse(value: int | str) -> Fraction:
 
 def millis(value: int | str) -> int:
     return math.ceil(parse(value) * 1000)
+
+
+def text(thousandths: int) -> str:
+    """The reverse of `millis`, rounded for people to read."""
+    for suffix in ("Ti", "Gi", "Mi"):
+        if thousandths >= _SUFFIXES[suffix] * 1000:
+            return f"{float(thousandths / _SUFFIXES[suffix] / 1000):.4g}{suffix}"
+    return f"{thousandths}m" if thousandths % 1000 else str(thousandths // 1000)

@@ -1,0 +1,73 @@
+"""The nodes of one node group, and what is free on each."""
+
+import heapq
+from collections.abc import Container
+
+from earmark.api.node_group import NodeGroup
+from earmark.planner.machines import Amounts, Machine, holds
+from earmark.planner.pools import Offering
+from earmark.planner.refusals import Refusal
+
+
+class Group:
+    def __init__(self, name: str, machine: Machine, offering: Offering | None, stored: NodeGroup | None) -> None:
+        self.name, self.machine, self.offering, self.stored = name, machine, offering, stored
+        self.cluster = offering.cluster if offering else stored.spec.cluster_name if stored else ""
+        pointer = stored.spec.reservation if stored else None
+        self.reservation_id = offering.reservation_id if offering else pointer.id if pointer else None
+        self.free: dict[str, Amounts] = dict.fromkeys(stored.spec.nodes if stored else (), machine.capacity)
+        self.rooms: dict[Amounts, dict[str, None]] = {}
+        """The nodes that could take another pod, by what they have free."""
+        self.frozen = False
+        self.draining: Refusal | None = None
+        self.surplus: set[str] = set()
+        """Nodes beyond the pool's maximum, which must be emptied."""
+        self._unused: list[tuple[bool, int, str]] = []
+        self._minted = 0
+        self._stored_names = frozenset(self.free)
+
+    @property
+    def most_free(self) -> int:
+        return max(self.rooms)[0] if self.rooms else 0
+
+    def index_rooms(self) -> None:
+        for node, free in self.free.items():
+            if free[0] > 0 and node not in self.surplus:
+                self.rooms.setdefault(free, {})[node] = None
+
+    def set(self, node: str, free: Amounts | None) -> None:
+        """None removes the node."""
+        before = self.free.get(node)
+        if before in self.rooms and node in (peers := self.rooms[before]):
+            del peers[node]
+            if not peers:
+                del self.rooms[before]
+        if free is None:
+            del self.free[node]
+            heapq.heappush(self._unused, (node not in self._stored_names, len(node), node))
+            return
+        self.free[node] = free
+        if free[0] > 0 and node not in self.surplus:
+            self.rooms.setdefault(free, {})[node] = None
+
+    def next_name(self) -> str:
+        """A node that this plan emptied comes first, since its machine is still running."""
+        while self._unused:
+            node = heapq.heappop(self._unused)[2]
+            if node not in self.free and node not in self.surplus:
+                return node
+        while (node := f"{self.name}-{self._minted}") in self._stored_names or node in self.free:
+            self._minted += 1
+        return node
+
+    def tightest(self, need: Amounts, taken: Container[str] = ()) -> str | None:
+        """The node that the pod would leave fullest."""
+        if need[0] == 0:
+            roomy = ((free, node) for node, free in self.free.items() if node not in self.surplus and holds(free, need))
+            return min(roomy, default=(None, None))[1]
+        for free in sorted(self.rooms):
+            if holds(free, need):
+                for node in self.rooms[free]:
+                    if node not in taken:
+                        return node
+        return None

@@ -1,0 +1,103 @@
+"""Which offerings a deployment may use. Each rule gives its own refusals, so a plan and its explanation agree."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from earmark.api.engines import Toleration
+from earmark.api.node_pool import Taint
+from earmark.matching.taints import first_untolerated
+from earmark.planner.demand import Policy
+from earmark.planner.platform import Platform
+from earmark.planner.refusals import Refusal
+from earmark.planner.reservations import is_reclaimed
+from earmark.planner.shapes import EngineShape
+
+Refused = Iterator[tuple[int, Refusal]]
+"""Sets of offerings, each with the reason that rules it out."""
+Question = tuple[Callable[[Platform, Any], Refused], Hashable]
+
+
+def _cluster_selector(platform: Platform, wanted: tuple[tuple[str, str], ...]) -> Refused:
+    for name, mask in platform.by_cluster.items():
+        present = platform.clusters[name].metadata.labels
+        if missing := next((f"{key}={value}" for key, value in wanted if present.get(key) != value), None):
+            yield mask, Refusal("clusterSelector not matched", f"needs {missing}")
+
+
+def _taints(platform: Platform, asked: tuple[tuple[Toleration, ...], bool]) -> Refused:
+    tolerations, running = asked
+
+    def untolerated(taints: list[Taint]) -> Taint | None:
+        return first_untolerated((each for each in taints if each.effect == "NoExecute" or not running), tolerations)
+
+    for pool, mask in platform.by_pool.items():
+        if taint := untolerated(pool.cluster.spec.taints):
+            yield mask, Refusal("taint not tolerated", f"{taint.key}:{taint.effect} on cluster {pool.cluster.name}")
+        elif taint := untolerated(pool.spec.taints):
+            yield mask, Refusal("taint not tolerated", f"{taint.key}:{taint.effect} on pool {pool.name}")
+
+
+def _access(platform: Platform, namespace: str) -> Refused:
+    for reservation_id, aliases in platform.aliases.items():
+        # A second object that points at the same reservation must not be a way round its access list.
+        for each in aliases:
+            allowed = each.spec.access.namespaces if each.spec.access else None
+            if allowed is not None and namespace not in allowed:
+                refusal = Refusal("no access to the reservation", f"{each.name} does not list namespace {namespace}")
+                yield platform.by_reservation.get(reservation_id, 0), refusal
+
+
+def _capacity_policy(platform: Platform, policy: str) -> Refused:
+    if policy == "RequireReserved":
+        yield platform.by_reservation.get(None, 0), Refusal("not reserved", "placement.capacity is RequireReserved")
+    if policy == "RequireOnDemand":
+        rule = "interruptible under RequireOnDemand"
+        yield platform.by_capacity_type.get("spot", 0), Refusal(rule, "spot")
+        for each in filter(is_reclaimed, platform.reservations.values()):
+            yield platform.by_reservation.get(each.spec.id, 0), Refusal(rule, f"reservation {each.name} is reclaimed")
+
+
+def _pin(platform: Platform, name: str | None) -> Refused:
+    if name is not None:
+        pinned = platform.reservations.get(name)
+        mask = platform.by_reservation.get(pinned.spec.id, 0) if pinned else 0
+        detail = name if mask else f"{name}, which {'no pool offers' if pinned else 'does not exist'}"
+        yield platform.everything & ~mask, Refusal("not the pinned reservation", detail)
+
+
+def _devices(platform: Platform, engine: EngineShape) -> Refused:
+    for machine, mask in platform.by_machine.items():
+        if refusal := machine.misfit(engine):
+            yield mask, refusal
+
+
+def _questions(policy: Policy, engine: EngineShape | None, running: bool) -> Iterator[Question]:
+    yield _cluster_selector, policy.cluster_labels
+    if engine:
+        yield _devices, engine
+    yield _taints, (policy.tolerations, running)
+    yield _pin, policy.reservation
+    yield _capacity_policy, policy.capacity
+    yield _access, policy.namespace
+
+
+def allowed(platform: Platform, policy: Policy, engine: EngineShape | None = None, *, running: bool = False) -> int:
+    """A running replica is past the rules that only keep new ones away."""
+    verdicts = platform.verdicts
+    if (mask := verdicts.get((policy, engine, running))) is not None:
+        return mask
+    mask = platform.everything
+    for question in _questions(policy, engine, running):
+        if question not in verdicts:
+            verdicts[question] = platform.everything
+            for refused, _ in question[0](platform, question[1]):
+                verdicts[question] &= ~refused
+        mask &= verdicts[question]
+    verdicts[policy, engine, running] = mask
+    return mask
+
+
+def refusals(platform: Platform, policy: Policy, engine: EngineShape | None = None, *, running: bool = False) -> Refused:
+    """In order of relevance. An offering can appear under several rules."""
+    for rule, asked in _questions(policy, engine, running):
+        yield from rule(platform, asked)

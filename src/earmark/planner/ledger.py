@@ -1,0 +1,235 @@
+"""Who holds what. Every limit on the number of nodes is enforced here, and any change can be undone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from operator import add, sub
+
+from earmark.planner.groups import Group
+from earmark.planner.machines import Amounts, holds
+from earmark.planner.platform import Platform
+from earmark.planner.pools import GROUP_QUOTAS, Offering, Pool
+from earmark.planner.refusals import Refusal, plural
+from earmark.planner.replicas import Seat
+from earmark.planner.shapes import EngineShape
+
+Change = tuple[Group, str, Amounts | None]
+
+
+class Ledger:
+    def __init__(
+        self,
+        platform: Platform,
+        groups: dict[str, Group],
+        ceilings: dict[str, float],
+        closed: list[tuple[int, Refusal]],
+    ) -> None:
+        self.platform, self.groups, self.ceilings = platform, groups, ceilings
+        self._closed = closed
+        self.open = platform.everything
+        """Offerings that take new work."""
+        for mask, _ in closed:
+            self.open &= ~mask
+        self._by_offering = {group.offering: group for group in groups.values() if group.offering}
+        self.pool_nodes: Counter[Pool] = Counter()
+        self.reserved_nodes: Counter[str] = Counter()
+        self._group_counts: Counter[str] = Counter()
+        self._quotas = {
+            name: GROUP_QUOTAS.get(each.spec.cluster.source, math.inf) for name, each in platform.clusters.items()
+        }
+        self._full_pools = self._full_reservations = self._capped_clusters = 0
+        self.occupied = self.below_minimum = self.warm = 0
+        """Offerings that have nodes; whose pool owes nodes; that had nodes when the plan began."""
+        self._by_most_free: dict[int, int] = {}
+        self._journal: list[Change] = []
+        self.cost = 0.0
+
+    def start(self) -> None:
+        """Call once the groups hold what is running."""
+        for pool in self.platform.by_pool:
+            self._count_in_pool(pool, 0)
+        for reservation_id in self.ceilings:
+            self._count_in_reservation(reservation_id, 0)
+        for group in self.groups.values():
+            if group.free:
+                group.index_rooms()
+                self._count(group, len(group.free))
+                self._index(group, 0)
+        self.warm = self.occupied
+
+    def group(self, offering: Offering) -> Group:
+        if (group := self._by_offering.get(offering)) is None:
+            group = self._by_offering[offering] = Group(offering.group_name, offering.pool.machine, offering, None)
+            self.groups[group.name] = group
+        return group
+
+    @property
+    def growable(self) -> int:
+        return self.open & ~(self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied))
+
+    def with_room(self, devices: int) -> int:
+        mask = 0
+        for most_free, offerings in self._by_most_free.items():
+            if most_free >= devices:
+                mask |= offerings
+        return mask & self.open
+
+    def pool_headroom(self, pool: Pool) -> int:
+        return max(0, pool.maximum - self.pool_nodes[pool])
+
+    def slots(self, reservation_id: str | None) -> float:
+        if reservation_id is None:
+            return math.inf
+        return max(0, self.ceilings[reservation_id] - self.reserved_nodes[reservation_id])
+
+    def headroom(self, offering: Offering) -> int:
+        if not offering.bit & self.growable:
+            return 0
+        return int(min(self.pool_headroom(offering.pool), self.slots(offering.reservation_id)))
+
+    def spare_groups(self, cluster: str) -> float:
+        return self._quotas.get(cluster, math.inf) - self._group_counts[cluster]
+
+    def closures(self) -> Iterator[tuple[int, Refusal]]:
+        return iter(self._closed)
+
+    def why_no_room(self, offering: Offering, nodes: int) -> Refusal:
+        """What stops the offering from growing by this many nodes."""
+        pool, reservation = offering.pool, offering.reservation
+        if reservation and (slots := self.slots(offering.reservation_id)) < nodes:
+            total = reservation.status.total or self.ceilings[reservation.spec.id]
+            detail = f"{reservation.name} has {slots:.0f} of {total:.0f} nodes free, {nodes - slots:.0f} short"
+            return Refusal("reservation full", detail)
+        if (headroom := self.pool_headroom(pool)) < nodes:
+            field = "nodeCount" if pool.spec.max_node_count is None else "maxNodeCount"
+            return Refusal("pool full", f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short")
+        quota = f"cluster {offering.cluster} may have {self._quotas[offering.cluster]}, 1 short"
+        return Refusal("node group quota reached", quota)
+
+    def seat(self, offering: Offering, engine: EngineShape, may_add: float = math.inf) -> Seat | None:
+        """Place every pod of an engine, or none. The pods of one copy that claim devices get a node each."""
+        group, mark = self.group(offering), len(self._journal)
+        needs = group.machine.needs(engine)
+        order = sorted(range(len(needs)), key=needs.__getitem__, reverse=True) if len(needs) > 1 else (0,)
+        nodes: list[str] = []
+        for _ in range(engine.copies):
+            chosen = [""] * len(needs)
+            for position in order:
+                need = needs[position]
+                beside = (each for each in chosen if each and holds(group.free[each], need))
+                node = (need[0] == 0 and next(beside, None)) or group.tightest(need, chosen)
+                if node is None:
+                    if may_add < 1 or not offering.bit & self.growable:
+                        self.undo(mark)
+                        return None
+                    node, may_add = group.next_name(), may_add - 1
+                self._change(group, node, tuple(map(sub, group.free.get(node, group.machine.capacity), need)))
+                chosen[position] = node
+            nodes += chosen
+        return Seat(offering.pool.spec.name, group.name, tuple(nodes))
+
+    def release(self, seat: Seat, engine: EngineShape) -> None:
+        if (group := self.groups.get(seat.group or "")) is None:
+            return
+        for node, need in zip(seat.nodes, group.machine.needs(engine) * engine.copies, strict=False):
+            if node in group.free:
+                self._change(group, node, tuple(map(add, group.free[node], need)))
+                self._remove_if_idle(group, node)
+
+    def remove_idle_nodes(self) -> None:
+        for group in self.groups.values():
+            if group.machine.capacity in group.free.values():
+                for node in sorted(group.free, key=lambda name: (len(name), name), reverse=True):
+                    self._remove_if_idle(group, node)
+
+    def _remove_if_idle(self, group: Group, node: str) -> None:
+        if group.frozen or group.free[node] != group.machine.capacity:
+            return
+        # A pool that can fall back makes up its minimum last. One that cannot must hold on to its slots.
+        pool = group.offering.pool if group.offering and not group.draining and node not in group.surplus else None
+        if not (pool and pool.reserved_only and self.pool_nodes[pool] <= pool.minimum):
+            self._change(group, node, None)
+
+    def keep_minimums(self, *, reserved_only: bool = False) -> None:
+        """Add idle nodes to pools below their minimum: the cheapest, and of those the ones already running."""
+        pools = [pool for pool, mask in self.platform.by_pool.items() if mask & self.below_minimum]
+        pools = [pool for pool in pools if pool.reserved_only or not reserved_only]
+        for group in [group for group in self._by_offering.values() if group.stored and group.reservation_id]:
+            if (offering := group.offering) and offering.pool in pools:
+                for node in group.stored.spec.nodes if group.stored else ():
+                    if node not in group.free and offering.bit & self.below_minimum & self.growable:
+                        self._change(group, node, group.machine.capacity)
+        for pool in pools:
+            while options := self.platform.by_pool[pool] & self.below_minimum & self.growable:
+                group = self.group(min(self.platform.among(options), key=self._filler_rank))
+                self._change(group, group.next_name(), group.machine.capacity)
+
+    def _filler_rank(self, offering: Offering) -> tuple[float, bool, bool]:
+        group = self.group(offering)
+        running = group.stored is not None and len(group.free) < len(group.stored.spec.nodes)
+        return offering.cost, not running, not offering.bit & self.occupied
+
+    def mark(self) -> int:
+        return len(self._journal)
+
+    def undo(self, mark: int) -> list[Change]:
+        """Returns what `redo` needs to bring the changes back."""
+        undone = []
+        while len(self._journal) > mark:
+            group, node, before = self._journal.pop()
+            undone.append((group, node, group.free.get(node)))
+            self._set(group, node, before)
+        return undone[::-1]
+
+    def redo(self, changes: list[Change]) -> None:
+        for change in changes:
+            self._change(*change)
+
+    def _change(self, group: Group, node: str, free: Amounts | None) -> None:
+        self._journal.append((group, node, group.free.get(node)))
+        self._set(group, node, free)
+
+    def _set(self, group: Group, node: str, free: Amounts | None) -> None:
+        nodes, most_free = len(group.free), group.most_free
+        group.set(node, free)
+        if len(group.free) != nodes:
+            self._count(group, len(group.free) - nodes)
+        self._index(group, most_free)
+
+    def _index(self, group: Group, before: int) -> None:
+        if group.offering and (after := group.most_free) != before:
+            if before:
+                self._by_most_free[before] &= ~group.offering.bit
+            if after:
+                self._by_most_free[after] = self._by_most_free.get(after, 0) | group.offering.bit
+
+    def _count(self, group: Group, added: int) -> None:
+        offering = group.offering
+        if group.reservation_id:
+            self._count_in_reservation(group.reservation_id, added)
+        if offering:
+            self.cost += offering.cost * added
+            # Nodes that are on their way out do not count, or a full pool could never replace them.
+            if not group.draining:
+                self._count_in_pool(offering.pool, added)
+        if len(group.free) in (0, added):
+            self._group_counts[group.cluster] += 1 if group.free else -1
+            self.occupied ^= offering.bit if offering else 0
+            mask = self.platform.by_cluster.get(group.cluster, 0)
+            self._capped_clusters = _switched(self._capped_clusters, mask, self.spare_groups(group.cluster) <= 0)
+
+    def _count_in_pool(self, pool: Pool, added: int) -> None:
+        nodes = self.pool_nodes[pool] = self.pool_nodes[pool] + added
+        mask = self.platform.by_pool[pool]
+        self._full_pools = _switched(self._full_pools, mask, nodes >= pool.maximum)
+        if pool.minimum:
+            self.below_minimum = _switched(self.below_minimum, mask, nodes < pool.minimum)
+
+    def _count_in_reservation(self, reservation_id: str, added: int) -> None:
+        self.reserved_nodes[reservation_id] += added
+        if mask := self.platform.by_reservation.get(reservation_id):
+            self._full_reservations = _switched(self._full_reservations, mask, self.slots(reservation_id) < 1)
+
+
+def _switched(masks: int, mask: int, on: bool) -> int:
+    return masks | mask if on else masks & ~mask

@@ -1,0 +1,127 @@
+"""An integer program, solved with a bounded amount of work and the same result every time."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import highspy
+import numpy as np
+
+Vector = np.ndarray[Any, np.dtype[np.float64]]
+
+INFINITY = float("inf")
+
+_NEAR = 0.005
+"""An answer this close to the relaxation's bound is kept."""
+_SMALL_COLUMNS = 300
+_EXACT_COLUMNS = 12_000
+_SEARCH_NODES = 200
+_STAGES = 32
+
+
+class Program:
+    def __init__(self) -> None:
+        self._row_bounds: list[tuple[float, float]] = []
+        self._costs: list[float] = []
+        self._limits: list[float] = []
+        self._starts, self._rows = [0], list[int]()
+        self._values: list[float] = []
+        self.essential: list[int] = []
+        """Columns that the search keeps even where the relaxation leaves them at zero."""
+
+    def row(self, low: float, high: float) -> int:
+        self._row_bounds.append((low, high))
+        return len(self._row_bounds) - 1
+
+    def column(self, cost: float, limit: float, rows: Iterable[int], values: Iterable[float]) -> int:
+        self._costs.append(cost)
+        self._limits.append(limit)
+        self._rows += rows
+        self._values += values
+        self._starts.append(len(self._rows))
+        return len(self._costs) - 1
+
+    def solve(self, shortfalls: list[list[int]]) -> list[int] | None:
+        """Minimise the sum of each list of shortfall columns in turn, and then the cost."""
+        costs, limits = np.array(self._costs), np.array(self._limits)
+        everything = np.arange(len(costs))
+        small = len(costs) <= _SMALL_COLUMNS
+        relaxed = None if small else self._staged(everything, limits, shortfalls, integer=False)
+        if relaxed is None:
+            return _whole(self._staged(everything, limits, shortfalls, integer=True)) if small else None
+
+        def rank(values: Vector | None) -> tuple[float, ...]:
+            return (INFINITY,) if values is None else (*(round(values[each].sum()) for each in shortfalls), costs @ values)
+
+        # The relaxation uses a few hundred of many thousand columns, and whole numbers are quickly found among those.
+        support = relaxed > 1e-6
+        support[[*self.essential, *(column for each in shortfalls for column in each)]] = True
+        best = self._staged(everything[support], limits, shortfalls, integer=True)
+        *missed, bound = rank(relaxed)
+        if rank(best) > (*missed, bound * (1 + 2 * _NEAR) + _NEAR) and len(costs) <= _EXACT_COLUMNS:
+            best = min(best, self._staged(everything, limits, shortfalls, integer=True, start=best), key=rank)
+        return _whole(np.floor(relaxed + 1e-6) if best is None else best)
+
+    def _staged(
+        self, columns: Any, limits: Vector, shortfalls: list[list[int]], *, integer: bool, start: Vector | None = None
+    ) -> Vector | None:
+        solver, costs = self._solver(columns, limits, integer), np.array(self._costs)[columns]
+        every = np.arange(len(columns), dtype=np.int32)
+        tiers = [np.searchsorted(columns, each).astype(np.int32) for each in shortfalls]
+        slack = np.concatenate(tiers)
+        zeros = np.zeros(len(slack))
+
+        def run(objective: Vector, gap: float, known: Vector | None) -> Vector | None:
+            solver.changeColsCost(len(every), every, objective)
+            solver.setOptionValue("mip_rel_gap", gap)
+            if integer and known is not None:
+                solver.setSolution(len(every), every, known)
+            solver.run()
+            found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
+            return np.array(solver.getSolution().col_value) if found else None
+
+        gap = 0.0 if len(self._costs) <= _SMALL_COLUMNS else _NEAR
+        solver.changeColsBounds(len(slack), slack, zeros, zeros)
+        values = run(costs, gap, None if start is None else start[columns])
+        if values is None:
+            solver.changeColsBounds(len(slack), slack, zeros, limits[columns][slack])
+            for tier in tiers[:_STAGES]:
+                objective = np.zeros(len(every))
+                objective[tier] = 1
+                if (values := run(objective, gap, values)) is None:
+                    return None
+                solver.addRow(0, values[tier].sum() + 1e-6, len(tier), tier, np.ones(len(tier)))
+            cheapest = run(costs, gap, values)
+            values = values if cheapest is None else cheapest
+        result = np.zeros(len(self._costs))
+        result[columns] = values
+        return result
+
+    def _solver(self, columns: Any, limits: Vector, integer: bool) -> highspy.Highs:
+        starts = np.array(self._starts)
+        lengths = np.diff(starts)
+        chosen = np.zeros(len(lengths), dtype=bool)
+        chosen[columns] = True
+        cells = np.repeat(chosen, lengths)
+        model = highspy.HighsLp()
+        model.num_col_, model.num_row_ = len(columns), len(self._row_bounds)
+        model.col_cost_, model.col_lower_ = np.zeros(len(columns)), np.zeros(len(columns))
+        model.col_upper_ = limits[columns]
+        model.row_lower_, model.row_upper_ = np.array(self._row_bounds).T
+        model.a_matrix_.start_ = np.concatenate(([0], np.cumsum(lengths[columns])))
+        model.a_matrix_.index_ = np.array(self._rows)[cells]
+        model.a_matrix_.value_ = np.array(self._values)[cells]
+        if integer:
+            model.integrality_ = [highspy.HighsVarType.kInteger] * len(columns)
+        solver = highspy.Highs()  # type: ignore[no-untyped-call]
+        # Limits on work, never on time, which would make the answer depend on the machine.
+        solver.setOptionValue("output_flag", False)
+        solver.setOptionValue("threads", 1)
+        solver.setOptionValue("mip_max_nodes", _SEARCH_NODES)
+        solver.setOptionValue("mip_abs_gap", 0.001)
+        solver.setOptionValue("simplex_iteration_limit", 200_000)
+        solver.passModel(model)
+        return solver
+
+
+def _whole(values: Vector | None) -> list[int] | None:
+    return None if values is None else [int(each) for each in np.rint(values).tolist()]

@@ -1,0 +1,93 @@
+"""A ModelReplica, as far as placement is concerned."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from earmark.api import labels
+from earmark.api.engines import Toleration
+from earmark.api.kinds import InvalidError, Unreadable, parse
+from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaEngine
+from earmark.planner.shapes import EngineShape, PodShape, Request, engine_shapes
+
+
+class Seat(NamedTuple):
+    """Where one engine runs."""
+
+    pool: str
+    group: str | None
+    nodes: tuple[str, ...]
+    """For each pod, copy by copy."""
+
+
+@dataclass(eq=False, slots=True)
+class Replica:
+    namespace: str
+    deployment: str
+    name: str
+    index: int
+    cluster: str
+    revision: str | None
+    """None on a replica that another controller wrote, which is taken to be current."""
+    engines: tuple[EngineShape, ...]
+    seats: tuple[Seat, ...]
+    tolerations: tuple[Toleration, ...] = ()
+    ready: bool = False
+    started: bool = False
+    """The scheduler has bound a pod of it."""
+    deleting: bool = False
+    readable: bool = True
+
+
+def replica_of(stored: ModelReplica | Unreadable) -> Replica:
+    marks = stored.labels if isinstance(stored, Unreadable) else stored.metadata.labels
+    index = marks.get(labels.REPLICA_INDEX, "")
+    replica = Replica(
+        stored.namespace,
+        marks.get(labels.DEPLOYMENT, ""),
+        stored.name,
+        int(index) if index.isdecimal() else -1,
+        marks.get(labels.CLUSTER, ""),
+        revision=None,
+        engines=(),
+        seats=(),
+        deleting=stored.deleting,
+    )
+    if isinstance(stored, Unreadable):
+        return _from_pods(replica, stored)
+    replica.cluster = stored.spec.cluster_name
+    replica.revision = stored.metadata.annotations.get(labels.REVISION)
+    replica.engines = engine_shapes(stored.spec.engines)
+    bound = {(pod.engine, pod.copy_index): pod.node for pod in stored.status.pods}
+    replica.seats = tuple(_seat(engine, bound) for engine in stored.spec.engines)
+    replica.tolerations = tuple(stored.spec.engines[0].members[0].tolerations)
+    replica.ready = stored.status.holds("Ready")
+    replica.started = bool(bound)
+    return replica
+
+
+def _seat(engine: ReplicaEngine, bound: dict[tuple[str, int], str]) -> Seat:
+    first = engine.members[0]
+    if any(len(each.nodes) != engine.copies * each.pod_count for each in engine.members):
+        return Seat(first.node_pool_name, None, ())
+    nodes: list[str] = []
+    for copy in range(engine.copies):
+        for member in engine.members:
+            nodes += member.nodes[copy * member.pod_count : (copy + 1) * member.pod_count]
+        if len(engine.members) == 1:  # The plan's node is a preference, and the scheduler has the last word.
+            nodes[-1] = bound.get((engine.name, copy), nodes[-1])
+    return Seat(first.node_pool_name, first.node_group_name, tuple(nodes))
+
+
+def _from_pods(replica: Replica, stored: Unreadable) -> Replica:
+    """Without a spec to go by, count what its pods were last seen to hold."""
+    replica.readable, replica.started = False, True
+    try:
+        pods = parse(ModelReplicaStatus, stored.document.get("status", {})).pods
+    except InvalidError:
+        pods = []
+    for pod in pods:
+        requests = tuple(Request(name, count, (), name) for name, count in sorted(pod.devices.items()))
+        shape = PodShape(requests, tuple(sorted(pod.requests.items())), pod.requests.get("cpu", 0))
+        replica.engines += (EngineShape((shape,)),)
+        replica.seats += (Seat("", pod.node.rpartition("-")[0], (pod.node,)),)
+    return replica

@@ -1,0 +1,99 @@
+"""What a CapacityReservation allows at a given time, and which pools select it."""
+
+from datetime import UTC, datetime, timedelta
+from enum import Enum
+
+from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.node_pool import ReservationSelectorTerm
+from earmark.planner.refusals import Refusal
+
+DEFAULT_DRAIN_LEAD = timedelta(minutes=30)
+
+_BLOCK_RECLAIMED_BEFORE_END = timedelta(minutes=40)
+"""EKS scales a Capacity Block's group to zero this long before the block ends."""
+
+
+class Phase(Enum):
+    OPEN = "takes new work"
+    CLOSED = "keeps its work and takes no more"
+    DRAINING = "its work must move"
+    UNKNOWN = "left exactly as it is"
+
+
+def stamp(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def is_reclaimed(reservation: CapacityReservation) -> bool:
+    """Whether its nodes can be taken away while they run."""
+    return bool(reservation.spec.is_block or reservation.status.reclaim_time or reservation.status.interruptible)
+
+
+def _drains(reservation: CapacityReservation, now: datetime, lead: timedelta) -> bool:
+    status = reservation.status
+    if status.reclaim_time:
+        return status.reclaim_time - now <= lead
+    if status.end_time and reservation.spec.is_block:
+        return status.end_time - now <= lead + _BLOCK_RECLAIMED_BEFORE_END
+    return False
+
+
+def _started_since_read(reservation: CapacityReservation, now: datetime) -> bool:
+    status = reservation.status
+    return status.state == "Scheduled" and status.start_time is not None and status.start_time <= now
+
+
+def phase_of(
+    reservation: CapacityReservation, now: datetime, lead: timedelta, *, what_if: bool
+) -> tuple[Phase, Refusal | None]:
+    """A live plan waits for the cloud to say that a reservation has started; a what-if goes by the dates."""
+    name, status = reservation.name, reservation.status
+    ends = f" at {stamp(status.end_time)}" if status.end_time else ""
+    if status.state == "NotFound":
+        return Phase.UNKNOWN, Refusal("reservation not found in the cloud", name)
+    if status.state == "Unknown" or (status.state is None and not what_if):
+        return Phase.UNKNOWN, Refusal("reservation not read from the cloud", name)
+    if status.state == "Expired" or (status.end_time and status.end_time <= now):
+        return Phase.DRAINING, Refusal("reservation ended", name + ends)
+    if _drains(reservation, now, lead):
+        return Phase.DRAINING, Refusal("reservation in its drain window", f"{name} ends{ends or ' soon'}")
+    if status.state == "Scheduled" and not (what_if and _started_since_read(reservation, now)):
+        starts = f" starts at {stamp(status.start_time)}" if status.start_time else ""
+        return Phase.CLOSED, Refusal("reservation not started", name + starts)
+    return Phase.OPEN, None
+
+
+def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> int | None:
+    """The most nodes of ours that it can hold, counting those already in it. None if nobody has said."""
+    status = reservation.status
+    if status.available is None or (_started_since_read(reservation, now) and status.total):
+        return status.total
+    slots = status.available + (launched if status.used is None else status.used)
+    return slots if status.total is None else min(slots, status.total)
+
+
+def is_selected(reservation: CapacityReservation, term: ReservationSelectorTerm) -> bool:
+    spec, status = reservation.spec, reservation.status
+    return (
+        term.name in (None, reservation.name)
+        and term.id in (None, spec.id, spec.gke and spec.gke.name)
+        and term.owner_id in (None, status.owner_id or (spec.gke and spec.gke.project))
+        and term.instance_match_criteria in (None, status.instance_match_criteria)
+        and all(key in status.tags and value in ("*", status.tags[key]) for key, value in (term.tags or {}).items())
+    )
+
+
+def mismatch(
+    reservation: CapacityReservation, provider: str, region: str | None, zones: list[str], instance_type: str | None
+) -> str | None:
+    """Why a pool's nodes could never sit in the reservation, with both values."""
+    name, spec, reserved_type = reservation.name, reservation.spec, reservation.status.instance_type
+    if spec.provider != provider:
+        return f"reservation {name} is on {spec.provider}, but the cluster is on {provider}"
+    if spec.region != region:
+        return f"reservation {name} is in region {spec.region}, but the cluster is in {region}"
+    if zones and reservation.zone and reservation.zone not in zones:
+        return f"reservation {name} is in zone {reservation.zone}, but the pool is in {', '.join(zones)}"
+    if reserved_type and reserved_type != instance_type:
+        return f"reservation {name} is for machine type {reserved_type}, but the pool's class is {instance_type}"
+    return None
