@@ -1,15 +1,16 @@
-"""Child processes that never outlive their parent."""
+"""Child processes and tasks that never outlive their parent."""
 
 import asyncio
 import contextlib
 import ctypes
+import logging
 import os
 import random
 import signal
 import socket
 import sys
 from asyncio.subprocess import DEVNULL, STDOUT, Process
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,12 @@ async def spawn(command: Sequence[str | Path], log: Path | None, env: Mapping[st
                 log.open("wb" if log.exists() and log.stat().st_size > _MAX_LOG_BYTES else "ab")
             )
         return await asyncio.create_subprocess_exec(
-            *command, stdin=DEVNULL, stdout=output, stderr=STDOUT, env=env, preexec_fn=_die_with_parent()
+            *command,
+            stdin=DEVNULL,
+            stdout=output,
+            stderr=STDOUT if log else None,
+            env=env,
+            preexec_fn=_die_with_parent(),
         )
 
 
@@ -99,3 +105,33 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the work for as long as the block does. If any of it fails, the block ends with that error."""
+    body, tasks = asyncio.current_task(), [asyncio.create_task(each) for each in work]
+    failures: list[BaseException] = []
+
+    def finished(task: asyncio.Task[None]) -> None:
+        if body and not task.cancelled() and (error := task.exception()):
+            failures.append(error)
+            body.cancel()
+
+    for task in tasks:
+        task.add_done_callback(finished)
+    try:
+        yield
+    except asyncio.CancelledError:
+        if body and failures:
+            body.uncancel()
+            raise failures[0] from None
+        raise
+    finally:
+        for task in tasks:
+            task.remove_done_callback(finished)
+        await cancel(*tasks)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")

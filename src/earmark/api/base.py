@@ -254,6 +254,18 @@ class Resource(Model):
     def deleting(self) -> bool:
         return self.metadata.deletion_timestamp is not None
 
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    @property
+    def generation(self) -> int:
+        return self.metadata.generation
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.metadata.labels
+
     def as_owner(self) -> Json:
         identity = {"apiVersion": self.api_version, "kind": self.kind, "name": self.name, "uid": self.metadata.uid}
         return identity | {"controller": True}

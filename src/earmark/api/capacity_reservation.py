@@ -1,3 +1,4 @@
+from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, StringConstraints
@@ -17,6 +18,9 @@ from earmark.api.base import (
     Time,
 )
 from earmark.api.rules import Rule, immutable
+
+BLOCK_RECLAIMED_BEFORE_END = timedelta(minutes=40)
+"""EKS scales a Capacity Block's group to zero this long before the block ends."""
 
 _STARTS_WITH_LETTER = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
 

@@ -1,5 +1,6 @@
 """What the built-in kinds, such as Pod and Node, say about themselves."""
 
+from earmark.api import labels
 from earmark.api.base import Json
 
 
@@ -25,6 +26,10 @@ def labels_of(document: Json) -> dict[str, str]:
 
 def annotations_of(document: Json) -> dict[str, str]:
     return document["metadata"].get("annotations") or {}
+
+
+def routes_served(proxy_pod: Json) -> set[str]:
+    return set(annotations_of(proxy_pod).get(labels.ROUTES_SERVED, "").split())
 
 
 def why_not_ready(pod: Json) -> str:

@@ -50,3 +50,6 @@ class InferenceGateway(Resource):
 
     spec: InferenceGatewaySpec
     status: InferenceGatewayStatus = Field(default_factory=InferenceGatewayStatus)
+
+    def selects(self, service_labels: dict[str, str]) -> bool:
+        return self.spec.service_selector is None or self.spec.service_selector.matches(service_labels)

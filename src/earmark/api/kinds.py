@@ -92,6 +92,22 @@ class Unreadable:
     def deleting(self) -> bool:
         return "deletionTimestamp" in self.document["metadata"]
 
+    @property
+    def uid(self) -> str:
+        return str(self.document["metadata"].get("uid", ""))
+
+    @property
+    def generation(self) -> int:
+        return int(self.document["metadata"].get("generation", 0))
+
+
+Stored = Resource | Unreadable
+
+
+def is_owned_by(child: Stored, owner: Stored) -> bool:
+    metadata = child.document["metadata"] if isinstance(child, Unreadable) else child.metadata.dump()
+    return any(each.get("uid") == owner.uid for each in metadata.get("ownerReferences", []))
+
 
 def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
     """Parse what the API server holds. A bad status is dropped, since its controller will write it again."""
@@ -107,9 +123,9 @@ def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
         return Unreadable(kind, namespace, metadata["name"], labels, document, str(error))
 
 
-def kind_of(stored: Resource | Unreadable) -> type[Resource]:
-    return stored.kind if type(stored) is Unreadable else type(stored)  # type: ignore[return-value]
+def kind_of(stored: Stored) -> type[Resource]:
+    return stored.kind if isinstance(stored, Unreadable) else type(stored)
 
 
-def only(kind: type[R], objects: Iterable[Resource | Unreadable]) -> list[R]:
+def only(kind: type[R], objects: Iterable[Stored]) -> list[R]:
     return [each for each in objects if isinstance(each, kind)]

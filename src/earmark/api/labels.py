@@ -1,6 +1,7 @@
 """The labels, annotations and derived names that tie objects together."""
 
 import hashlib
+import re
 
 SYSTEM_NAMESPACE = "modelplane-system"
 FINALIZER = "earmark.dev/cleanup"
@@ -20,13 +21,18 @@ MANAGED = "earmark.dev/managed"
 """On everything that Earmark puts on a workload cluster; its watches there select on it."""
 MODEL_REPLICA = "earmark.dev/model-replica"
 NODE_GROUP = "earmark.dev/node-group"
-COPY = "earmark.dev/copy"
 PROXY = "earmark.dev/proxy"
 
 REVISION = "earmark.dev/revision"
-"""Annotation: a digest of the template that a replica or pod was made from."""
-DEVICES = "earmark.dev/devices"
-"""Annotation: the devices that a pod claims, by device class."""
+"""Annotation: a digest of the template that a replica was made from."""
+OWNER = "earmark.dev/owner"
+"""Annotation: the ModelReplica that a workload belongs to."""
+PORT = "earmark.dev/port"
+"""Annotation: where an engine's pod takes requests."""
+DIGEST = "earmark.dev/digest"
+"""Annotation: of an object as it was last applied, so that an unchanged one is not sent again."""
+CORDONED = "earmark.dev/cordoned"
+"""Annotation: Earmark cordoned this node, and may undo that."""
 ROUTES_SERVED = "earmark.dev/routes-served"
 """Annotation: the routes that a gateway pod has loaded and has a backend for."""
 HOST_PORT = "earmark.dev/host-port"
@@ -34,6 +40,7 @@ HOST_PORT = "earmark.dev/host-port"
 
 CAPACITY_TYPE = "karpenter.sh/capacity-type"
 DISCOVERY_TAG = "karpenter.sh/discovery"
+HOSTNAME = "kubernetes.io/hostname"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 NODE_POOL = "karpenter.sh/nodepool"
 REGION = "topology.kubernetes.io/region"
@@ -43,6 +50,10 @@ ZONE = "topology.kubernetes.io/zone"
 
 ACCELERATOR_TAINTS = ("nvidia.com/gpu", "amd.com/gpu", "modelplane.ai/cpu")
 """Taints that every engine pod tolerates."""
+
+
+def is_value(text: str) -> bool:
+    return re.fullmatch(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?", text) is not None
 
 
 def derived_name(prefix: str, identity: str, *, limit: int = 63, digits: int = 5) -> str:

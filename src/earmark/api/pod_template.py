@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
+from earmark.api import quantity
 from earmark.api.base import (
     DNS_LABEL,
     Count,
@@ -94,6 +95,13 @@ class BareContainer(Model):
     args: list[str] | None = None
     env: list[EnvVar] | None = None
     resources: Resources | None = None
+
+    @property
+    def requested(self) -> dict[str, int]:
+        """In thousandths. As in Kubernetes, a limit without a request is also the request."""
+        stated = self.resources.dump() if self.resources else {}
+        amounts = stated.get("limits", {}) | stated.get("requests", {})
+        return {name: quantity.millis(value) for name, value in amounts.items()}
 
 
 class Container(BareContainer):

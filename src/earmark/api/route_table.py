@@ -1,6 +1,10 @@
-"""What the controller tells a gateway or an edge, through a ConfigMap in that proxy's own cluster."""
+"""What the controller tells a gateway, through a ConfigMap in the gateway's own cluster.
+
+An edge needs no table: it routes to the engine pods that it sees.
+"""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
 from earmark.api.base import Observed
 
@@ -11,6 +15,19 @@ TABLE_KEY = "routes.json"
 def proxy_name(role: ProxyRole) -> str:
     """The name of a proxy's Deployment, Service and ConfigMap."""
     return f"earmark-{role}"
+
+
+def join_address(host: str, port: int) -> str:
+    host = f"[{host}]" if ":" in host else host
+    return host if port == 80 else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Raises ValueError for anything but a host with an optional port."""
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or parts.netloc != address:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return parts.hostname, parts.port or 80
 
 
 class Backend(Observed):
@@ -29,7 +46,7 @@ class Entry(Observed):
 
 
 class ModelRoute(Observed):
-    """At a gateway: requests whose body names this model."""
+    """Requests whose body names this model."""
 
     model: str
     created: int = 0
@@ -38,18 +55,5 @@ class ModelRoute(Observed):
     entries: list[Entry] = []
 
 
-class ReplicaRoute(Observed):
-    """At an edge: requests under `/<namespace>/<name>/`, which go to the replica's ready pods."""
-
-    namespace: str
-    name: str
-    port: int
-
-    @property
-    def path(self) -> str:
-        return f"{self.namespace}/{self.name}"
-
-
 class RouteTable(Observed):
     models: list[ModelRoute] = []
-    replicas: list[ReplicaRoute] = []

@@ -118,10 +118,10 @@ class Client:
                         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                     yield event
 
-    async def apply(self, document: Json, subresource: str = "") -> Json:
+    async def apply(self, document: Json, subresource: str = "", *, dry_run: bool = False) -> Json:
         """Server-side apply, taking over any field that another manager set."""
         path = api_for(document).path(*key_of(document), subresource)
-        params = {"fieldManager": self._field_manager, "force": "true"}
+        params = {"fieldManager": self._field_manager, "force": "true"} | ({"dryRun": "All"} if dry_run else {})
         return await self.request("PATCH", path, document, params, "application/apply-patch+yaml")
 
     async def patch(self, api: Api, key: Key, patch: object, subresource: str = "") -> Json | None:

@@ -1,4 +1,4 @@
-from earmark.errors import EarmarkError
+from earmark.errors import BadInputError, EarmarkError
 
 
 class KubeError(EarmarkError):
@@ -9,7 +9,7 @@ class UnreachableError(KubeError):
     """No answer came, so nothing is known about the cluster's state."""
 
 
-class KubeconfigError(KubeError):
+class KubeconfigError(KubeError, BadInputError):
     """A kubeconfig cannot be used. The message never quotes its credentials."""
 
 

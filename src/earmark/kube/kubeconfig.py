@@ -34,23 +34,24 @@ class Kubeconfig:
     token_file: Path | None = None
     plugin: ExecPlugin | None = None
 
-    def text(self) -> bytes:
-        """As a file for kubectl. Covers certificates and tokens."""
 
-        def encoded(**fields: bytes | None) -> Json:
-            return {f"{k.replace('_', '-')}-data": base64.b64encode(v).decode() for k, v in fields.items() if v}
+def kubeconfig_text(contexts: dict[str, Kubeconfig]) -> bytes:
+    """A file for kubectl, with the first context current. Covers certificates and tokens."""
 
-        cluster = {"server": self.server} | encoded(certificate_authority=self.authority)
-        user = encoded(client_certificate=self.certificate, client_key=self.key)
-        document = {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "earmark",
-            "contexts": [{"name": "earmark", "context": {"cluster": "earmark", "user": "earmark"}}],
-            "clusters": [{"name": "earmark", "cluster": cluster}],
-            "users": [{"name": "earmark", "user": user | ({"token": self.token} if self.token else {})}],
+    def encoded(**fields: bytes | None) -> Json:
+        return {f"{k.replace('_', '-')}-data": base64.b64encode(v).decode() for k, v in fields.items() if v}
+
+    document: Json = {"apiVersion": "v1", "kind": "Config", "current-context": next(iter(contexts))}
+    for name, config in contexts.items():
+        token = {"token": config.token} if config.token else {}
+        sections = {
+            "context": {"cluster": name, "user": name},
+            "cluster": {"server": config.server} | encoded(certificate_authority=config.authority),
+            "user": encoded(client_certificate=config.certificate, client_key=config.key) | token,
         }
-        return yaml.safe_dump(document).encode()
+        for section, content in sections.items():
+            document.setdefault(f"{section}s", []).append({"name": name, section: content})
+    return yaml.safe_dump(document).encode()
 
 
 def load(path: Path) -> Kubeconfig:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from earmark.api.engines import Toleration
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import CapacityPolicy, ModelDeployment, TemplateSpec
+from earmark.api.model_replica import ModelReplicaSpec
 from earmark.matching.devices import SelectorError, check
 from earmark.planner.shapes import EngineShape, engine_shapes
 
@@ -52,7 +53,13 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
         replicas,
         placement.priority,
         min(placement.min_clusters, replicas),
-        Policy(deployment.namespace, tuple(cluster_labels), tuple(spec.tolerations), placement.capacity, placement.reservation),
+        Policy(
+            deployment.namespace,
+            tuple(cluster_labels),
+            tuple(spec.tolerations),
+            placement.capacity,
+            placement.reservation,
+        ),
         engine_shapes(spec.engines),
         _revision(spec),
         _bad_selector(spec) or (("Unsupported", not_built) if not_built else None),
@@ -60,7 +67,7 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
     )
 
 
-def unsupported(spec: TemplateSpec) -> str | None:
+def unsupported(spec: TemplateSpec | ModelReplicaSpec) -> str | None:
     """What can be planned but not yet run, and what to do instead."""
     if spec.serving and spec.serving.mode == "PrefillDecode":
         return "PrefillDecode serving is not built; use mode Unified"

@@ -77,6 +77,9 @@ class Draft:
 
 def barred(ledger: Ledger, demand: Demand, clusters: dict[str, int]) -> int:
     """Offerings that the next replica must avoid, because all that remain are needed to reach `minClusters`."""
-    if demand.min_clusters <= len(clusters) or sum(clusters.values()) - len(clusters) < demand.replicas - demand.min_clusters:
+    if (
+        demand.min_clusters <= len(clusters)
+        or sum(clusters.values()) - len(clusters) < demand.replicas - demand.min_clusters
+    ):
         return 0
     return sum(ledger.platform.by_cluster.get(name, 0) for name in clusters)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from earmark.api.base import Resource
-from earmark.api.kinds import Unreadable, kind_of, only
+from earmark.api.kinds import Stored, Unreadable, kind_of, only
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
@@ -14,6 +14,8 @@ from earmark.planner.demand import Demand, demand_of
 from earmark.planner.platform import PLATFORM_KINDS, Platform
 from earmark.planner.replicas import Replica, replica_of
 from earmark.planner.reservations import DEFAULT_DRAIN_LEAD
+
+FLEET_KINDS = (*PLATFORM_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup)
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,13 @@ class Snapshots:
 
     def __init__(self, *, what_if: bool, drain_lead: timedelta = DEFAULT_DRAIN_LEAD) -> None:
         self._what_if, self._drain_lead = what_if, drain_lead
-        self._declared: list[Resource | Unreadable] = []
+        self._declared: list[Stored] = []
         self._platform = Platform([], what_if=what_if)
         self._demands: dict[tuple[str, str], tuple[ModelCache | None, Demand]] = {}
         self._replicas: dict[tuple[str, str], tuple[object, Replica]] = {}
 
-    def take(self, objects: Iterable[Resource | Unreadable]) -> Fleet:
-        by_kind: dict[type[Resource], list[Resource | Unreadable]] = {}
+    def take(self, objects: Iterable[Stored]) -> Fleet:
+        by_kind: dict[type[Resource], list[Stored]] = {}
         unreadable = []
         for each in objects:
             by_kind.setdefault(kind_of(each), []).append(each)
@@ -70,7 +72,7 @@ class Snapshots:
             return known
         return cache, demand_of(deployment, cache, what_if=self._what_if)
 
-    def _replica(self, stored: Resource | Unreadable) -> tuple[object, Replica]:
+    def _replica(self, stored: Stored) -> tuple[object, Replica]:
         known = self._replicas.get(stored.key)
         if known and known[0] is stored:
             return known

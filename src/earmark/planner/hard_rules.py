@@ -97,7 +97,9 @@ def allowed(platform: Platform, policy: Policy, engine: EngineShape | None = Non
     return mask
 
 
-def refusals(platform: Platform, policy: Policy, engine: EngineShape | None = None, *, running: bool = False) -> Refused:
+def refusals(
+    platform: Platform, policy: Policy, engine: EngineShape | None = None, *, running: bool = False
+) -> Refused:
     """In order of relevance. An offering can appear under several rules."""
     for rule, asked in _questions(policy, engine, running):
         yield from rule(platform, asked)

@@ -102,7 +102,9 @@ class Ledger:
             return Refusal("reservation full", detail)
         if (headroom := self.pool_headroom(pool)) < nodes:
             field = "nodeCount" if pool.spec.max_node_count is None else "maxNodeCount"
-            return Refusal("pool full", f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short")
+            return Refusal(
+                "pool full", f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short"
+            )
         quota = f"cluster {offering.cluster} may have {self._quotas[offering.cluster]}, 1 short"
         return Refusal("node group quota reached", quota)
 

@@ -70,7 +70,9 @@ class Machine:
         """A lower bound, which equal pods reach."""
         needs = [need for need in self.needs(engine) if need[0]]
         per_node = min(size // amount for size, amount in zip(self.capacity, min(needs), strict=True) if amount)
-        by_amount = (-(-amount // size) for amount, size in zip(self.total(engine), self.capacity, strict=True) if amount)
+        by_amount = (
+            -(-amount // size) for amount, size in zip(self.total(engine), self.capacity, strict=True) if amount
+        )
         return max(len(needs), -(-len(needs) * engine.copies // per_node), *by_amount)
 
     def _held_by(self, pod: PodShape) -> Amounts:
@@ -128,7 +130,9 @@ class Machine:
         for request, index in claims:
             device = self._devices[index]
             if device.driver == CPU_DRIVER and device.claim == "DRA" and not pod.engine_millicores:
-                return Refusal("no CPU request", f"a {CPU_DRIVER} claim is sized by the engine's resources.requests.cpu")
+                return Refusal(
+                    "no CPU request", f"a {CPU_DRIVER} claim is sized by the engine's resources.requests.cpu"
+                )
             if device.claim == "Synthetic" and request.devices > device.count:
                 return self._too_small(device.name, request.devices, device.count)
         names = ["pods", *(each.name for each in self._devices), *self._resources]
@@ -139,7 +143,9 @@ class Machine:
 
     def _too_small(self, name: str, wanted: int, present: int, *, in_millis: bool = False) -> Refusal:
         needs, has, short = (quantity.text(each) if in_millis else each for each in (wanted, present, wanted - present))
-        return Refusal("node too small", f"a pod needs {needs} {name}, class {self.class_name} has {has}: {short} short")
+        return Refusal(
+            "node too small", f"a pod needs {needs} {name}, class {self.class_name} has {has}: {short} short"
+        )
 
 
 def _units(device: Device) -> int:

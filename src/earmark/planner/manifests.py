@@ -46,7 +46,11 @@ def replica_labels(plan: Plan, demand: Demand, replica: Replica) -> dict[str, st
     return (
         demand.source.spec.template.metadata.labels
         | (cluster.spec.placement.metadata.labels if cluster else {})
-        | {labels.DEPLOYMENT: replica.deployment, labels.CLUSTER: replica.cluster, labels.REPLICA_INDEX: str(replica.index)}
+        | {
+            labels.DEPLOYMENT: replica.deployment,
+            labels.CLUSTER: replica.cluster,
+            labels.REPLICA_INDEX: str(replica.index),
+        }
     )
 
 

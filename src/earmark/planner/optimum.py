@@ -188,7 +188,9 @@ def _node_shares(machine: Machine, free: Amounts, engines: list[EngineShape]) ->
         # Eight GPUs hold two pods of three, not two and two thirds.
         uneven = {amount for each in amounts for amount in each if amount and size % amount}
         for unit in sorted(uneven, reverse=True)[:_THRESHOLDS]:
-            units = (engine.copies * sum(a // unit for a in each) for engine, each in zip(engines, amounts, strict=True))
+            units = (
+                engine.copies * sum(a // unit for a in each) for engine, each in zip(engines, amounts, strict=True)
+            )
             yield tuple(each / (size // unit) for each in units)
 
 
@@ -197,9 +199,7 @@ def _whole_nodes(machine: Machine, free: Amounts, engine: EngineShape) -> int:
     return engine.copies * sum(need[0] * 2 > free[0] for need in machine.needs(engine))
 
 
-def _add_nodes(
-    program: Program, ledger: Ledger, bins: list[_Bin]
-) -> tuple[dict[Source, tuple[Lot, int]], list[int]]:
+def _add_nodes(program: Program, ledger: Ledger, bins: list[_Bin]) -> tuple[dict[Source, tuple[Lot, int]], list[int]]:
     pool_rows: dict[Pool, int] = {}
     reservation_rows: dict[str, int] = {}
     columns, shortfalls = {}, []

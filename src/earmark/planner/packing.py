@@ -54,7 +54,11 @@ class _Packer:
                 continue
             roomy = self._ledger.with_room(engines[0].fewest_devices) & lots[0].mask
             for cluster, mask in sorted(self._platform.by_cluster.items(), key=lambda each: not each[1] & roomy):
-                if mask & within and all(lot.mask & mask for lot in lots) and (seats := self._seat_all(lots, mask, engines)):
+                if (
+                    mask & within
+                    and all(lot.mask & mask for lot in lots)
+                    and (seats := self._seat_all(lots, mask, engines))
+                ):
                     self._draft.add(Placed(want, cluster, seats))
                     return
 
@@ -70,8 +74,14 @@ class _Packer:
         for count in sorted(by_count):
             yield allowed & by_count[count]
 
-    def _seat_all(self, lots: tuple[Lot, ...], within: int, engines: tuple[EngineShape, ...]) -> tuple[Seat, ...] | None:
-        mark, nodes, unspent = self._ledger.mark(), {s: self._nodes[s] for lot in lots for s in lot.sources}, self._unspent
+    def _seat_all(
+        self, lots: tuple[Lot, ...], within: int, engines: tuple[EngineShape, ...]
+    ) -> tuple[Seat, ...] | None:
+        mark, nodes, unspent = (
+            self._ledger.mark(),
+            {s: self._nodes[s] for lot in lots for s in lot.sources},
+            self._unspent,
+        )
         seats = []
         for lot, engine in zip(lots, engines, strict=True):
             if (found := self._seat(lot, within, engine)) is None:

@@ -45,7 +45,9 @@ def _possible(ledger: Ledger, wants: list[Want]) -> list[Want]:
     for want in wants:
         engines, barred = want.demand.engines, draft.barred(want)
         if (shape := (engines, want.masks, barred)) not in verdicts:
-            verdicts[shape] = len(engines) == 1 and engines[0].is_one_pod and bool(want.masks[0] & ~barred & ledger.growable)
+            verdicts[shape] = (
+                len(engines) == 1 and engines[0].is_one_pod and bool(want.masks[0] & ~barred & ledger.growable)
+            )
             if not verdicts[shape]:
                 mark = ledger.mark()
                 verdicts[shape] = place_one(draft, want) is not None

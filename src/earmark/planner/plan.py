@@ -94,7 +94,8 @@ def _advance(ledger: Ledger, turnover: Turnover, unsettled: list[Standing]) -> b
 
 def _groups_to_keep(ledger: Ledger) -> list[Group]:
     """An empty group stays while the quota allows, because a cloud takes minutes to make one."""
-    kept, spare = [], {name: ledger.spare_groups(name) for name in ledger.platform.clusters}
+    kept = []
+    spare = {name: 0 if each.deleting else ledger.spare_groups(name) for name, each in ledger.platform.clusters.items()}
     for _, group in sorted(ledger.groups.items()):
         if group.free or group.frozen:
             kept.append(group)

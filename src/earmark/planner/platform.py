@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from earmark.api.base import Resource
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, InstanceTypeSpec, NodeOverlay
-from earmark.api.kinds import Unreadable, only, parse
+from earmark.api.kinds import Stored, Unreadable, only, parse
 from earmark.api.node_pool import CapacityType
 from earmark.planner.pools import Offering, PoolBuilder, implied_reservations
 
@@ -21,7 +20,7 @@ _UNKNOWN_PRICE_FACTOR = 10
 
 
 class Platform:
-    def __init__(self, objects: Iterable[Resource | Unreadable], *, what_if: bool) -> None:
+    def __init__(self, objects: Iterable[Stored], *, what_if: bool) -> None:
         """In a what-if, clusters are ready unless their status says otherwise, and replicas start at once."""
         self.what_if = what_if
         known = sorted(objects, key=lambda each: each.key)

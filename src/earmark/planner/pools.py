@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from earmark.api import labels
+from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -168,7 +169,10 @@ class PoolBuilder:
                 key = ReservationSelectorTerm(name=term.name, id=term.id)
                 found = {name: each for name, each in self._reservations.items() if is_selected(each, key)}
                 if not found:
-                    pool.problem = "WaitingForReservation", self._absence("CapacityReservation", term.name or term.id or "")
+                    pool.problem = (
+                        "WaitingForReservation",
+                        self._absence("CapacityReservation", term.name or term.id or ""),
+                    )
                 candidates |= found
                 named |= found.keys()
         offered: set[str] = set()
@@ -205,7 +209,7 @@ def selector_terms(cluster: InferenceCluster, pool: NodePool) -> list[Reservatio
     return pool.reservation_selector_terms or [ReservationSelectorTerm(tags=discovered)]
 
 
-def implied_reservations(clusters: Iterable[InferenceCluster], known_ids: set[str]) -> list[dict[str, object]]:
+def implied_reservations(clusters: Iterable[InferenceCluster], known_ids: set[str]) -> list[Json]:
     """A CapacityReservation for each `capacityBlock` that no object describes."""
     blocks = {
         pool.capacity_block.capacity_reservation_id: cluster.spec.cluster.region

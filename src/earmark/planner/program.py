@@ -50,7 +50,9 @@ class Program:
             return _whole(self._staged(everything, limits, shortfalls, integer=True)) if small else None
 
         def rank(values: Vector | None) -> tuple[float, ...]:
-            return (INFINITY,) if values is None else (*(round(values[each].sum()) for each in shortfalls), costs @ values)
+            return (
+                (INFINITY,) if values is None else (*(round(values[each].sum()) for each in shortfalls), costs @ values)
+            )
 
         # The relaxation uses a few hundred of many thousand columns, and whole numbers are quickly found among those.
         support = relaxed > 1e-6

@@ -57,7 +57,10 @@ def why_unplaced(ledger: Ledger, demand: Demand, clusters: dict[str, int], repli
             found.append((pool.refusal if chosen else Refusal("clusterSelector not matched"), 1))
     devices = plural(replicas * sum(engine.devices for engine in demand.engines), "device")
     offerings = plural(sum(count for _, count in found), "offering")
-    return "InsufficientCapacity", f"No room for {plural(replicas, 'replica')} ({devices}) in {offerings}: {counted(found)}."
+    return (
+        "InsufficientCapacity",
+        f"No room for {plural(replicas, 'replica')} ({devices}) in {offerings}: {counted(found)}.",
+    )
 
 
 def _by_replica(ledger: Ledger, demand: Demand, clusters: dict[str, int]) -> list[tuple[Refusal, int]]:

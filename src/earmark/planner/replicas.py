@@ -39,7 +39,7 @@ class Replica:
 
 
 def replica_of(stored: ModelReplica | Unreadable) -> Replica:
-    marks = stored.labels if isinstance(stored, Unreadable) else stored.metadata.labels
+    marks = stored.labels
     index = marks.get(labels.REPLICA_INDEX, "")
     replica = Replica(
         stored.namespace,

@@ -3,14 +3,11 @@
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 
-from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, CapacityReservation
 from earmark.api.node_pool import ReservationSelectorTerm
 from earmark.planner.refusals import Refusal
 
 DEFAULT_DRAIN_LEAD = timedelta(minutes=30)
-
-_BLOCK_RECLAIMED_BEFORE_END = timedelta(minutes=40)
-"""EKS scales a Capacity Block's group to zero this long before the block ends."""
 
 
 class Phase(Enum):
@@ -34,7 +31,7 @@ def _drains(reservation: CapacityReservation, now: datetime, lead: timedelta) ->
     if status.reclaim_time:
         return status.reclaim_time - now <= lead
     if status.end_time and reservation.spec.is_block:
-        return status.end_time - now <= lead + _BLOCK_RECLAIMED_BEFORE_END
+        return status.end_time - now <= lead + BLOCK_RECLAIMED_BEFORE_END
     return False
 
 

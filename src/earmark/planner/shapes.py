@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from earmark.api import quantity
 from earmark.api.model_deployment import Engine, Member
 from earmark.api.model_replica import ReplicaEngine, ReplicaMember
-from earmark.api.pod_template import Container
 
 
 class Request(NamedTuple):
@@ -67,14 +65,8 @@ def pod_shape(member: Member | ReplicaMember) -> PodShape:
             Request(each.name, each.count, tuple(s.cel for s in each.selectors), each.device_class_name)
             for each in member.device_requests or []
         ]
-    by_container = {each.name: requested(each) for each in member.template.spec.containers}
+    by_container = {each.name: each.requested for each in member.template.spec.containers}
     total: Counter[str] = Counter()
     for resources in by_container.values():
         total.update(resources)
     return PodShape(tuple(requests), tuple(sorted(total.items())), by_container["engine"].get("cpu", 0))
-
-
-def requested(container: Container) -> dict[str, int]:
-    """As in Kubernetes, a limit without a request is also the request."""
-    stated = container.resources.dump() if container.resources else {}
-    return {name: quantity.millis(value) for name, value in (stated.get("limits", {}) | stated.get("requests", {})).items()}

@@ -9,7 +9,7 @@ from earmark.planner import hard_rules
 from earmark.planner.demand import Demand
 from earmark.planner.fleet import Fleet
 from earmark.planner.ledger import Ledger
-from earmark.planner.refusals import Refusal
+from earmark.planner.refusals import Refusal, counted, plural
 from earmark.planner.replicas import Replica
 
 
@@ -40,6 +40,13 @@ class Standing:
     @property
     def is_settled(self) -> bool:
         return not (self.missing or self.outdated or self.leaving or self.unseated or self.lost)
+
+    @property
+    def why_unsettled(self) -> str:
+        if self.leaving:
+            why = counted((each, 1) for each in self.leaving.values())
+            return f"{plural(len(self.leaving), 'replica')} must move, and will once a replacement serves: {why}."
+        return f"{plural(len(self.outdated), 'replica')} of an older template will be replaced as room allows."
 
     @property
     def clusters(self) -> Counter[str]:

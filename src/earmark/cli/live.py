@@ -1,0 +1,28 @@
+"""Reading a running control plane: the local fleet's, or the one that a kubeconfig names."""
+
+import asyncio
+from pathlib import Path
+
+from earmark.api.kinds import KINDS, Stored, parse_stored
+from earmark.errors import EarmarkError
+from earmark.kube import kubeconfig
+from earmark.kube.apis import api_of
+from earmark.kube.client import Client
+from earmark.kube.errors import ApiError
+from earmark.local.home import Home
+from earmark.local.lifecycle import control_plane
+
+
+def read_objects(path: Path | None) -> list[Stored]:
+    async def read(config: kubeconfig.Kubeconfig) -> list[Stored]:
+        async with Client(config) as client:
+            return [parse_stored(kind, each) for kind in KINDS for each in (await client.list(api_of(kind)))[0]]
+
+    try:
+        return asyncio.run(read(kubeconfig.load(path) if path else control_plane(Home.default())))
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        raise EarmarkError(
+            "the CRDs are not installed; run `earmark crds | kubectl apply --server-side -f -`"
+        ) from None

@@ -1,0 +1,216 @@
+"""Commands and their flags. Each imports what it needs when it runs, so that a gateway never loads the planner."""
+
+import os
+import sys
+from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from earmark.cli.output import complain, print_json, say
+from earmark.errors import BadInputError, EarmarkError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Output = Annotated[Literal["text", "json"], Option("--output", "-o")]
+Kubeconfig = Annotated[Path | None, Option(help="A control plane other than the local fleet's.")]
+PodKubeconfig = Annotated[Path | None, Option(envvar="EARMARK_KUBECONFIG", help="Not needed inside a pod.")]
+Binaries = Annotated[
+    Path | None,
+    Option(envvar="EARMARK_BINARIES", help="A folder with etcd and Kubernetes, instead of downloading them."),
+]
+Files = Annotated[list[Path] | None, Option("--filename", "-f", help="A file, a folder, or - for standard input.")]
+At = Annotated[
+    str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
+]
+DrainLead = Annotated[
+    int,
+    Option(min=0, max=10_080, metavar="MINUTES", help="Leave a reservation this long before the cloud reclaims it."),
+]
+
+_LOCAL, _LOOK, _PRODUCTION = "The local fleet", "Looking", "Production"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(version("earmark"))
+        raise typer.Exit
+
+
+@app.callback()
+def earmark(_: Annotated[bool, Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+    """A control plane for GPU inference fleets that spends reserved capacity first."""
+
+
+@app.command(rich_help_panel=_LOCAL)
+def demo(binaries: Binaries = None) -> None:
+    """Serve a real model from a simulated reservation."""
+    from earmark.cli import demo
+
+    demo.run(binaries)
+
+
+@app.command(rich_help_panel=_LOCAL)
+def up(
+    cloud: Annotated[
+        Path | None, Option(help="The reservations that have been bought. Replaces the earlier list.")
+    ] = None,
+    binaries: Binaries = None,
+) -> None:
+    """Start the local fleet in the background."""
+    from earmark.clouds.purchases import Purchases
+    from earmark.local import lifecycle
+    from earmark.local.home import Home, load, save
+
+    home = Home.default()
+    if cloud:
+        purchases = load(Purchases, cloud).dated(datetime.now(UTC))
+        home.fleet.mkdir(mode=0o700, parents=True, exist_ok=True)
+        save(home.purchases, purchases)
+    lifecycle.up(home, binaries)
+    say("The local fleet is up. Its cloud and machines are simulated.")
+    say(f"Use `earmark kubectl`, or KUBECONFIG={home.kubeconfig}")
+
+
+@app.command(rich_help_panel=_LOCAL)
+def down(purge: Annotated[bool, Option("--purge", help="Also delete its state. Downloads stay.")] = False) -> None:
+    """Stop the local fleet."""
+    from earmark.local import lifecycle
+    from earmark.local.home import Home
+
+    was_running = lifecycle.down(Home.default(), purge=purge)
+    outcome = "has stopped" if was_running else "was not running"
+    say(f"The local fleet {outcome}. Its state is {'deleted' if purge else 'kept'}.")
+
+
+@app.command(rich_help_panel=_LOCAL)
+def kubectl(args: Annotated[list[str] | None, Argument()] = None) -> None:
+    """Run kubectl against the local control plane, or with --context NAME against one of its clusters."""
+    from earmark.local import lifecycle
+    from earmark.local.home import Home
+
+    command = [*lifecycle.kubectl_command(Home.default()), *(args or [])]
+    os.execv(command[0], command)
+
+
+@app.command(rich_help_panel=_LOOK)
+def status(kubeconfig: Kubeconfig = None, output: Output = "text") -> None:
+    """Show reservations, node groups, models, and what is waiting and why."""
+    from earmark.cli.live import read_objects
+    from earmark.cli.status import print_status, summarise
+
+    (print_json if output == "json" else print_status)(summarise(read_objects(kubeconfig), local=kubeconfig is None))
+
+
+@app.command(rich_help_panel=_LOOK)
+def plan(
+    more: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")] = None,
+    files: Files = None,
+    at: At = None,
+    drain_lead: DrainLead = 30,
+    output: Annotated[Literal["text", "json", "manifests"], Option("--output", "-o")] = "text",
+) -> None:
+    """Show what would run where, and what it would cost, from manifests alone."""
+    from earmark.cli import plan
+
+    if not (paths := [*(files or []), *(more or [])]):
+        raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
+    raise typer.Exit(plan.run(paths, at, timedelta(minutes=drain_lead), output))
+
+
+@app.command(rich_help_panel=_LOOK)
+def explain(
+    target: Annotated[str, Argument(metavar="KIND/NAME", help="A deployment, replica, reservation or cluster.")],
+    more: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")] = None,
+    namespace: Annotated[str | None, Option("--namespace", "-n")] = None,
+    files: Files = None,
+    kubeconfig: Kubeconfig = None,
+    at: At = None,
+    drain_lead: DrainLead = 30,
+    output: Output = "text",
+) -> None:
+    """Say why something is where it is, or is not: in the running fleet, or with -f in a plan."""
+    from earmark.cli import explain
+
+    if more and not files:
+        raise BadInputError(f"unexpected argument {str(more[0])!r}; write KIND/NAME as one word, and files after -f")
+    paths = [*(files or []), *(more or [])]
+    raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, timedelta(minutes=drain_lead), output))
+
+
+@app.command(rich_help_panel=_PRODUCTION)
+def controller(
+    gateway_image: Annotated[str, Option(envvar="EARMARK_GATEWAY_IMAGE", help="An image with Earmark installed.")],
+    kubeconfig: PodKubeconfig = None,
+    drain_lead: DrainLead = 30,
+) -> None:
+    """Run the controllers. Run one at a time. Only Existing clusters work: there is no cloud driver yet."""
+    from earmark import processes
+    from earmark.controllers.manager import serve
+    from earmark.kube.kubeconfig import load_or_in_cluster
+
+    config = load_or_in_cluster(kubeconfig)
+    processes.log_to_stderr()
+    processes.run_until_signalled(serve(config, gateway_image, timedelta(minutes=drain_lead)))
+
+
+@app.command(rich_help_panel=_PRODUCTION)
+def gateway(
+    role: Annotated[Literal["gateway", "edge"], Option(help="The fleet's gateway, or one cluster's edge.")] = "gateway",
+    listen: Annotated[str, Option(envvar="EARMARK_LISTEN", metavar="HOST:PORT")] = "127.0.0.1:8080",
+    kubeconfig: PodKubeconfig = None,
+    pod: Annotated[str | None, Option(envvar="EARMARK_POD", help="The pod on which to note the routes loaded.")] = None,
+    workers: Annotated[int, Option(envvar="EARMARK_WORKERS", min=1, max=256, help="Envoy's worker threads.")] = 2,
+) -> None:
+    """Run Envoy with the routes that its own cluster holds."""
+    from earmark import processes
+    from earmark.api.route_table import split_address
+    from earmark.gateway.watcher import serve
+    from earmark.kube.kubeconfig import load_or_in_cluster
+
+    try:
+        address = split_address(listen)
+    except ValueError:
+        raise BadInputError(f"--listen: {listen!r} is not HOST:PORT") from None
+    config = load_or_in_cluster(kubeconfig)
+    processes.log_to_stderr()
+    processes.run_until_signalled(serve(role, config, address, pod, workers))
+
+
+@app.command(rich_help_panel=_PRODUCTION)
+def crds(
+    warnings: Annotated[bool, Option("--warnings", help="Add the policy that warns about older spellings.")] = False,
+    output: Annotated[Literal["yaml", "json"], Option("--output", "-o")] = "yaml",
+) -> None:
+    """Print the CustomResourceDefinitions."""
+    import orjson
+    import yaml
+
+    from earmark.api.crds import crds, warning_policies
+
+    documents = orjson.loads(orjson.dumps(crds() + (warning_policies() if warnings else [])))  # No YAML anchors.
+    if output == "json":
+        print_json({"apiVersion": "v1", "kind": "List", "items": documents})
+    else:
+        print(yaml.safe_dump_all(documents, sort_keys=False), end="")
+
+
+def main() -> None:
+    try:
+        if sys.argv[1:2] == ["kubectl"]:  # Every argument is kubectl's, even --help and --.
+            kubectl(sys.argv[2:])
+        app(prog_name="earmark")
+    except EarmarkError as error:
+        complain(error)
+        sys.exit(2 if isinstance(error, BadInputError) else 1)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else error)
+        sys.exit(1)

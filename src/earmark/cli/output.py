@@ -1,0 +1,45 @@
+"""Printing. Whatever came from a user or a cluster stays text: no markup, and no terminal escapes."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+import orjson
+
+from earmark.api.base import Json
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object = "") -> None:
+    print(plain(text), flush=True)
+
+
+def complain(text: object, label: str = "error") -> None:
+    print(f"{label}: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def print_json(data: Json) -> None:
+    try:
+        sys.stdout.buffer.write(orjson.dumps(data, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+    except orjson.JSONEncodeError:  # Half of a surrogate pair, quoted from a bad document.
+        print(json.dumps(data, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As kubectl prints them: nothing is cut or wrapped, so names can be copied."""
+    cells = [[plain("-" if cell in (None, "") else cell) for cell in row] for row in rows]
+    if not cells:
+        return
+    lines = [[each.upper() for each in headings], *cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print("\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines), end="\n\n")
+
+
+def capacity(capacity_type: str, reservation: str | None) -> str:
+    return f"{capacity_type} ({reservation})" if reservation else capacity_type

@@ -1,0 +1,137 @@
+"""`earmark plan`: a what-if from manifests."""
+
+import gc
+import time
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import yaml
+
+from earmark.api.base import Json
+from earmark.cli.output import capacity, complain, print_json, print_table, say
+from earmark.errors import BadInputError
+from earmark.files.manifests import Manifests, read_manifests
+from earmark.planner import manifests
+from earmark.planner.fleet import Snapshots
+from earmark.planner.plan import Plan, plan
+from earmark.planner.refusals import plural
+from earmark.planner.report import report
+
+_HOURS_PER_MONTH = 730
+_PODS_UNSUPPORTED = "Unsupported: nodes are not yet planned for ordinary pods, only for ModelDeployments."
+
+
+def parse_time(text: str | None) -> datetime:
+    if text is None:
+        return datetime.now(UTC)
+    try:
+        parsed = datetime.fromisoformat(text.strip().upper())
+        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
+
+
+def plan_files(paths: list[Path], now: datetime, drain_lead: timedelta) -> tuple[Manifests, Plan, float]:
+    gc.disable()  # Nothing read or planned becomes garbage, and looking for it takes a third of the time.
+    try:
+        given = read_manifests(paths)
+        started = time.perf_counter()
+        result = plan(Snapshots(what_if=True, drain_lead=drain_lead).take(given.objects.values()), now)
+        return given, result, time.perf_counter() - started
+    finally:
+        gc.enable()
+
+
+def run(paths: list[Path], at: str | None, drain_lead: timedelta, output: str) -> int:
+    given, result, seconds = plan_files(paths, parse_time(at), drain_lead)
+    data: Json = report(result) | {"errors": given.errors, "solveSeconds": round(seconds, 6)}
+    data["warnings"] = given.warnings + data["warnings"]
+    data["unplaced"] += [
+        {"namespace": namespace, "name": name, "count": 1, "reason": _PODS_UNSUPPORTED}
+        for namespace, name in sorted(given.pending_pods)
+    ]
+    if not given.objects and not given.errors:
+        data["warnings"].append("the input holds no object of Earmark's kinds")
+    if output == "json":
+        print_json(data)
+    else:
+        if output == "manifests":
+            _print_manifests(given, result)
+        else:
+            _print_tables(data)
+        for warning in data["warnings"]:
+            complain(warning, "warning")
+    for error in given.errors:
+        complain(error)
+    return 2 if given.errors else 0
+
+
+def _print_manifests(given: Manifests, result: Plan) -> None:
+    groups = [
+        manifests.node_group(each) | ({"status": each.stored.status.dump()} if each.stored else {})
+        for each in result.groups
+    ]
+    replicas = [
+        manifests.model_replica(result, each)
+        if each in result.written
+        else given.document("ModelReplica", each.namespace, each.name)
+        for each in result.replicas
+    ]
+    print(
+        yaml.dump_all([*groups, *replicas], Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False),
+        end="",
+    )
+
+
+def _print_tables(data: Json) -> None:
+    nodes = {each["name"]: each for each in data["nodes"]}
+    placed: Counter[tuple[str, ...]] = Counter()
+    new: Counter[tuple[str, ...]] = Counter()
+    for replica in data["replicas"]:
+        homes = [nodes[pod["node"]] for pod in replica["pods"] if pod["node"] in nodes]
+        row = (
+            f"{replica['namespace']}/{replica['deployment']}",
+            replica["cluster"],
+            ", ".join(dict.fromkeys(each["pool"] for each in homes)),
+            ", ".join(dict.fromkeys(capacity(each["capacityType"], each["reservation"]) for each in homes)),
+        )
+        placed[row] += 1
+        new[row] += replica["new"]
+    print_table(
+        ("model", "cluster", "pool", "capacity", "replicas", "new"),
+        ((*row, count, new[row]) for row, count in placed.items()),
+    )
+    sizes = Counter(each["nodeGroup"] for each in data["nodes"])
+    print_table(
+        ("cluster", "pool", "type", "zone", "capacity", "nodes", "added/h"),
+        (
+            (
+                *(each[field] for field in ("cluster", "pool", "instanceType", "zone")),
+                capacity(each["capacityType"], each["reservation"]),
+                sizes[group],
+                "unknown" if each["addedHourlyCost"] is None else f"${each['addedHourlyCost'] * sizes[group]:,.2f}",
+            )
+            for group, each in {each["nodeGroup"]: each for each in data["nodes"]}.items()
+        ),
+    )
+    print_table(
+        ("reservation", "type", "zone", "used", "ends", "note"),
+        (
+            (each["name"], each["instanceType"], each["zone"], _use(each), each["endTime"], each["note"])
+            for each in data["reservations"]
+        ),
+    )
+    for each in data["unplaced"]:
+        say(f"Does not fit: {each['namespace']}/{each['name']}: {each['reason']}")
+    if data["removed"]:
+        say(f"{plural(len(data['removed']), 'running replica')} would be removed or replaced.")
+    hourly, unpriced = data["addedHourlyCost"], sum(each["addedHourlyCost"] is None for each in data["nodes"])
+    without = f", without {plural(unpriced, 'node')} of unknown price" if unpriced else ""
+    say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * _HOURS_PER_MONTH:,.0f} a month{without}.")
+
+
+def _use(reservation: Json) -> str:
+    used, slots, total = (reservation[each] for each in ("used", "slots", "total"))
+    others = f" ({total - slots} not free for us)" if total and slots is not None and slots < total else ""
+    return f"{used} of {next((each for each in (total, slots) if each is not None), '?')}{others}"

@@ -1,0 +1,1 @@
+"""Where clusters, machines and reservations come from."""

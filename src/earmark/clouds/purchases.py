@@ -1,0 +1,98 @@
+"""The reservations that the simulated cloud has sold, as `--cloud` describes them."""
+
+import re
+from datetime import datetime, timedelta
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from earmark.api.base import Model, Name, ShortName, Time
+from earmark.api.capacity_reservation import (
+    BLOCK_RECLAIMED_BEFORE_END,
+    GkeProject,
+    GkeReservationName,
+    MatchCriteria,
+    ReservationId,
+    ReservationState,
+)
+from earmark.api.node_pool import MAX_POOL_NODES
+from earmark.api.rules import Rule
+
+Offset = Annotated[str, StringConstraints(pattern=r"^-?([0-9]{1,5}[dhms]){1,4}$")]
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+class Purchase(Model):
+    rules = (
+        Rule("has(self.name) == (self.provider == 'GKE')", "must be set exactly when provider is GKE", "name"),
+        Rule("has(self.id) == (self.provider == 'EKS')", "must be set exactly when provider is EKS", "id"),
+        Rule("self.provider == 'EKS' || self.type == 'OnDemand'", "CapacityBlock is for EKS only", "type"),
+        Rule("self.provider == 'GKE' || !has(self.project)", "for GKE only", "project"),
+        Rule("!has(self.startsIn) || !has(self.startTime)", "not allowed beside startTime", "startsIn"),
+        Rule("!has(self.endsIn) || !has(self.endTime)", "not allowed beside endTime", "endsIn"),
+    )
+
+    provider: Literal["GKE", "EKS"]
+    name: GkeReservationName | None = None
+    project: GkeProject | None = None
+    id: ReservationId | None = None
+    type: Literal["OnDemand", "CapacityBlock"] = "OnDemand"
+    zone: ShortName
+    instance_type: Name
+    count: int = Field(ge=0, le=MAX_POOL_NODES)
+    tags: dict[str, str] = {}
+    owner_id: Name | None = Field(None, alias="ownerID")
+    instance_match_criteria: MatchCriteria = "targeted"
+    starts_in: Offset | None = None
+    ends_in: Offset | None = None
+    start_time: Time | None = None
+    end_time: Time | None = None
+
+    @property
+    def identity(self) -> str:
+        return self.id or "/".join(filter(None, (self.project, self.zone, self.name)))
+
+    @property
+    def region(self) -> str:
+        return self.zone.rpartition("-")[0] if self.provider == "GKE" else self.zone[:-1]
+
+    @property
+    def reclaim_time(self) -> datetime | None:
+        return self.end_time - BLOCK_RECLAIMED_BEFORE_END if self.end_time and self.type == "CapacityBlock" else None
+
+    def dated(self, now: datetime) -> "Purchase":
+        """With times in place of offsets, so that a restart does not move them."""
+        times = {
+            "start_time": _at(now, self.starts_in) or self.start_time,
+            "end_time": _at(now, self.ends_in) or self.end_time,
+        }
+        return self.model_copy(update=times | {"starts_in": None, "ends_in": None})
+
+    def state(self, now: datetime) -> ReservationState:
+        if self.end_time and self.end_time <= now:
+            return "Expired"
+        return "Scheduled" if self.start_time and now < self.start_time else "Active"
+
+
+class Purchases(Model):
+    format_version: Literal[1] = 1
+    reservations: list[Purchase] = Field([], max_length=1000)
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        identities = [each.identity for each in self.reservations]
+        for index, identity in enumerate(identities):
+            if identity in identities[:index]:
+                raise ValueError(f"reservations[{index}]: {identity} is listed twice")
+        return self
+
+    def dated(self, now: datetime) -> "Purchases":
+        return Purchases(reservations=[each.dated(now) for each in self.reservations])
+
+
+def _at(now: datetime, offset: str | None) -> datetime | None:
+    if offset is None:
+        return None
+    seconds = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(\w)", offset))
+    return now.replace(microsecond=0) + timedelta(seconds=-seconds if offset.startswith("-") else seconds)

@@ -1,0 +1,121 @@
+"""A client and caches for each workload cluster."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import orjson
+
+from earmark import processes
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.core import annotations_of, is_ready, routes_served
+from earmark.api.route_table import ProxyRole, proxy_name
+from earmark.kube import apis
+from earmark.kube.apis import Api, api_for, key_of
+from earmark.kube.client import Client
+from earmark.kube.informer import Informer
+from earmark.kube.kubeconfig import Kubeconfig
+from earmark.workloads.proxies import address_of
+
+_OURS = (apis.PODS, apis.DEPLOYMENTS, apis.RESOURCE_CLAIM_TEMPLATES, apis.SERVICES, apis.CONFIG_MAPS, apis.NAMESPACES)
+
+
+class Connection:
+    def __init__(self, config: Kubeconfig) -> None:
+        self.client = Client(config)
+        self.informers = {api: Informer(self.client, api, labelSelector=labels.MANAGED) for api in _OURS}
+        self.informers[apis.NODES] = Informer(self.client, apis.NODES, labelSelector=labels.POOL)
+        self.informers[apis.RESOURCE_SLICES] = Informer(self.client, apis.RESOURCE_SLICES)
+        self.reachable = False
+        self._tasks = [asyncio.create_task(each.run()) for each in self.informers.values()]
+
+    async def close(self) -> None:
+        await processes.cancel(*self._tasks)
+        await self.client.close()
+
+    @property
+    def trusted(self) -> bool:
+        return self.reachable and all(each.synced.is_set() for each in self.informers.values())
+
+    def get(self, api: Api, key: apis.Key) -> Json | None:
+        return self.informers[api].objects.get(key)
+
+    def labelled(self, api: Api, label: str, value: str) -> list[Json]:
+        return self.informers[api].labelled(label, value)
+
+    def proxy_address(self, role: ProxyRole) -> tuple[str, int] | None:
+        service = self.get(apis.SERVICES, (labels.SYSTEM_NAMESPACE, proxy_name(role)))
+        return address_of(service) if service else None
+
+    def proxy_pods(self, role: ProxyRole) -> list[Json]:
+        pods = self.labelled(apis.PODS, labels.PROXY, role)
+        return [each for each in pods if each["metadata"]["namespace"] == labels.SYSTEM_NAMESPACE]
+
+    def serves(self, role: ProxyRole, route: str) -> bool:
+        """Whether every ready pod of the proxy has loaded the route."""
+        pods = list(filter(is_ready, self.proxy_pods(role)))
+        return bool(pods) and all(route in routes_served(each) for each in pods)
+
+    def is_applied(self, document: Json) -> bool:
+        informer = self.informers.get(api_for(document))
+        present = informer.objects.get(key_of(document)) if informer else None
+        return present is not None and annotations_of(present).get(labels.DIGEST) == _digest(document)
+
+    async def apply(self, documents: Iterable[Json]) -> None:
+        for document in documents:
+            if not self.is_applied(document):
+                notes = annotations_of(document) | {labels.DIGEST: _digest(document)}
+                applied = await self.client.apply(
+                    document | {"metadata": document["metadata"] | {"annotations": notes}}
+                )
+                if labels.MANAGED in applied["metadata"].get("labels", {}) and api_for(document) in self.informers:
+                    self.informers[api_for(document)].remember(applied)
+
+    async def install(self, documents: list[Json]) -> None:
+        """Like `apply`, for a set that includes kinds that are not cached. Those are sent when any other is."""
+        cached = [each for each in documents if api_for(each) in self.informers and "labels" in each["metadata"]]
+        if not all(map(self.is_applied, cached)):
+            await self.apply(documents)
+
+    async def delete(self, documents: Iterable[Json]) -> None:
+        for document in documents:
+            uid = document["metadata"].get("uid")
+            await self.client.delete(api_for(document), key_of(document), uid, propagationPolicy="Background")
+
+
+def _digest(document: Json) -> str:
+    return hashlib.sha256(orjson.dumps(document, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+class Connections:
+    def __init__(self) -> None:
+        self._open: dict[str, Connection] = {}
+        self._handlers: list[tuple[Api, Callable[[str, Json], object]]] = []
+
+    def on(self, kinds: Iterable[Api], handler: Callable[[str, Json], object]) -> None:
+        """The handler gets the cluster's name, and each object as it was and as it is."""
+        self._handlers += [(api, handler) for api in kinds]
+
+    def get(self, cluster: str) -> Connection | None:
+        """None unless what it has cached can be trusted."""
+        found = self._open.get(cluster)
+        return found if found and found.trusted else None
+
+    async def open(self, cluster: str, config: Kubeconfig) -> Connection:
+        if cluster in self._open and self._open[cluster].client.config != config:
+            await self.close(cluster)
+        if cluster not in self._open:
+            connection = self._open[cluster] = Connection(config)
+            for api, handler in self._handlers:
+                connection.informers[api].on_object(partial(handler, cluster))
+        return self._open[cluster]
+
+    async def close(self, cluster: str) -> None:
+        if connection := self._open.pop(cluster, None):
+            await connection.close()
+
+    async def close_all(self) -> None:
+        for cluster in list(self._open):
+            await self.close(cluster)

@@ -1,0 +1,52 @@
+"""Runs every loop against one control plane."""
+
+import asyncio
+from datetime import timedelta
+
+from earmark.controllers.classes import Classes
+from earmark.controllers.clusters import Clusters
+from earmark.controllers.context import Context
+from earmark.controllers.deployments import Deployments
+from earmark.controllers.endpoints import Endpoints
+from earmark.controllers.gateways import Gateways
+from earmark.controllers.node_groups import NodeGroups
+from earmark.controllers.notices import Notices
+from earmark.controllers.planning import Planning
+from earmark.controllers.replicas import Replicas
+from earmark.controllers.reservations import Reservations
+from earmark.controllers.services import Services
+from earmark.controllers.store import Store
+from earmark.kube.client import Client
+from earmark.kube.kubeconfig import Kubeconfig
+from earmark.workloads.proxies import ProxySettings
+
+_LOOPS = (
+    Notices,
+    Classes,
+    Reservations,
+    Clusters,
+    Planning,
+    NodeGroups,
+    Replicas,
+    Deployments,
+    Endpoints,
+    Gateways,
+    Services,
+)
+
+
+async def run_controllers(context: Context) -> None:
+    loops = [each(context) for each in _LOOPS]
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for informer in context.store.informers.values():
+                tasks.create_task(informer.run())
+            for loop in loops:
+                tasks.create_task(loop.run())
+    finally:
+        await context.connections.close_all()
+
+
+async def serve(config: Kubeconfig, gateway_image: str, drain_lead: timedelta) -> None:
+    async with Client(config) as client:
+        await run_controllers(Context(Store(client), {}, ProxySettings(gateway_image), drain_lead))

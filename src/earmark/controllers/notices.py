@@ -1,0 +1,43 @@
+"""The status of objects that no other loop acts on: those that do not parse, and kinds that need no work."""
+
+import logging
+
+from earmark.api.base import condition
+from earmark.api.instance_type import InstanceType, NodeOverlay
+from earmark.api.kinds import KINDS, Stored, Unreadable, kind_of
+from earmark.api.model_cache import ModelCache
+from earmark.controllers.context import Loop
+from earmark.kube.apis import Key
+
+log = logging.getLogger(__name__)
+
+_NOTICES = {
+    InstanceType: condition("Ready", True, "Available"),
+    NodeOverlay: condition("Ready", False, "Unsupported", "overlays are not built; use an InstanceType for each type"),
+    ModelCache: condition("Ready", False, "Unsupported", "caches are not built; engines download their own weights"),
+}
+
+
+class Notices(Loop):
+    def watch(self) -> None:
+        self._warned: dict[str, str] = {}
+        self.store.on(KINDS, self._changed)
+
+    def _changed(self, stored: Stored) -> None:
+        if isinstance(stored, Unreadable) or kind_of(stored) in _NOTICES:
+            self.queue.add(stored.key)
+
+    async def reconcile(self, key: Key) -> None:
+        for stored in filter(None, [self.store.stored(kind, key) for kind in KINDS]):
+            if isinstance(stored, Unreadable):
+                if self._warned.get(stored.uid) != stored.problem:
+                    self._warned[stored.uid] = stored.problem
+                    log.warning(
+                        "object is invalid kind=%s name=%s problem=%s",
+                        stored.kind.__name__,
+                        "/".join(key),
+                        stored.problem,
+                    )
+                await self.store.report(stored, [condition("Ready", False, "Invalid", stored.problem)])
+            elif notice := _NOTICES.get(kind_of(stored)):
+                await self.store.report(stored, [notice])

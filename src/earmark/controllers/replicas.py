@@ -1,0 +1,151 @@
+"""ModelReplicas: their workloads on the cluster, and an endpoint for as long as they serve."""
+
+import time
+
+from earmark.api import labels
+from earmark.api.base import Condition, Json, condition
+from earmark.api.core import annotations_of, is_deleting, labels_of
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.kinds import Stored, Unreadable, is_owned_by
+from earmark.api.model_endpoint import ModelEndpoint
+from earmark.api.model_replica import ModelReplica
+from earmark.api.node_group import NodeGroup
+from earmark.controllers import replica_status
+from earmark.controllers.connections import Connection
+from earmark.controllers.context import RECHECK_SECONDS, Loop
+from earmark.kube import apis
+from earmark.kube.apis import Key, key_of
+from earmark.kube.errors import ApiError
+from earmark.planner.demand import unsupported
+from earmark.workloads import engines
+from earmark.workloads.routes import endpoint_of
+
+_UNROUTE_SECONDS = 2.0
+"""For gateways to drop a replica before its pods are told to stop."""
+
+
+class Replicas(Loop):
+    workers = 8
+
+    def watch(self) -> None:
+        self._unrouted_at: dict[str, float] = {}
+        self.store.on([ModelReplica, ModelEndpoint], lambda each: self.queue.add(each.key))
+        self.store.on([InferenceCluster], lambda each: self._add_all(each.name))
+        self.store.on([NodeGroup], lambda each: self._add_all(each.labels.get(labels.CLUSTER, ""), only_waiting=True))
+        self.connections.on([apis.PODS, apis.DEPLOYMENTS, apis.RESOURCE_CLAIM_TEMPLATES], self._workload_changed)
+
+    def _add_all(self, cluster: str, *, only_waiting: bool = False) -> None:
+        for each in self.store.labelled(ModelReplica, labels.CLUSTER, cluster):
+            if not (only_waiting and isinstance(each, ModelReplica) and each.status.holds("Ready")):
+                self.queue.add(each.key)
+
+    def _workload_changed(self, cluster: str, document: Json) -> None:
+        if labels_of(document).get(labels.PROXY) == "edge":
+            self._add_all(cluster, only_waiting=True)
+        elif owner := annotations_of(document).get(labels.OWNER):
+            self.queue.add((labels_of(document).get(labels.NAMESPACE, ""), owner))
+
+    async def reconcile(self, key: Key) -> float | None:
+        if (replica := self.store.stored(ModelReplica, key)) is None:
+            return None
+        if replica.deleting:
+            return await self._delete(replica)
+        if isinstance(replica, Unreadable):
+            return None
+        if problem := unsupported(replica.spec):
+            await self.store.report(replica, [condition("Ready", False, "Unsupported", problem)])
+            return None
+        await self.store.hold(replica)
+        cluster = self.store.get(InferenceCluster, replica.spec.cluster_name)
+        connection = self.connections.get(replica.spec.cluster_name)
+        if cluster is None or connection is None:
+            # Its endpoint stays: a gateway may well reach a cluster that the control plane cannot.
+            message = f"cluster {replica.spec.cluster_name} cannot be reached"
+            await self.store.report(replica, [condition("Ready", False, "WaitingForCluster", message)])
+            return RECHECK_SECONDS
+        groups = [self.store.get(NodeGroup, each.members[0].node_group_name or "") for each in replica.spec.engines]
+        accepted = await self._deploy(replica, cluster, connection, groups)
+        pods = _owned(connection, apis.PODS, replica)
+        routed = cluster.status.gateway and connection.serves("edge", "/".join(key))
+        conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=bool(routed))
+        serving = next(each for each in conditions if each.type == "ModelServing")
+        await self._publish(replica, cluster, serving)
+        await self.store.report(replica, conditions, fields)
+        return 30.0 if accepted.reason == "Refused" else None
+
+    async def _deploy(
+        self, replica: ModelReplica, cluster: InferenceCluster, connection: Connection, groups: list[NodeGroup | None]
+    ) -> Condition:
+        own_nodes = cluster.spec.cluster.source != "Existing"
+        present = {each["metadata"]["name"]: each for each in _owned(connection, apis.DEPLOYMENTS, replica)}
+        hints: dict[str, str | None] = {}
+        for engine, group in zip(replica.spec.engines, groups, strict=True):
+            planned = engine.members[0].nodes
+            ready = {each.name: each.node_name for each in group.status.nodes if each.ready} if group else {}
+            for copy in range(engine.copies):
+                name = engines.workload_name(replica.name, engine.name, copy)
+                # A changed hint would restart the pod. A pod made before its node would take another's devices.
+                hints[name] = (
+                    engines.hint_of(present[name]) if name in present else ready.get("".join(planned[copy : copy + 1]))
+                )
+                if name not in present and hints[name] is None and (own_nodes or not planned):
+                    waiting = group.status.condition("Ready") if group else None
+                    why = f": {waiting.message}" if waiting and not waiting.holds else ""
+                    return condition("ModelAccepted", False, "WaitingForNodes", f"its node is not ready{why}")
+        documents = list(engines.workloads(replica, hints, own_nodes=own_nodes))
+        try:
+            await connection.apply([engines.namespace_for(replica.namespace), *documents])
+        except ApiError as error:
+            if not (error.is_invalid or error.code == 403):
+                raise
+            return condition("ModelAccepted", False, "Refused", f"the cluster refused its workload: {error}")
+        wanted = set(map(key_of, documents))
+        await connection.delete(each for each in _workloads(connection, replica) if key_of(each) not in wanted)
+        return condition("ModelAccepted", True, "Accepted")
+
+    async def _publish(self, replica: ModelReplica, cluster: InferenceCluster, serving: Condition) -> None:
+        present = self.store.stored(ModelEndpoint, replica.key)
+        if present and not is_owned_by(present, replica):
+            return
+        if serving.holds or (present and serving.reason == "WaitingForRouting"):
+            wanted = endpoint_of(replica, cluster)
+            document = self.store.document(present) if present else None
+            if not document or (labels_of(document), document["spec"]) != (labels_of(wanted), wanted["spec"]):
+                await self.store.apply(ModelEndpoint, wanted)
+        elif present:
+            await self.store.delete(present)
+
+    async def _delete(self, replica: Stored) -> float | None:
+        if (endpoint := self.store.stored(ModelEndpoint, replica.key)) and is_owned_by(endpoint, replica):
+            self._unrouted_at.setdefault(replica.uid, time.monotonic() + _UNROUTE_SECONDS)
+            await self.store.delete(endpoint)
+        if (wait := self._unrouted_at.get(replica.uid, 0) - time.monotonic()) > 0:
+            return wait
+        self._unrouted_at.pop(replica.uid, None)
+        name = (
+            replica.spec.cluster_name if isinstance(replica, ModelReplica) else replica.labels.get(labels.CLUSTER, "")
+        )
+        if connection := self.connections.get(name):
+            workloads = _workloads(connection, replica)
+            await connection.delete(each for each in workloads if not is_deleting(each))
+            if workloads or _owned(connection, apis.PODS, replica):
+                return RECHECK_SECONDS
+        elif (cluster := self.store.stored(InferenceCluster, name)) and not _given_up(cluster):
+            message = f"its pods cannot be removed until cluster {name} can be reached, or is deleted"
+            await self.store.report(replica, [condition("Ready", False, "WaitingForCluster", message)])
+            return RECHECK_SECONDS
+        await self.store.let_go(replica)
+        return None
+
+
+def _given_up(cluster: Stored) -> bool:
+    return isinstance(cluster, InferenceCluster) and cluster.deleting and not cluster.is_ready()
+
+
+def _owned(connection: Connection, api: apis.Api, replica: Stored) -> list[Json]:
+    found = connection.labelled(api, labels.MODEL_REPLICA, engines.owner_label(*replica.key))
+    return [each for each in found if each["metadata"]["namespace"] == labels.workload_namespace(replica.namespace)]
+
+
+def _workloads(connection: Connection, replica: Stored) -> list[Json]:
+    return _owned(connection, apis.DEPLOYMENTS, replica) + _owned(connection, apis.RESOURCE_CLAIM_TEMPLATES, replica)

@@ -1,0 +1,66 @@
+"""CapacityReservations: read from the cloud into status, and held while they are in use."""
+
+from datetime import UTC, datetime
+
+from earmark.api.base import Condition, condition
+from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.kinds import Stored, Unreadable
+from earmark.api.node_group import NodeGroup
+from earmark.clouds.cloud import CloudError
+from earmark.controllers.context import Loop, no_driver
+from earmark.controllers.in_use import deletion_blocked, reservation_users
+from earmark.kube.apis import Key
+from earmark.planner.reservations import phase_of
+
+
+class Reservations(Loop):
+    def watch(self) -> None:
+        self.store.on([CapacityReservation], lambda each: self.queue.add(each.key))
+        self.store.on([InferenceCluster, NodeGroup], self._user_changed)
+
+    def _user_changed(self, user: Stored) -> None:
+        if isinstance(user, NodeGroup) and user.spec.reservation:
+            self.queue.add(("", user.spec.reservation.name))
+        for each in self.store.everything(CapacityReservation):
+            if each.deleting:
+                self.queue.add(each.key)
+
+    async def reconcile(self, key: Key) -> float | None:
+        if (stored := self.store.stored(CapacityReservation, key)) is None:
+            return None
+        users = reservation_users(self.store, stored) if stored.deleting else []
+        if stored.deleting and not users:
+            await self.store.let_go(stored)
+            return None
+        await self.store.hold(stored)
+        blocked = [deletion_blocked(users)] if users else []
+        if isinstance(stored, Unreadable):
+            await self.store.report(stored, blocked)
+            return None
+        status, ready = await self._read(stored)
+        await self.store.report(stored, [ready, *blocked], status.dump())
+        cloud = self.context.clouds.get(stored.spec.provider)
+        return cloud.poll_seconds if cloud else None
+
+    async def _read(self, reservation: CapacityReservation) -> tuple[CapacityReservationStatus, Condition]:
+        # The last facts stay, since pools select by them and must know that it is this reservation that is unknown.
+        unknown = reservation.status.model_copy(update={"state": "Unknown"})
+        if (cloud := self.context.clouds.get(reservation.spec.provider)) is None:
+            return unknown, condition("Ready", False, "Unsupported", no_driver(reservation.spec.provider))
+        try:
+            status = await cloud.read_reservation(reservation)
+        except CloudError as error:
+            return unknown, condition("Ready", False, error.kind, str(error))
+        source = "the simulated cloud" if cloud.simulated else "the cloud"
+        if status is None:
+            hint = "; `earmark up --cloud FILE` says what has been bought" if cloud.simulated else ""
+            message = f"{source} has no reservation {reservation.spec.id} in {reservation.spec.region}{hint}"
+            return CapacityReservationStatus(state="NotFound"), condition("Ready", False, "NotFound", message)
+        read = reservation.model_copy(update={"status": status})
+        _, refusal = phase_of(read, datetime.now(UTC), self.context.drain_lead, what_if=False)
+        if refusal:
+            return status, condition(
+                "Ready", False, "Draining" if status.state == "Active" else str(status.state), str(refusal)
+            )
+        return status, condition("Ready", True, "Active", f"Read from {source}.")

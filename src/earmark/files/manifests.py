@@ -1,0 +1,125 @@
+"""API objects from files, folders and standard input, checked by the API server's rules."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from earmark.api import labels
+from earmark.api.base import Json, Resource
+from earmark.api.core import is_finished
+from earmark.api.instance_type import InstanceType, NodeOverlay
+from earmark.api.kinds import KINDS, InvalidError, Stored, Unreadable, parse
+from earmark.files.documents import Document, read_file, read_stream
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_BY_NAME = {kind.__name__: kind for kind in KINDS}
+_OUR_GROUPS = {kind.names.group for kind in KINDS}
+_MAX_LIST_DEPTH = 3
+
+
+@dataclass
+class Manifests:
+    objects: dict[tuple[str, str, str], Stored] = field(default_factory=dict)
+    pending_pods: dict[tuple[str, str], Json] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    _sources: dict[tuple[str, str, str], tuple[str, Json]] = field(default_factory=dict)
+
+    def add(self, where: str, content: Any, depth: int = 0) -> None:
+        if isinstance(content, dict) and str(content.get("kind")).endswith("List"):
+            content = content.get("items", [])
+        if isinstance(content, list) and depth < _MAX_LIST_DEPTH:
+            for index, item in enumerate(content):
+                self.add(f"{where}: items[{index}]", item, depth + 1)
+        elif not isinstance(content, dict) or not isinstance(content.get("kind"), str):
+            self.errors.append(f"{where}: not a Kubernetes object: it needs apiVersion, kind and metadata")
+        elif kind := self._kind(where, content):
+            self._add_object(where, kind, content)
+        elif content["kind"] == "Pod" and content.get("apiVersion") == "v1":
+            self._add_pod(content)
+
+    def document(self, kind: str, namespace: str, name: str) -> Json:
+        return self._sources[kind, namespace, name][1]
+
+    def _kind(self, where: str, content: Json) -> type[Resource] | None:
+        name, version = content["kind"], str(content.get("apiVersion", ""))
+        kind, group = _BY_NAME.get(name), version.partition("/")[0].strip().lower()
+        if kind in (InstanceType, NodeOverlay) and version == "karpenter.sh/v1alpha1":
+            return kind
+        if kind and version == kind.names.api_version:
+            return kind
+        ours = bool(difflib.get_close_matches(group, _OUR_GROUPS, cutoff=0.85))
+        if kind and (ours or "." not in group):
+            self.errors.append(f"{where}: {_title(content)}: apiVersion: must be {kind.names.api_version}")
+        elif ours and (close := difflib.get_close_matches(name[:100].lower(), map(str.lower, _BY_NAME), cutoff=0.85)):
+            meant = next(each for each in _BY_NAME if each.lower() == close[0])
+            self.errors.append(f"{where}: {_title(content)}: kind: unknown; did you mean {meant}?")
+        elif ours:
+            self.warnings.append(f"{where}: {_title(content)} was skipped: Earmark has no such kind")
+        return None
+
+    def _add_object(self, where: str, kind: type[Resource], content: Json) -> None:
+        metadata = _mapping(content, "metadata")
+        namespace = str(metadata.get("namespace") or "default") if kind.names.namespaced else ""
+        key = kind.__name__, namespace, str(metadata.get("name", ""))
+        if metadata.get("namespace") == "":
+            content = content | {"metadata": {name: value for name, value in metadata.items() if name != "namespace"}}
+        if earlier := self._sources.get(key):
+            # As with `kubectl apply`, so that a dump and a changed manifest make a what-if.
+            if earlier[1] != content:
+                self.warnings.append(f"{_title(content)} is given twice: {where} replaces {earlier[0]}")
+            if "status" in earlier[1]:
+                content = {"status": earlier[1]["status"]} | content
+        self._sources[key] = where, content
+        try:
+            self.objects[key] = parse(kind, content)
+        except InvalidError as error:
+            self.errors.append(f"{where}: {_title(content)}: {error}")
+            marks = {name: value for name, value in _mapping(metadata, "labels").items() if isinstance(value, str)}
+            self.objects[key] = Unreadable(kind, *key[1:], marks, content | {"metadata": metadata}, str(error))
+
+    def _add_pod(self, pod: Json) -> None:
+        metadata = _mapping(pod, "metadata")
+        waiting = not _mapping(pod, "spec").get("nodeName") and not is_finished({"status": _mapping(pod, "status")})
+        if waiting and labels.CLUSTER in _mapping(metadata, "labels"):
+            self.pending_pods[str(metadata.get("namespace", "default")), str(metadata.get("name", ""))] = pod
+
+
+def _mapping(holder: Json, name: str) -> Json:
+    found = holder.get(name)
+    return found if isinstance(found, dict) else {}
+
+
+def _title(content: Json) -> str:
+    metadata = _mapping(content, "metadata")
+    name = "/".join(str(metadata[each])[:253] for each in ("namespace", "name") if metadata.get(each))
+    return f"{content['kind'][:100]} {name}".strip()
+
+
+def _documents(path: Path) -> Iterator[Document]:
+    if str(path) == "-":
+        yield from read_stream("<stdin>", sys.stdin.buffer)
+    elif path.is_dir():
+        visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
+        files = sorted(each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file())
+        if not files:
+            yield Document(str(path), problem="holds no .yaml, .yml or .json file")
+        for file in files:
+            yield from read_file(file)
+    else:
+        yield from read_file(path)
+
+
+def read_manifests(paths: Iterable[Path]) -> Manifests:
+    """What is invalid is listed in `errors`, and never hides the rest."""
+    manifests = Manifests()
+    for path in paths:
+        for document in _documents(path):
+            if document.problem:
+                manifests.errors.append(f"{document.where}: {document.problem}")
+            else:
+                manifests.add(document.where, document.content)
+    return manifests

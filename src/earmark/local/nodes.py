@@ -1,0 +1,113 @@
+"""The node agent's first job: a Node for each simulated machine, with its devices published and its lease kept."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import orjson
+
+from earmark import processes
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.core import is_ready
+from earmark.api.inference_class import CPU_DRIVER, Device
+from earmark.clouds.simulated import MachineTemplate
+from earmark.kube import apis
+from earmark.kube.client import Client
+from earmark.kube.informer import Informer
+from earmark.kube.queue import WorkQueue
+from earmark.processes import LOOPBACK
+
+SYSTEM_NODE = "system"
+
+_SIMULATED = "earmark.dev/simulated"
+_LEASE_SECONDS = 10
+# Far more than any real machine has: only devices are scarce here.
+_CAPACITY = {"cpu": "4096", "memory": "64Ti", "ephemeral-storage": "1Pi", "pods": "250"}
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self.machines = {SYSTEM_NODE: MachineTemplate()}
+        self.on_removed: Callable[[], object] = lambda: None
+        self._queue: WorkQueue[str] = WorkQueue("nodes")
+        self._registered: dict[str, tuple[str, MachineTemplate]] = {}
+
+    def set_machines(self, machines: dict[str, MachineTemplate]) -> None:
+        before, self.machines = self.machines, {SYSTEM_NODE: MachineTemplate()} | machines
+        for name in before.keys() | self.machines.keys():
+            if before.get(name) != self.machines.get(name):
+                self._queue.add(name)
+        if before.keys() - self.machines.keys():
+            self.on_removed()
+
+    async def run(self, client: Client) -> None:
+        nodes = Informer(client, apis.NODES, labelSelector=_SIMULATED)
+        nodes.on_object(lambda node: self._queue.add(node["metadata"]["name"]))
+        self._queue.add(SYSTEM_NODE)
+        async with processes.background(nodes.run()):
+            await nodes.synced.wait()
+            await self._queue.run(lambda name: self._reconcile(client, nodes, name))
+
+    async def _reconcile(self, client: Client, nodes: Informer, name: str) -> float | None:
+        node, machine = nodes.objects.get(("", name)), self.machines.get(name)
+        if machine is None:
+            self._registered.pop(name, None)
+            await client.delete(apis.NODES, ("", name))
+            return None
+        if node is None or not is_ready(node) or self._registered.get(name) != (node["metadata"]["uid"], machine):
+            node = await self._register(client, name, machine)
+            nodes.remember(node)
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        lease = {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": now}
+        await client.apply(_owned_by(node, apis.LEASES.new(("kube-node-lease", name), spec=lease)))
+        return _LEASE_SECONDS
+
+    async def _register(self, client: Client, name: str, machine: MachineTemplate) -> Json:
+        wanted = apis.NODES.new(("", name), spec={"taints": machine.taints})
+        platform = {labels.HOSTNAME: name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+        wanted["metadata"]["labels"] = machine.labels | platform | {_SIMULATED: "true"}
+        node = await client.apply(wanted)
+        for index, device in enumerate(machine.devices):
+            if device.claim == "DRA" and device.device_class_name:
+                selectors = [{"cel": {"expression": f"device.driver == {orjson.dumps(device.driver).decode()}"}}]
+                await client.apply(
+                    apis.DEVICE_CLASSES.new(("", device.device_class_name), spec={"selectors": selectors})
+                )
+                await client.apply(_owned_by(node, _slice(name, index, device)))
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        ready = {
+            "type": "Ready",
+            "status": "True",
+            "reason": "Simulated",
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": now,
+        }
+        status = {
+            "capacity": _CAPACITY,
+            "allocatable": _CAPACITY,
+            "conditions": [ready],
+            "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
+            "nodeInfo": {"kubeletVersion": "simulated"},
+        }
+        node = await client.patch(apis.NODES, ("", name), {"status": status}, "status") or node
+        self._registered[name] = node["metadata"]["uid"], machine
+        return node
+
+
+def _owned_by(node: Json, document: Json) -> Json:
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node["metadata"]["name"], "uid": node["metadata"]["uid"]}
+    return document | {"metadata": document["metadata"] | {"ownerReferences": [owner]}}
+
+
+def _slice(node: str, index: int, device: Device) -> Json:
+    facts: Json = device.model_dump(mode="json", exclude_none=True, include={"attributes", "capacity"})
+    if device.driver == CPU_DRIVER:
+        cores = {f"{CPU_DRIVER}/{name.rpartition('/')[2]}": each for name, each in facts["capacity"].items()}
+        facts |= {"allowMultipleAllocations": True, "capacity": cores}
+    spec = {
+        "driver": device.driver,
+        "nodeName": node,
+        "pool": {"name": f"{node}-{index}", "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"device-{number}"} | facts for number in range(device.count)],
+    }
+    return apis.RESOURCE_SLICES.new(("", f"{node}-{index}"), spec=spec)

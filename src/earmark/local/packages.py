@@ -1,0 +1,81 @@
+"""Programs from conda-forge, installed once into the user's cache."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from earmark.errors import BadInputError, EarmarkError
+from earmark.local.home import cache_folder
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    specs: tuple[str, ...]
+    programs: tuple[str, ...]
+    download: str
+
+
+KUBERNETES = Bundle(
+    "kubernetes-1.34.3",
+    ("kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3", "etcd ==3.4.16"),
+    ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl"),
+    "155 MB",
+)
+LLAMA_CPP = Bundle("llama.cpp-9222", ("llama.cpp ==9222 cpu*",), ("llama-server",), "204 MB")
+
+
+@contextlib.contextmanager
+def exclusively(name: str) -> Iterator[None]:
+    """Several pods, or several fleets, can want the same download at once."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with (cache_folder() / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _lacking(folder: Path, bundle: Bundle) -> list[str]:
+    return [each for each in bundle.programs if not os.access(folder / each, os.X_OK)]
+
+
+async def programs(bundle: Bundle, given: Path | None = None) -> Path:
+    """The folder that holds the bundle's programs: the one given, or else the cache."""
+    if given and not _lacking(given, bundle):
+        return given.absolute()
+    if given and bundle is KUBERNETES:
+        raise BadInputError(f"{given} lacks {', '.join(_lacking(given, bundle))}")
+    if bundle is KUBERNETES and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise EarmarkError(
+            f"conda-forge builds both Kubernetes and etcd only for Linux on x86-64, and this is {sys.platform} on "
+            f"{platform.machine()}. Put {', '.join(bundle.programs)} in a folder and pass --binaries FOLDER."
+        )
+    prefix = cache_folder() / bundle.name
+    with exclusively(bundle.name):
+        if not (prefix / "installed").exists() or _lacking(prefix / "bin", bundle):
+            await _install(bundle, prefix)
+            (prefix / "installed").touch()
+    return prefix / "bin"
+
+
+async def _install(bundle: Bundle, prefix: Path) -> None:
+    import rattler
+
+    channel, downloads = os.environ.get("EARMARK_CHANNEL", "conda-forge"), prefix.with_name(f"{prefix.name}.downloads")
+    print(f"Downloading {bundle.name} from conda-forge ({bundle.download}, once)", file=sys.stderr, flush=True)
+    shutil.rmtree(prefix, ignore_errors=True)
+    try:
+        gateway = rattler.Gateway(cache_dir=downloads / "index")
+        records = await rattler.solve(
+            [channel], bundle.specs, gateway, virtual_packages=rattler.VirtualPackage.detect()
+        )
+        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=True)
+    except Exception as error:  # Its errors share no narrower base.
+        hint = "EARMARK_CHANNEL names a mirror, and --binaries a folder of programs"
+        raise EarmarkError(f"cannot install {bundle.name}: {error} ({hint})") from None
+    shutil.rmtree(downloads, ignore_errors=True)

@@ -1,0 +1,119 @@
+"""One pod's life as a local process: start, probe, restart and stop, with its status kept true."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from asyncio.subprocess import Process
+from datetime import UTC, datetime
+
+import aiohttp
+
+from earmark import processes
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.errors import EarmarkError
+from earmark.files.atomic import write_atomically
+from earmark.kube import apis
+from earmark.kube.client import Client
+from earmark.kube.errors import UnreachableError
+from earmark.kube.kubeconfig import kubeconfig_text
+from earmark.local import containers
+from earmark.local.kubernetes import Site
+from earmark.processes import LOOPBACK
+
+_PROBE_SECONDS = 0.25
+_LONGEST_BACK_OFF = 60
+_TOKEN_SECONDS = 365 * 86400
+
+
+class PodRunner:
+    def __init__(self, client: Client, site: Site, pod: Json, port: int) -> None:
+        self._client, self._pod, self._port = client, pod, port
+        self._key = apis.key_of(pod)
+        self._container = containers.main_container(pod)
+        self._log = site.logs / "pods" / f"{'_'.join(self._key)[:240]}.log"
+        self._kubeconfig = site.folder / "pods" / pod["metadata"]["uid"]
+        self._restarts = 0
+        self.grace: float = 1
+        """How long the process gets to stop once the runner is cancelled."""
+
+    async def run(self) -> None:
+        failures = 0
+        try:
+            while True:
+                started = time.monotonic()
+                try:
+                    reason, message = "CrashLoopBackOff", await self._run_once()
+                except (EarmarkError, OSError, ValueError) as error:
+                    reason, message = "CreateContainerConfigError", str(error)
+                with contextlib.suppress(EarmarkError):
+                    await self.report({"waiting": {"reason": reason, "message": message}}, ready=False)
+                failures = 1 if time.monotonic() - started > _LONGEST_BACK_OFF else failures + 1
+                await asyncio.sleep(min(2 ** (failures - 1), _LONGEST_BACK_OFF))
+                self._restarts += 1
+        finally:
+            self._kubeconfig.unlink(missing_ok=True)
+
+    async def _run_once(self) -> str:
+        env = await containers.environment(self._client, self._pod, self._container)
+        if containers.is_earmark(self._container):
+            env["EARMARK_KUBECONFIG"] = await self._service_account()
+        await self._client.patch(
+            apis.PODS, self._key, {"metadata": {"annotations": {labels.HOST_PORT: str(self._port)}}}
+        )
+        command, env = containers.command(self._container, env, self._port)
+        process = await processes.spawn(command, self._log, env)
+        try:
+            running = {"running": {"startedAt": _now()}}
+            await self.report(running, ready=False)
+            if await self._becomes_ready(process):
+                await self.report(running, ready=True)
+            status = await process.wait()
+        finally:
+            await processes.stop(process, self.grace)
+        return f"exited with status {status}: {processes.last_line(self._log)[:500]}"
+
+    async def _service_account(self) -> str:
+        """The pod gets the permissions that it would have on a real cluster, and no more."""
+        path = apis.SERVICE_ACCOUNTS.path(self._key[0], self._pod["spec"]["serviceAccountName"], "token")
+        reply = await self._client.request("POST", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
+        config = dataclasses.replace(self._client.config, certificate=None, key=None, token=reply["status"]["token"])
+        write_atomically(self._kubeconfig, kubeconfig_text({"pod": config}))
+        return str(self._kubeconfig)
+
+    async def _becomes_ready(self, process: Process) -> bool:
+        """Probes at once and often, whatever delay the pod asks for."""
+        path = self._container.get("readinessProbe", {}).get("httpGet", {}).get("path", "/health")
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+            while process.returncode is None:
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with session.get(f"http://{LOOPBACK}:{self._port}/{path.lstrip('/')}") as response:
+                        if response.ok:
+                            return True
+                await asyncio.sleep(_PROBE_SECONDS)
+        return False
+
+    async def report(self, state: Json, *, ready: bool) -> None:
+        holds = {"PodScheduled": True, "Initialized": True, "ContainersReady": ready, "Ready": ready}
+        common = {"imageID": "", "ready": ready, "state": state, "restartCount": self._restarts}
+        status = {
+            "phase": "Running",
+            "podIP": LOOPBACK,
+            "podIPs": [{"ip": LOOPBACK}],
+            "conditions": [
+                {"type": name, "status": str(value), "lastTransitionTime": _now()} for name, value in holds.items()
+            ],
+            "containerStatuses": [
+                {"name": each["name"], "image": each["image"]} | common for each in self._pod["spec"]["containers"]
+            ],
+        }
+        while True:  # A pod runs on while its API server is away.
+            with contextlib.suppress(UnreachableError):
+                await self._client.patch(apis.PODS, self._key, {"status": status}, "status")
+                return
+            await asyncio.sleep(1)
+
+
+def _now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,92 @@
+"""The one long-lived process of the local fleet. Everything else is its child, and dies with it."""
+
+import asyncio
+import contextlib
+import fcntl
+import functools
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from earmark import processes
+from earmark.api.core import condition_of
+from earmark.api.crds import crds, warning_policies
+from earmark.clouds.purchases import Purchases
+from earmark.clouds.simulated import Books, SimulatedCloud
+from earmark.controllers.context import Context
+from earmark.controllers.manager import run_controllers
+from earmark.controllers.store import Store
+from earmark.errors import EarmarkError
+from earmark.files.atomic import write_atomically
+from earmark.kube import apis
+from earmark.kube.client import Client
+from earmark.local import kubernetes
+from earmark.local.containers import EARMARK_IMAGE
+from earmark.local.datacenter import CONTROL_PLANE, LocalDatacenter
+from earmark.local.home import Home, load_or_empty, save
+from earmark.local.kubernetes import Site
+from earmark.workloads.proxies import ProxySettings, system_namespace
+
+log = logging.getLogger(__name__)
+
+
+async def install_api(client: Client) -> None:
+    for document in (*crds(), *warning_policies(), system_namespace()):
+        await client.apply(document)
+    for crd in crds():
+        while condition_of(await client.get(apis.CRDS, apis.key_of(crd)) or {}, "Established").get("status") != "True":
+            await asyncio.sleep(0.1)
+
+
+async def supervise(home: Home, binaries: Path) -> None:
+    @functools.lru_cache(maxsize=1)
+    def purchases_at(_version: int) -> Purchases:
+        return load_or_empty(Purchases, home.purchases)
+
+    def purchases() -> Purchases:  # `up --cloud` replaces the file while the fleet runs.
+        return purchases_at(home.purchases.stat().st_mtime_ns if home.purchases.exists() else 0)
+
+    books = load_or_empty(Books, home.books)
+    site = Site(binaries, home.fleet / CONTROL_PLANE, home.logs / CONTROL_PLANE)
+    async with contextlib.AsyncExitStack() as stack:
+        etcd = await stack.enter_async_context(kubernetes.running_etcd(Site(binaries, home.fleet / "etcd", home.logs)))
+        config = await stack.enter_async_context(kubernetes.running_api_server(site, etcd))
+        client = await stack.enter_async_context(Client(config))
+        datacenter = LocalDatacenter(home, binaries, etcd, config)
+        stack.push_async_callback(datacenter.stop)
+        cloud = SimulatedCloud(datacenter, purchases, books, functools.partial(save, home.books))
+        cloud.resume()
+        await install_api(client)
+        # After the CRDs, or its garbage collector would take half a minute to learn of them.
+        await stack.enter_async_context(kubernetes.running_controller_manager(site))
+        context = Context(Store(client), {"EKS": cloud, "GKE": cloud}, ProxySettings(EARMARK_IMAGE, replicas=1))
+        await stack.enter_async_context(processes.background(run_controllers(context)))
+        while not cloud.resume():
+            await asyncio.sleep(0.1)
+        write_atomically(home.outcome, b"")
+        log.info("the local fleet is up")
+        await asyncio.Future()
+
+
+def main(home: Home, binaries: Path) -> None:
+    processes.log_to_stderr()
+    with home.lock.open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        # Only Linux can kill a child with its parent. This ends the process group once our end of the pipe closes.
+        reaper = subprocess.Popen(["sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE)
+        try:
+            processes.run_until_signalled(supervise(home, binaries))
+        except (EarmarkError, OSError) as error:
+            write_atomically(home.outcome, str(error).encode())
+        reaper.kill()
+        reaper.wait()
+
+
+if __name__ == "__main__":
+    if os.getpgrp() != os.getpid():
+        sys.exit("start the local fleet with `earmark up`")
+    main(Home(Path(sys.argv[1])), Path(sys.argv[2]))

@@ -1,0 +1,168 @@
+"""Why something is where it is, or is not."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from earmark.api.base import Json
+from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.planner.demand import Demand
+from earmark.planner.manifests import node_group
+from earmark.planner.plan import Plan
+from earmark.planner.pools import selector_terms
+from earmark.planner.reasons import refusals
+from earmark.planner.refusals import Refusal, counted, plural
+from earmark.planner.replicas import Replica
+from earmark.planner.reservations import is_selected, mismatch, phase_of
+from earmark.planner.shapes import EngineShape
+from earmark.planner.standing import Standing
+
+_HAS_ROOM = Refusal(
+    "has room now", "a running replica is not yet moved to save money; delete it to have it placed again"
+)
+_NO_SAVING = Refusal("has room now", "but the replica adds no cost where it is")
+
+
+def explain_deployment(plan: Plan, standing: Standing, only: Replica | None = None) -> Json:
+    demand, unplaced = standing.demand, plan.unplaced.get(standing.demand.key)
+    replicas = [only] if only else sorted(standing.kept, key=lambda each: each.index)
+    reserved = sum(_is_reserved(plan, each) for each in standing.kept)
+    summary = f"{len(standing.kept)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity."
+    known: dict[object, list[Json]] = {}
+    return {
+        "summary": summary,
+        "replicas": [_replica(plan, standing, each, known) for each in replicas],
+        "unplaced": None if only or not unplaced else {"count": unplaced.replicas, "reason": unplaced.message},
+    }
+
+
+def _is_reserved(plan: Plan, replica: Replica) -> bool:
+    groups = (plan.ledger.groups.get(seat.group or "") for seat in replica.seats)
+    return bool(replica.seats) and all(group and group.reservation_id for group in groups)
+
+
+def _replica(plan: Plan, standing: Standing, replica: Replica, known: dict[object, list[Json]]) -> Json:
+    places, passed_over = [], []
+    for index, seat in enumerate(replica.seats):
+        if (group := plan.ledger.groups.get(seat.group or "")) is None:
+            continue
+        spec = node_group(group)["spec"]
+        reservation = spec.get("reservation", {}).get("name")
+        place = {
+            "pool": spec["poolName"],
+            "instanceType": spec.get("instanceType", ""),
+            "capacityType": spec["capacityType"],
+        }
+        places.append(place | {"reservation": reservation, "nodes": list(dict.fromkeys(seat.nodes))})
+        if not reservation and index < len(standing.demand.engines):
+            pool = group.offering.pool if group.offering else None
+            paid_for = pool is not None and plan.ledger.pool_nodes[pool] <= pool.minimum
+            if (key := (index, replica.cluster, paid_for)) not in known:
+                has_room = _NO_SAVING if paid_for else _HAS_ROOM
+                known[key] = list(_passed_over(plan, standing, replica, standing.demand.engines[index], has_room))
+            passed_over += [each for each in known[key] if each not in passed_over]
+    moving = standing.leaving.get(replica)
+    return {
+        "name": replica.name,
+        "cluster": replica.cluster,
+        "engines": places,
+        "mustMove": str(moving) if moving else None,
+        "notOn": passed_over,
+    }
+
+
+def _passed_over(
+    plan: Plan, standing: Standing, replica: Replica, engine: EngineShape, has_room: Refusal
+) -> Iterator[Json]:
+    """Each reservation of a machine that could hold the engine, or of one that nothing describes."""
+    others = standing.clusters - Counter([replica.cluster])
+    for name, reservation in plan.fleet.platform.reservations.items():
+        if _could_hold(plan, reservation, engine):
+            refusal = _why_not_on(plan, reservation, standing.demand, engine, others)
+            apart = refusal is None and len(replica.seats) > 1
+            yield {
+                "reservation": name,
+                "reason": "has room for this engine alone" if apart else str(refusal or has_room),
+            }
+
+
+def _could_hold(plan: Plan, reservation: CapacityReservation, engine: EngineShape) -> bool:
+    pools = plan.fleet.platform.pools.values()
+    machines = {
+        each.machine for each in pools if each.instance_type and each.instance_type == reservation.status.instance_type
+    }
+    return not machines or not all(each.misfit(engine) for each in machines)
+
+
+def _why_not_on(
+    plan: Plan, reservation: CapacityReservation, demand: Demand, engine: EngineShape, clusters: dict[str, int]
+) -> Refusal | None:
+    if not (mask := plan.fleet.platform.by_reservation.get(reservation.spec.id, 0)):
+        return _why_not_offered(plan, reservation)
+    refused = list(refusals(plan.ledger, demand, engine, clusters, mask))
+    # Where pools differ, the one that got furthest through the rules is the most telling.
+    return refused[-1][1] if sum(each for each, _ in refused) == mask else None
+
+
+def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
+    platform, found = plan.fleet.platform, None
+    for pool in platform.pools.values():
+        if any(is_selected(reservation, term) for term in selector_terms(pool.cluster, pool.spec)):
+            source = pool.cluster.spec.cluster
+            problem = mismatch(reservation, source.source, source.region, pool.spec.zones, pool.instance_type)
+            refusal = (
+                Refusal("does not match the pool", f"{pool.name}: {problem}")
+                if problem and pool.instance_type
+                else pool.refusal
+            )
+            found = refusal if not found or pool.instance_type == reservation.status.instance_type else found
+    _, inactive = phase_of(reservation, plan.now, plan.fleet.drain_lead, what_if=platform.what_if)
+    unselected = Refusal(
+        "no pool selects it", "add reserved to a pool's capacityTypes, and name it in reservationSelectorTerms"
+    )
+    return found or inactive or unselected
+
+
+def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
+    """Who is on it, and what keeps rented or waiting work off it."""
+    ledger, identity = plan.ledger, reservation.spec.id
+    total = reservation.status.total
+    summary = f"The plan holds {ledger.reserved_nodes[identity]} of its {'unknown' if total is None else total} nodes."
+    kept_off: list[tuple[Refusal, int]] = []
+    users = []
+    for standing in plan.standings.values():
+        demand = standing.demand
+        on_it = [
+            r
+            for r in standing.kept
+            if any(g and g.reservation_id == identity for g in (ledger.groups.get(s.group or "") for s in r.seats))
+        ]
+        if on_it:
+            users.append(f"{demand.name}: {plural(len(on_it), 'replica')}")
+        if elsewhere := sum(not _is_reserved(plan, each) for each in standing.kept) + max(0, standing.missing):
+            kept_off.append(
+                (_why_not_on(plan, reservation, demand, demand.engines[0], standing.clusters) or _HAS_ROOM, elsewhere)
+            )
+    if identity not in plan.fleet.platform.by_reservation:
+        summary += f" It is not offered: {_why_not_offered(plan, reservation)}."
+    elif kept_off:
+        summary += f" Replicas that are rented or waiting are kept off it by: {counted(kept_off)}."
+    return {"summary": summary, "details": users}
+
+
+def explain_cluster(plan: Plan, cluster: InferenceCluster) -> Json:
+    ledger, details = plan.ledger, []
+    for pool in (each for each in plan.fleet.platform.pools.values() if each.cluster is cluster):
+        details.append(f"pool {pool.spec.name} may have {pool.minimum} to {pool.maximum} nodes")
+        if pool.problem:
+            details[-1] += f": {pool.problem[1]}"
+        for each in pool.offerings:
+            closed = next((refusal for mask, refusal in ledger.closures() if mask & each.bit), None)
+            limit = closed or (ledger.why_no_room(each, 1) if not ledger.headroom(each) else None)
+            what = " ".join(
+                filter(None, (each.capacity_type, each.reservation.name if each.reservation else "", each.zone))
+            )
+            room = str(limit) if limit else f"room for {ledger.headroom(each)} more"
+            details.append(f"pool {pool.spec.name}, {what}: {plural(len(ledger.group(each).free), 'node')}; {room}")
+    replicas = sum(each.cluster == cluster.name for each in plan.replicas)
+    return {"summary": f"The plan puts {plural(replicas, 'replica')} on it.", "details": details}

@@ -1,0 +1,120 @@
+"""A plan as data for people and programs: what `earmark plan -o json` prints."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from earmark.api.base import Json
+from earmark.planner.demand import unsupported
+from earmark.planner.groups import Group
+from earmark.planner.manifests import node_group
+from earmark.planner.plan import Plan
+from earmark.planner.refusals import plural
+from earmark.planner.replicas import Replica
+from earmark.planner.reservations import phase_of
+
+
+def report(plan: Plan) -> Json:
+    return {
+        "nodes": [node for group in plan.groups for node in _nodes(plan, group)],
+        "replicas": [
+            _replica(plan, each) for each in sorted(plan.replicas, key=lambda r: (r.namespace, r.deployment, r.index))
+        ],
+        "removed": [
+            {"namespace": each.namespace, "deployment": each.deployment, "name": each.name} for each in plan.removed
+        ],
+        "pods": [],
+        "unplaced": [
+            {"namespace": namespace, "name": name, "count": each.replicas, "reason": each.message}
+            for (namespace, name), each in plan.unplaced.items()
+        ],
+        "reservations": list(_reservations(plan)),
+        "warnings": list(dict.fromkeys(_warnings(plan))),
+        "addedHourlyCost": round(plan.added_hourly_cost, 6),
+    }
+
+
+def _nodes(plan: Plan, group: Group) -> Iterator[Json]:
+    spec = node_group(group)["spec"]
+    common = {
+        "cluster": spec["clusterName"],
+        "pool": spec["poolName"],
+        "nodeGroup": group.name,
+        "instanceType": spec.get("instanceType", ""),
+        "zone": spec.get("zone", ""),
+        "capacityType": spec["capacityType"],
+        "reservation": spec.get("reservation", {}).get("name"),
+        "addedHourlyCost": plan.price(group),
+    }
+    return ({"name": name} | common for name in spec["nodes"])
+
+
+def _replica(plan: Plan, replica: Replica) -> Json:
+    standing = plan.standings.get((replica.namespace, replica.deployment))
+    existed = standing is None or any(each.name == replica.name for each in standing.existing)
+    return {
+        "namespace": replica.namespace,
+        "deployment": replica.deployment,
+        "name": replica.name,
+        "cluster": replica.cluster,
+        "new": not existed,
+        "pods": [{"node": node} for seat in replica.seats for node in seat.nodes],
+    }
+
+
+def _reservations(plan: Plan) -> Iterator[Json]:
+    platform = plan.fleet.platform
+    for name, each in platform.reservations.items():
+        _, refusal = phase_of(each, plan.now, plan.fleet.drain_lead, what_if=platform.what_if)
+        slots = plan.ledger.ceilings[each.spec.id]
+        unselected = None if each.spec.id in platform.by_reservation else "no pool can use it"
+        yield {
+            "name": name,
+            "instanceType": each.status.instance_type,
+            "zone": each.zone,
+            "used": plan.ledger.reserved_nodes[each.spec.id],
+            "slots": None if slots == math.inf else int(slots),
+            "total": each.status.total,
+            "endTime": each.status.dump().get("endTime"),
+            "note": refusal.rule if refusal else unselected,
+        }
+
+
+def _warnings(plan: Plan) -> Iterator[str]:
+    platform = plan.fleet.platform
+    for pool in platform.pools.values():
+        if pool.problem:
+            yield f"pool {pool.name}: {pool.problem[0]}: {pool.problem[1]}"
+        elif (short := pool.minimum - plan.ledger.pool_nodes[pool]) > 0:
+            yield f"pool {pool.name} is {plural(short, 'node')} short of its minimum of {pool.minimum}"
+        if pool.spec.capacity_block:
+            yield f"pool {pool.name}: capacityBlock is an older spelling that still works; prefer reservationRef"
+        for each in pool.offerings:
+            if each.price is None and pool.instance_type:
+                field = "spotPrice" if each.capacity_type == "spot" else "price"
+                yield (
+                    f"{pool.instance_type} has no {each.capacity_type} price, so it ranks last and is left out of the"
+                    f" added cost; set spec.{field} on an InstanceType of that name"
+                )
+    for name, reservation in platform.reservations.items():
+        if plan.ledger.ceilings[reservation.spec.id] == math.inf and reservation.status.state in (None, "Active"):
+            yield (
+                f"reservation {name} has no status.total or status.available: it is taken to be large enough for"
+                " pools that are reserved only, and other pools do not use it"
+            )
+    yield from (
+        f"NodeOverlay {each.name} was not applied: Unsupported; use an InstanceType" for each in platform.overlays
+    )
+    for standing in plan.standings.values():
+        demand = standing.demand
+        if standing.leaving or standing.outdated:
+            yield f"{demand.name}: {standing.why_unsettled}"
+        if demand.problem and demand.key not in plan.unplaced:
+            yield f"{demand.name}: {demand.problem[1]}"
+        if demand.source.spec.template.spec.placement.min_clusters > demand.replicas > 0:
+            yield f"{demand.name}: minClusters is more than its {plural(demand.replicas, 'replica')}"
+    not_built = Counter(filter(None, (unsupported(each.source.spec.template.spec) for each in plan.fleet.demands)))
+    for problem, count in sorted(not_built.items()):
+        yield f"{plural(count, 'deployment')} can be planned but not yet run: {problem}"
+    if plan.strays:
+        yield f"{plural(len(plan.strays), 'replica')} without a readable ModelDeployment stay where they are"

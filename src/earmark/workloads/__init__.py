@@ -1,0 +1,1 @@
+"""Renders the Kubernetes objects that Earmark puts on workload clusters. No I/O."""

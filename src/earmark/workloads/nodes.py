@@ -1,0 +1,32 @@
+"""The labels and taints of a node group's nodes."""
+
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.inference_class import CPU_DRIVER, InferenceClass
+from earmark.api.node_group import NodeGroup
+
+
+def node_labels(group: NodeGroup, *, block: bool = False) -> dict[str, str]:
+    """Karpenter's well-known labels and our own. The cloud adds region, zone and instance type."""
+    spec = group.spec
+    marks = {
+        labels.POOL: spec.pool_name,
+        labels.NODE_POOL: spec.pool_name,
+        labels.NODE_GROUP: group.name,
+        labels.CAPACITY_TYPE: spec.capacity_type,
+    }
+    if spec.reservation:
+        marks[labels.RESERVATION_ID] = spec.reservation.id.rpartition("/")[2]
+        marks[labels.RESERVATION_TYPE] = "capacity-block" if block else "default"
+    return spec.labels | marks
+
+
+def node_taints(group: NodeGroup, of_class: InferenceClass) -> list[Json]:
+    """The pool's own, and one that keeps pods which need no accelerator away."""
+    drivers = {each.driver for each in of_class.spec.devices if each.claim == "DRA"} - {CPU_DRIVER}
+    nvidia, amd, cpu = labels.ACCELERATOR_TAINTS
+    key = amd if "gpu.amd.com" in drivers else nvidia if drivers else cpu
+    own = [each.dump() for each in group.spec.taints]
+    if any((each["key"], each["effect"]) == (key, "NoSchedule") for each in own):
+        return own
+    return [*own, {"key": key, "value": "true", "effect": "NoSchedule"}]

@@ -1,0 +1,103 @@
+"""A gateway or an edge: `earmark gateway` in a pod, behind a load balancer."""
+
+from dataclasses import dataclass
+
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.route_table import TABLE_KEY, ProxyRole, RouteTable, proxy_name
+
+PROXY_PORT = 8080
+
+# An edge has no authentication, so it must not face the internet.
+_INTERNAL = {
+    "service.beta.kubernetes.io/aws-load-balancer-scheme": "internal",
+    "service.beta.kubernetes.io/aws-load-balancer-internal": "true",
+    "service.beta.kubernetes.io/azure-load-balancer-internal": "true",
+    "networking.gke.io/load-balancer-type": "Internal",
+}
+
+
+@dataclass(frozen=True)
+class ProxySettings:
+    image: str
+    replicas: int = 2
+
+
+def _object(api_version: str, kind: str, role: ProxyRole, *, namespaced: bool = True, **body: object) -> Json:
+    metadata: Json = {"name": proxy_name(role), "labels": {labels.MANAGED: "true", labels.PROXY: role}}
+    if namespaced:
+        metadata["namespace"] = labels.SYSTEM_NAMESPACE
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def system_namespace() -> Json:
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": labels.SYSTEM_NAMESPACE}}
+
+
+def route_table(table: RouteTable) -> Json:
+    return _object("v1", "ConfigMap", "gateway", data={TABLE_KEY: table.model_dump_json()})
+
+
+def proxy(role: ProxyRole, settings: ProxySettings) -> list[Json]:
+    service = _object(
+        "v1",
+        "Service",
+        role,
+        spec={
+            "type": "LoadBalancer",
+            "selector": {labels.PROXY: role},
+            "ports": [{"name": "http", "port": 80, "targetPort": PROXY_PORT}],
+        },
+    )
+    if role == "edge":
+        service["metadata"]["annotations"] = _INTERNAL
+    return [_object("v1", "ServiceAccount", role), *_permissions(role), service, _deployment(role, settings)]
+
+
+def _permissions(role: ProxyRole) -> list[Json]:
+    def granted(kind: str, rules: list[tuple[str, list[str]]]) -> list[Json]:
+        group, namespaced = "rbac.authorization.k8s.io", kind == "Role"
+        allowed = [{"apiGroups": [""], "resources": [resource], "verbs": verbs} for resource, verbs in rules]
+        subject = {"kind": "ServiceAccount", "name": proxy_name(role), "namespace": labels.SYSTEM_NAMESPACE}
+        reference = {"apiGroup": group, "kind": kind, "name": proxy_name(role)}
+        return [
+            _object(f"{group}/v1", kind, role, namespaced=namespaced, rules=allowed),
+            _object(
+                f"{group}/v1", f"{kind}Binding", role, namespaced=namespaced, subjects=[subject], roleRef=reference
+            ),
+        ]
+
+    report, watch = ("pods", ["patch"]), ["list", "watch"]
+    if role == "edge":
+        return granted("Role", [report]) + granted("ClusterRole", [("pods", watch)])
+    return granted("Role", [report, ("configmaps", watch)])
+
+
+def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
+    container = {
+        "name": "proxy",
+        "image": settings.image,
+        "command": ["earmark"],
+        "args": ["gateway", "--role", role],
+        "env": [
+            {"name": "EARMARK_LISTEN", "value": f"0.0.0.0:{PROXY_PORT}"},
+            {"name": "EARMARK_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        ],
+        "ports": [{"name": "http", "containerPort": PROXY_PORT}],
+        "readinessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 2},
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    template = {
+        "metadata": {"labels": {labels.MANAGED: "true", labels.PROXY: role}},
+        "spec": {"serviceAccountName": proxy_name(role), "containers": [container]},
+    }
+    spec = {"replicas": settings.replicas, "selector": {"matchLabels": {labels.PROXY: role}}, "template": template}
+    return _object("apps/v1", "Deployment", role, spec=spec)
+
+
+def address_of(service: Json) -> tuple[str, int] | None:
+    for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", []):
+        ports = ingress.get("ports") or service["spec"]["ports"]
+        return ingress.get("ip") or ingress["hostname"], ports[0]["port"]
+    return None
