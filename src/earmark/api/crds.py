@@ -28,7 +28,7 @@ def _crd(kind: type[Resource]) -> Json:
         "schema": {"openAPIV3Schema": _schema(kind)},
         "subresources": subresources,
         "additionalPrinterColumns": [
-            {"name": each.name, "jsonPath": each.path, "type": each.type, "priority": int(each.wide)}
+            {"name": each.name, "jsonPath": each.path, "type": each.type} | ({"priority": 1} if each.wide else {})
             for each in (*names.columns, *_COMMON_COLUMNS)
         ],
     }
@@ -44,7 +44,7 @@ def _crd(kind: type[Resource]) -> Json:
                 "kind": kind.__name__,
                 "plural": names.plural,
                 "singular": kind.__name__.lower(),
-                "shortNames": [names.short] if names.short else [],
+                **({"shortNames": [names.short]} if names.short else {}),
                 "categories": categories + (["modelplane"] if names.group == "modelplane.ai" else []),
             },
             "versions": [version],

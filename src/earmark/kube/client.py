@@ -1,6 +1,7 @@
 """Requests to one API server. Objects are plain JSON; failures become KubeError."""
 
 import contextlib
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self
 
@@ -16,6 +17,7 @@ from earmark.kube.kubeconfig import Kubeconfig
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 _WATCH_SECONDS = 300
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=5)
+_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class Client:
@@ -54,7 +56,7 @@ class Client:
                     method,
                     self.config.server + path,
                     params=params,
-                    data=None if body is None else orjson.dumps(body),
+                    data=None if body is None else _encoded(body),
                     headers={"Content-Type": content_type, "User-Agent": self._field_manager} | authorization,
                     ssl=credential.tls,
                     server_hostname=self.config.server_name,
@@ -143,6 +145,11 @@ class Client:
             if error.code != 404:
                 raise
             return None
+
+
+def _encoded(body: object) -> bytes:
+    """An apply is read as YAML, which refuses or folds some characters that JSON carries as they are."""
+    return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", orjson.dumps(body).decode()).encode()
 
 
 def _message(body: bytes, code: int) -> str:

@@ -72,18 +72,18 @@ async def supervise(home: Home, binaries: Path) -> None:
 
 def main(home: Home, binaries: Path) -> None:
     processes.log_to_stderr()
-    with home.lock.open("a+") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
-        # Only Linux can kill a child with its parent. This ends the process group once our end of the pipe closes.
-        reaper = subprocess.Popen(["sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE)
-        try:
-            processes.run_until_signalled(supervise(home, binaries))
-        except (EarmarkError, OSError) as error:
-            write_atomically(home.outcome, str(error).encode())
-        reaper.kill()
-        reaper.wait()
+    lock = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)  # Never closed: `down` waits for it to drop.
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.ftruncate(lock, 0)
+    os.write(lock, b"%d" % os.getpid())
+    # Only Linux can kill a child with its parent. This ends the process group once our end of the pipe closes.
+    reaper = subprocess.Popen(["sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE)
+    try:
+        processes.run_until_signalled(supervise(home, binaries))
+    except (EarmarkError, OSError) as error:
+        write_atomically(home.outcome, str(error).encode())
+    reaper.kill()
+    reaper.wait()
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, cast
 
-from earmark.api.base import Resource
 from earmark.api.kinds import Stored, Unreadable, kind_of, only
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import ModelDeployment
@@ -29,52 +29,51 @@ class Fleet:
 
 
 class Snapshots:
-    """Makes a Fleet from API objects, and digests again only the objects that changed since the last one."""
+    """Makes a Fleet from API objects, and digests again only the objects that changed since the last one.
+
+    Objects never change in place, so identity tells them apart. Each is held while its id is in use.
+    """
 
     def __init__(self, *, what_if: bool, drain_lead: timedelta = DEFAULT_DRAIN_LEAD) -> None:
         self._what_if, self._drain_lead = what_if, drain_lead
-        self._declared: list[Stored] = []
+        self._objects: dict[int, Stored] = {}
         self._platform = Platform([], what_if=what_if)
-        self._demands: dict[tuple[str, str], tuple[ModelCache | None, Demand]] = {}
-        self._replicas: dict[tuple[str, str], tuple[object, Replica]] = {}
+        self._demands: dict[int, Demand] = {}
+        self._replicas: dict[int, Replica] = {}
+        self._others: dict[int, Stored] = {}
 
     def take(self, objects: Iterable[Stored]) -> Fleet:
-        by_kind: dict[type[Resource], list[Stored]] = {}
-        unreadable = []
-        for each in objects:
-            by_kind.setdefault(kind_of(each), []).append(each)
-            if isinstance(each, Unreadable):
-                unreadable.append(each)
-        declared = [each for kind in PLATFORM_KINDS for each in by_kind.get(kind, [])]
-        declared += [each for each in unreadable if each.kind is NodeGroup]
-        if set(map(id, declared)) != set(map(id, self._declared)):
-            self._declared, self._platform = declared, Platform(declared, what_if=self._what_if)
-        caches = {each.key: each for each in only(ModelCache, by_kind.get(ModelCache, []))}
-        deployments = only(ModelDeployment, by_kind.get(ModelDeployment, []))
-        self._demands = {each.key: self._demand(each, caches) for each in deployments}
-        self._replicas = {each.key: self._replica(each) for each in by_kind.get(ModelReplica, [])}
+        before, self._objects = self._objects, {id(each): each for each in objects}
+        gone = [before[each] for each in before.keys() - self._objects.keys()]
+        new = [each for key, each in self._objects.items() if key not in before]
+        for each in gone:
+            for digests in (self._demands, self._replicas, self._others):
+                digests.pop(id(each), None)
+        for each in new:
+            if kind_of(each) is ModelReplica:
+                self._replicas[id(each)] = replica_of(cast(ModelReplica | Unreadable, each))
+            if type(each) not in (ModelReplica, ModelDeployment):
+                self._others[id(each)] = each
+        by_type: dict[type, list[Any]] = {}
+        for each in self._others.values():
+            by_type.setdefault(type(each), []).append(each)
+        if any(map(_is_platform, (*gone, *new))):
+            self._platform = Platform(filter(_is_platform, self._others.values()), what_if=self._what_if)
+        caches = {each.key: each for each in by_type.get(ModelCache, [])}
+        stale = self._objects.values() if only(ModelCache, (*gone, *new)) else new
+        for deployment in only(ModelDeployment, stale):
+            reference = deployment.spec.template.spec.model_cache_ref
+            cache = caches.get((deployment.namespace, reference.name)) if reference else None
+            self._demands[id(deployment)] = demand_of(deployment, cache, what_if=self._what_if)
         return Fleet(
             self._platform,
-            [demand for _, demand in self._demands.values()],
-            [replica for _, replica in self._replicas.values()],
-            only(NodeGroup, by_kind.get(NodeGroup, [])),
-            unreadable,
+            list(self._demands.values()),
+            list(self._replicas.values()),
+            by_type.get(NodeGroup, []),
+            by_type.get(Unreadable, []),
             self._drain_lead,
         )
 
-    def _demand(
-        self, deployment: ModelDeployment, caches: dict[tuple[str, str], ModelCache]
-    ) -> tuple[ModelCache | None, Demand]:
-        reference = deployment.spec.template.spec.model_cache_ref
-        cache = caches.get((deployment.namespace, reference.name)) if reference else None
-        known = self._demands.get(deployment.key)
-        if known and known[0] is cache and known[1].source is deployment:
-            return known
-        return cache, demand_of(deployment, cache, what_if=self._what_if)
 
-    def _replica(self, stored: Stored) -> tuple[object, Replica]:
-        known = self._replicas.get(stored.key)
-        if known and known[0] is stored:
-            return known
-        assert isinstance(stored, ModelReplica | Unreadable)
-        return stored, replica_of(stored)
+def _is_platform(stored: Stored) -> bool:
+    return kind_of(stored) in PLATFORM_KINDS or (isinstance(stored, Unreadable) and stored.kind is NodeGroup)

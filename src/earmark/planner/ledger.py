@@ -40,6 +40,8 @@ class Ledger:
         self._full_pools = self._full_reservations = self._capped_clusters = 0
         self.occupied = self.below_minimum = self.warm = 0
         """Offerings that have nodes; whose pool owes nodes; that had nodes when the plan began."""
+        self.withheld = 0
+        """Offerings that the current attempt does without."""
         self._by_most_free: dict[int, int] = {}
         self._journal: list[Change] = []
         self.cost = 0.0
@@ -65,7 +67,13 @@ class Ledger:
 
     @property
     def growable(self) -> int:
-        return self.open & ~(self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied))
+        full = self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied)
+        return self.open & ~(full | self.withheld)
+
+    @property
+    def clusters_at_quota(self) -> set[str]:
+        capped = self._capped_clusters
+        return {name for name, mask in self.platform.by_cluster.items() if mask & capped} if capped else set()
 
     def with_room(self, devices: int) -> int:
         mask = 0

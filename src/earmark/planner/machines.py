@@ -41,6 +41,7 @@ class Machine:
         pods = int(quantity.parse(resources.get("pods", UNSTATED)))
         self.capacity: Amounts = (claimable, pods, *counts, *self._resources.values())
         self._fits: dict[PodShape, Fit | Refusal] = {}
+        self._misfits: dict[EngineShape, Refusal | None] = {}
         self._needs: dict[EngineShape, tuple[Amounts, ...]] = {}
 
     def fit(self, pod: PodShape) -> Fit | Refusal:
@@ -50,6 +51,11 @@ class Machine:
         return self._fits[pod]
 
     def misfit(self, engine: EngineShape) -> Refusal | None:
+        if engine not in self._misfits:
+            self._misfits[engine] = self._misfit(engine)
+        return self._misfits[engine]
+
+    def _misfit(self, engine: EngineShape) -> Refusal | None:
         for pod in dict.fromkeys(engine.pods):
             if isinstance(fit := self.fit(pod), Refusal):
                 return fit

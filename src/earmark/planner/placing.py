@@ -6,6 +6,7 @@ from earmark.planner.improve import improve
 from earmark.planner.ledger import Change, Ledger
 from earmark.planner.optimum import Allocation, TooLargeError, allocate
 from earmark.planner.packing import pack
+from earmark.planner.quota import passed_over
 
 _FEW_REPLICAS = 100
 
@@ -35,6 +36,11 @@ def place(ledger: Ledger, wants: list[Want]) -> list[Placed]:
                 break
     if replicas > _FEW_REPLICAS and (not kept_promise or any(score.unplaced)):
         attempts.make(None)
+    if attempts.reached_quota:
+        attempts.take_back()
+        ledger.withheld = passed_over(ledger, wants, attempts.reached_quota)
+        if ledger.withheld:
+            attempts.make(allocate(ledger, wants))
     return attempts.keep_best()
 
 
@@ -63,6 +69,7 @@ class _Attempts:
     def __init__(self, ledger: Ledger, wants: list[Want]) -> None:
         self._ledger, self._wants, self._mark = ledger, wants, ledger.mark()
         self.cost_before = Draft(ledger, []).score().cost
+        self.reached_quota: set[str] = set()
         self._best: tuple[Score, list[Placed]] | None = None
         self._best_changes: list[Change] | None = None
         """None while the best attempt is the one in the ledger."""
@@ -73,8 +80,10 @@ class _Attempts:
         if allocation:
             pack(draft, allocation, spread=spread)
         fill(draft)
+        self._ledger.withheld = 0
         improve(draft)
         fill(draft)
+        self.reached_quota |= self._ledger.clusters_at_quota
         score = draft.score()
         if self._best is None or score < self._best[0]:
             self._best, self._best_changes = (score, list(draft.placed)), None

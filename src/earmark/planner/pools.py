@@ -78,6 +78,7 @@ class Offering:
     """The price, or for an unknown price a figure above every known one."""
     bit: int = 0
     """Sets of offerings are bit masks."""
+    _group_name: str = ""
 
     @property
     def tier(self) -> tuple[Machine, float, CapacityType]:
@@ -90,8 +91,11 @@ class Offering:
 
     @property
     def group_name(self) -> str:
-        prefix = "-".join((*self.pool.key, self.capacity_type)).replace(".", "-")
-        return labels.derived_name(prefix, "/".join(each or "" for each in self.identity), limit=56, digits=8)
+        if not self._group_name:
+            prefix = "-".join((*self.pool.key, self.capacity_type)).replace(".", "-")
+            identity = "/".join(each or "" for each in self.identity)
+            self._group_name = labels.derived_name(prefix, identity, limit=56, digits=8)
+        return self._group_name
 
 
 class PoolBuilder:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from operator import sub
+from operator import attrgetter, sub
 
 from earmark.matching.taints import first_untolerated
 from earmark.planner import hard_rules
@@ -84,6 +84,19 @@ def release(ledger: Ledger, replica: Replica) -> None:
         ledger.release(seat, engine)
 
 
+def _charge_if_plain(ledger: Ledger, replica: Replica, permitted: int) -> bool:
+    """The short way for nearly every replica of a large fleet: one pod, on a node that gives it no cause to move."""
+    if len(replica.seats) != 1 or len((seat := replica.seats[0]).nodes) != 1:
+        return False
+    group, node, engine = ledger.groups.get(seat.group or ""), seat.nodes[0], replica.engines[0]
+    if not (group and (offering := group.offering) and permitted & offering.bit and node in group.free):
+        return False
+    if group.draining or group.surplus or offering.pool.spec.taints or group.machine.misfit(engine):
+        return False
+    group.free[node] = tuple(map(sub, group.free[node], group.machine.needs(engine)[0]))
+    return True
+
+
 def _charge(ledger: Ledger, replica: Replica) -> bool:
     """Returns whether all of its nodes exist."""
     whole = True
@@ -103,9 +116,12 @@ def _charge(ledger: Ledger, replica: Replica) -> bool:
 def _sort_out(ledger: Ledger, standing: Standing) -> None:
     platform, demand = ledger.platform, standing.demand
     permitted = hard_rules.allowed(platform, demand.policy, running=True)
-    standing.existing.sort(key=lambda each: (each.index, each.name))
+    standing.existing.sort(key=attrgetter("index", "name"))
     for replica in standing.existing:
         if replica.deleting:
+            continue
+        if replica.revision == demand.revision and _charge_if_plain(ledger, replica, permitted):
+            standing.staying.append(replica)
             continue
         if not _charge(ledger, replica):
             if not replica.readable or any(platform.is_unknown(replica.cluster, each.pool) for each in replica.seats):
@@ -143,13 +159,16 @@ def _sort_out(ledger: Ledger, standing: Standing) -> None:
 
 def _unbunch(ledger: Ledger, standing: Standing) -> None:
     demand, clusters = standing.demand, standing.clusters
-    excess = min(clusters.total(), demand.replicas) - len(clusters) - (demand.replicas - demand.min_clusters)
-    for replica in reversed(standing.staying.copy()):
-        if excess > 0 and clusters[replica.cluster] > 1 and is_movable(ledger, replica):
-            excess -= 1
-            clusters[replica.cluster] -= 1
-            standing.staying.remove(replica)
-            standing.leaving[replica] = Refusal("too few clusters", f"minClusters is {demand.min_clusters}")
+    if len(clusters) >= demand.min_clusters:
+        return
+    excess = clusters.total() - len(clusters) - (demand.replicas - demand.min_clusters)
+    for members in (standing.outdated, standing.staying):
+        for replica in reversed(members.copy()):
+            if excess > 0 and clusters[replica.cluster] > 1 and is_movable(ledger, replica):
+                excess -= 1
+                clusters[replica.cluster] -= 1
+                members.remove(replica)
+                standing.leaving[replica] = Refusal("too few clusters", f"minClusters is {demand.min_clusters}")
 
 
 def is_movable(ledger: Ledger, replica: Replica) -> bool:

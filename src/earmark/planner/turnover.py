@@ -92,13 +92,15 @@ class Turnover:
         while len(standing.staying) > desired and (victim := self._least_needed(standing)):
             self._remove(standing, victim)
             release(self._ledger, victim)
-        old = sorted([*standing.leaving, *standing.outdated], key=self._is_ready)
-        kept, serving = len(standing.kept), sum(map(self._is_ready, standing.kept))
-        for replica in old:
-            if kept > desired and (serving > desired or not self._is_ready(replica)):
-                kept, serving = kept - 1, serving - self._is_ready(replica)
-                self._remove(standing, replica)
-                release(self._ledger, replica)
+        while len(standing.kept) > desired and (old := [*standing.leaving, *standing.outdated]):
+            clusters = Counter(each.cluster for each in standing.kept)
+            victim = min(
+                old, key=lambda each: (self._is_ready(each), each in standing.outdated, -clusters[each.cluster])
+            )
+            if self._is_ready(victim) and sum(map(self._is_ready, standing.kept)) <= desired:
+                break
+            self._remove(standing, victim)
+            release(self._ledger, victim)
         return len(standing.kept) != before
 
     def _least_needed(self, standing: Standing) -> Replica | None:
@@ -125,8 +127,8 @@ class Turnover:
     def roll(self, standing: Standing) -> bool:
         """Bring one replica up to the current template. Returns whether anything changed.
 
-        The new replica starts beside the old one if there is room that is already paid for. Otherwise it takes the old
-        one's place, since a replica started on a rented node would stay there while the reservation sat idle.
+        The new replica starts beside the old one if there is room that costs no more. Otherwise it takes the old one's
+        place, since a replica started on a dearer node would stay there while the reservation sat idle.
         """
         demand, ledger = standing.demand, self._ledger
         if not standing.outdated or demand.problem:
@@ -138,8 +140,11 @@ class Turnover:
         clusters = standing.clusters - Counter([old.cluster])
         masks = [mask & ~barred(ledger, demand, clusters) for mask in self.masks(standing)]
         mark = ledger.mark()
-        if self._is_ready(old) and (found := seat_best(ledger, demand.engines, masks, clusters, ceiling=0)):
-            if not found[0].rented:
+        homes = [(ledger.groups[seat.group or ""].offering, len(set(seat.nodes))) for seat in old.seats]
+        rent = sum(offering.cost * nodes for offering, nodes in homes if offering)
+        beside = self._is_ready(old) and not standing.missing  # Or the new one would only fill the gap.
+        if beside and (found := seat_best(ledger, demand.engines, masks, clusters, ceiling=rent)):
+            if rent or not found[0].rented:
                 self.add(standing, found[1], found[2])
                 return True
             ledger.undo(mark)

@@ -1,0 +1,119 @@
+"""Manifests with defaults, so that a test shows only what matters to it."""
+
+from datetime import UTC, datetime, timedelta
+
+NOW = datetime(2027, 1, 15, 12, tzinfo=UTC)
+STAND_IN = "vllm/vllm-openai:v0.23.0"
+
+
+def stamp(**offset):
+    return f"{NOW + timedelta(**offset):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def manifest(kind, name, spec, namespace=None, group="modelplane.ai", labels=None):
+    metadata = {"name": name} | ({"namespace": namespace} if namespace else {}) | ({"labels": labels} if labels else {})
+    return {"apiVersion": f"{group}/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def namespace(name):
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+
+
+def device(name="gpu", count=1, memory="24Gi", driver="gpu.nvidia.com", **fields):
+    capacity = {"memory": {"value": memory}}
+    return {"name": name, "driver": driver, "deviceClassName": driver, "count": count, "capacity": capacity} | fields
+
+
+def inference_class(name="small", gpus=1, memory="24Gi", provider="EKS", devices=None, instance_type=None):
+    """Its instance type has the same name unless one is given."""
+    spec = {"devices": devices or [device(count=gpus, memory=memory)]}
+    if provider:
+        field = {"EKS": "instanceType", "GKE": "machineType"}[provider]
+        machine = {field: instance_type or name, "accelerator": {"type": "gpu", "count": gpus}}
+        spec["provisioning"] = {"provider": provider, provider.lower(): machine}
+    return manifest("InferenceClass", name, spec)
+
+
+def instance_type(name="small", price=1, **spec):
+    return manifest("InstanceType", name, {"price": str(price)} | spec, group="earmark.dev")
+
+
+def machine(name="small", gpus=1, price=1, memory="24Gi", **spec):
+    return [inference_class(name, gpus, memory), instance_type(name, price, **spec)]
+
+
+def pool(name="small", of=None, most=10, **fields):
+    return {"name": name, "className": of or name} | ({"maxNodeCount": most} if most else {}) | fields
+
+
+def reserved_first(name="small", of=None, terms=None, **fields):
+    terms = terms or [{"tags": {"purpose": "*"}}]
+    return pool(name, of, capacityTypes=["reserved", "on-demand"], reservationSelectorTerms=terms, **fields)
+
+
+def strict(reservation, name="small", of=None, **fields):
+    return pool(name, of, reservationRef={"name": reservation}, **fields)
+
+
+def cluster(name="east", *pools, region="us-east-1", source="EKS", labels=None, **spec):
+    block = {"secretRef": {"name": name}} if source == "Existing" else {"region": region}
+    spec = {"cluster": {"source": source, source.lower(): block}} | ({"nodePools": list(pools)} if pools else {}) | spec
+    return manifest("InferenceCluster", name, spec, labels=labels)
+
+
+def reservation_id(name):
+    return f"cr-{name.encode().hex()}"
+
+
+def reservation(name="bought", count=2, of="small", region="us-east-1", block=False, namespaces=None, **status):
+    """With no count it has no status, as a user writes it."""
+    eks = {"region": region, "type": "CapacityBlock" if block else "OnDemand", "id": reservation_id(name)}
+    spec = {"provider": "EKS", "eks": eks} | ({} if namespaces is None else {"access": {"namespaces": namespaces}})
+    read = {"state": "Active", "instanceType": of, "zone": f"{region}a", "total": count, "available": count}
+    read["tags"] = {"purpose": "inference"}
+    return manifest("CapacityReservation", name, spec) | ({} if count is None else {"status": read | status})
+
+
+def purchase(name="bought", count=2, of="small", **fields):
+    sold = {"provider": "EKS", "id": reservation_id(name), "zone": "us-east-1a", "instanceType": of, "count": count}
+    return sold | fields
+
+
+def request(gpus=1, memory="1Gi", name="gpu", cel=None):
+    cel = cel or f'device.capacity["gpu.nvidia.com"].memory.compareTo(quantity("{memory}")) >= 0'
+    return {"name": name, "count": gpus, "selectors": [{"cel": cel}]}
+
+
+def member(gpus=1, memory="1Gi", cel=None, requests=None, image=STAND_IN, resources=None, **fields):
+    container = {"name": "engine", "image": image} | ({"resources": {"requests": resources}} if resources else {})
+    selector = {"nodeSelector": {"devices": requests or [request(gpus, memory, cel=cel)]}} if gpus else {}
+    return selector | {"template": {"spec": {"containers": [container]}}} | fields
+
+
+def engine(name="main", pods=1, copies=1, **each):
+    gang = [member(role="Leader", **each), member(role="Worker", worker={"nodes": pods - 1}, **each)]
+    return {"name": name, "copies": copies, "members": gang if pods > 1 else [member(**each)]}
+
+
+def deployment(name="model", replicas=1, namespace="team", engines=None, spec=None, on=None, **options):
+    """Options are those of `engine`, or fields of `placement`. `on` is a cluster selector."""
+    placement = {
+        key: options.pop(key) for key in ("capacity", "reservation", "minClusters", "priority") if key in options
+    }
+    template = {"engines": engines or [engine(**options)], "placement": placement} | (spec or {})
+    template |= {"clusterSelector": {"matchLabels": on}} if on else {}
+    return manifest("ModelDeployment", name, {"replicas": replicas, "template": {"spec": template}}, namespace)
+
+
+def service(name="model", namespace="team", **spec):
+    entry = {"selector": {"matchLabels": {"modelplane.ai/deployment": name}}}
+    return manifest("ModelService", name, {"endpoints": [entry]} | spec, namespace)
+
+
+def gateway(name="public", cluster="east", **spec):
+    return manifest("InferenceGateway", name, {"clusterName": cluster} | spec)
+
+
+def flattened(documents):
+    for each in documents:
+        yield from flattened(each) if isinstance(each, list | tuple) else [each]

@@ -1,0 +1,62 @@
+"""Plans manifests, and feeds a plan's result back in."""
+
+from collections import Counter
+
+from earmark.files.manifests import Manifests
+from earmark.planner import manifests
+from earmark.planner.fleet import Snapshots
+from earmark.planner.plan import plan
+from earmark.planner.report import report
+from tests.builders import NOW, flattened
+
+
+def _key(document):
+    return document["kind"], document["metadata"].get("namespace"), document["metadata"]["name"]
+
+
+class Planned:
+    def __init__(self, *documents, now=NOW, live=False):
+        self.given, self.live = {_key(each): each for each in flattened(documents)}, live
+        read = Manifests()
+        for each in self.given.values():
+            read.add("test", _running(each) if live and each["kind"] == "InferenceCluster" else each)
+        self.errors = read.errors
+        self.plan = plan(Snapshots(what_if=not live).take(read.objects.values()), now)
+        self.report = report(self.plan)
+        self.nodes = {each["name"]: each for each in self.report["nodes"]}
+        self.cost = self.report["addedHourlyCost"]
+        self.unplaced = {each["name"]: each["count"] for each in self.report["unplaced"]}
+        self.reasons = {each["name"]: each["reason"] for each in self.report["unplaced"]}
+        self.warnings = "\n".join(self.report["warnings"])
+
+    def where(self, field, deployment=None):
+        """Replicas, counted by a field of their first pod's node."""
+        replicas = (each for each in self.report["replicas"] if deployment in (None, each["deployment"]))
+        return Counter(self.nodes[each["pods"][0]["node"]][field] for each in replicas)
+
+    @property
+    def seats(self):
+        return {(each["namespace"], each["name"]): each["pods"] for each in self.report["replicas"]}
+
+    def state(self):
+        """The NodeGroups and ModelReplicas that exist once the plan is carried out."""
+        replicas = [
+            manifests.model_replica(self.plan, each)
+            if each in self.plan.written
+            else self.given["ModelReplica", each.namespace, each.name]
+            for each in self.plan.replicas
+        ]
+        return [*map(manifests.node_group, self.plan.groups), *replicas]
+
+    def then(self, *changes, without=(), now=NOW, started=False):
+        """The next plan. With `started`, every node has launched and every replica serves."""
+        declared = [each for key, each in self.given.items() if key[0] not in ("NodeGroup", "ModelReplica", *without)]
+        state = [_running(each) if started else each for each in self.state() if each["kind"] not in without]
+        return Planned(declared, state, changes, now=now, live=self.live)
+
+
+def _running(document):
+    status = {"conditions": [{"type": "Ready", "status": "True"}]}
+    if document["kind"] == "NodeGroup":
+        status["nodes"] = [{"name": each, "nodeName": each, "ready": True} for each in document["spec"]["nodes"]]
+    return {"status": status} | document

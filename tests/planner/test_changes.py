@@ -1,0 +1,189 @@
+"""From a running fleet: what stays, what moves and in which order, and what is left alone."""
+
+import copy
+from datetime import timedelta
+
+import pytest
+
+from tests import builders as b
+from tests.planner.planning import Planned
+
+SMALL, BIG = b.machine("small", 1, price=1), b.machine("big", 8, price=6)
+EAST = b.cluster("east", b.reserved_first())
+
+
+def running(*documents):
+    return Planned(*documents, live=True).then(started=True)
+
+
+def test_scaling_one_deployment_disturbs_nothing_else():
+    before = running(SMALL, EAST, b.reservation(count=3), b.deployment("a", 2), b.deployment("b", 2))
+    after = before.then(b.deployment("a", 4))
+    assert after.seats.items() >= before.seats.items()
+    assert (len(after.plan.written), after.plan.removed) == (2, [])
+
+
+def test_scaling_down_drops_the_dearest_and_its_node():
+    after = running(SMALL, EAST, b.reservation(count=2), b.deployment(replicas=4)).then(b.deployment(replicas=2))
+    assert (after.where("capacityType"), after.cost) == ({"reserved": 2}, 0)
+
+
+def test_scaling_down_empties_whole_nodes():
+    after = running(BIG, b.cluster("east", b.pool("big")), b.deployment(replicas=20)).then(b.deployment(replicas=8))
+    assert len(after.nodes) == 1
+
+
+def test_scaling_down_keeps_min_clusters():
+    before = running(
+        SMALL, EAST, b.cluster("west", b.pool()), b.reservation(count=9), b.deployment(replicas=4, minClusters=2)
+    )
+    assert before.then(b.deployment(replicas=2, minClusters=2)).where("cluster") == {"east": 1, "west": 1}
+
+
+def test_an_idle_minimum_moves_onto_a_new_reservation():
+    before = running(SMALL, b.cluster("east", b.reserved_first(minNodeCount=2)))
+    assert (before.cost, before.then(b.reservation(count=2)).cost) == (2, 0)
+
+
+WEST = b.cluster("west", b.pool(), labels={"site": "west"})
+BLOCK = b.reservation(count=2, block=True, endTime=b.stamp(hours=3))
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (b.cluster("east", b.reserved_first(), taints=[{"key": "bye", "effect": "NoExecute"}]), "taint not tolerated"),
+        (b.deployment(replicas=2, on={"site": "west"}), "clusterSelector not matched"),
+        (b.deployment(replicas=2, capacity="RequireOnDemand"), "interruptible under RequireOnDemand"),
+        (b.reservation(count=2, block=True, endTime=b.stamp(minutes=60)), "drain window"),
+        (b.reservation(count=2, block=True, namespaces=["other"]), "no access"),
+        (b.cluster("east"), "no longer offered"),
+    ],
+)
+def test_a_move_starts_the_new_replica_before_it_removes_the_old(change, why):
+    before = running(SMALL, EAST, WEST, BLOCK, b.deployment(replicas=2))
+    moving = before.then(change)
+    assert (len(moving.plan.written), moving.plan.removed) == (2, [])
+    assert why in moving.warnings
+    assert moving.then().seats == moving.seats
+    assert moving.then(started=True).where("capacityType") == {"on-demand": 2}
+
+
+def test_with_nowhere_to_go_a_replica_serves_on():
+    before = running(SMALL, b.cluster("east", b.strict("bought")), BLOCK, b.deployment(replicas=2))
+    after = before.then(now=b.NOW + timedelta(hours=2))
+    assert after.seats == before.seats
+    assert "drain window" in after.reasons["model"]
+
+
+def test_a_what_if_shows_where_a_move_ends():
+    after = Planned(SMALL, EAST, BLOCK, b.deployment(replicas=2)).then(now=b.NOW + timedelta(hours=2))
+    assert (after.where("capacityType"), len(after.nodes), len(after.plan.removed)) == ({"on-demand": 2}, 2, 2)
+
+
+def test_no_schedule_moves_nothing():
+    before = running(SMALL, EAST, WEST, BLOCK, b.deployment(replicas=2))
+    assert (
+        before.then(b.cluster("east", b.reserved_first(), taints=[{"key": "k", "effect": "NoSchedule"}])).seats
+        == before.seats
+    )
+
+
+def test_raising_min_clusters_moves_one_replica():
+    before = Planned(SMALL, EAST, WEST, b.reservation(count=3), b.deployment(replicas=3))
+    assert before.then(b.deployment(replicas=3, minClusters=2)).where("cluster") == {"east": 2, "west": 1}
+
+
+def test_a_lowered_maximum_moves_what_is_over_it():
+    before = Planned(SMALL, EAST, WEST, b.reservation(count=3), b.deployment(replicas=3))
+    assert before.then(b.cluster("east", b.reserved_first(most=1))).where("cluster") == {"east": 1, "west": 2}
+
+
+@pytest.mark.parametrize(("slots", "least_serving"), [(3, 2), (4, 3)])
+def test_a_new_template_rolls_one_at_a_time_and_stays_on_the_reservation(slots, least_serving):
+    step = running(SMALL, EAST, b.reservation(count=slots), b.deployment(replicas=3))
+    old, serving = step.plan.replicas[0].revision, []
+    step = step.then(b.deployment(replicas=3, image="engine:new"))
+    for _ in range(4):
+        serving.append(sum(each.ready for each in step.plan.replicas))
+        assert step.cost == 0
+        assert step.then().seats == step.seats
+        step = step.then(started=True)
+    assert (min(serving), [each.revision == old for each in step.plan.replicas]) == (least_serving, [False] * 3)
+
+
+def test_a_new_template_on_rented_nodes_starts_beside_the_old():
+    rolling = running(SMALL, WEST, b.deployment()).then(b.deployment(image="engine:new"))
+    assert (rolling.cost, rolling.plan.removed, rolling.then(started=True).cost) == (2, [], 1)
+
+
+@pytest.mark.parametrize("broken", [{"memory": "1Ti"}, {"cel": "nonsense("}, {"pods": 2}])
+def test_a_template_that_cannot_run_replaces_nothing(broken):
+    before = running(SMALL, EAST, b.reservation(), b.deployment(replicas=2))
+    assert before.then(b.deployment(replicas=2, **broken)).seats == before.seats
+
+
+def test_slots_taken_before_we_launched_are_withdrawn():
+    unlaunched = Planned(SMALL, EAST, b.reservation(count=2), b.deployment(replicas=2), live=True)
+    after = unlaunched.then(b.reservation(count=2, available=1, used=0))
+    assert after.where("capacityType") == {"reserved": 1, "on-demand": 1}
+
+
+def test_a_rented_node_in_an_open_reservation_takes_a_slot():
+    before = running(SMALL, EAST, b.deployment())
+    group = before.given["NodeGroup", None, before.plan.groups[0].name]
+    group["status"]["nodes"][0]["reservationID"] = b.reservation_id("bought")
+    after = before.then(group, b.reservation(count=2, available=1, used=1), b.deployment(replicas=3))
+    assert after.where("capacityType") == {"reserved": 1, "on-demand": 2}
+
+
+def unreadable(document):
+    return copy.deepcopy(document) | {"spec": {"nonsense": True}}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"without": ["InferenceClass"]},
+        {"without": ["CapacityReservation"]},
+        {"without": ["InferenceCluster"]},
+        {"without": ["ModelDeployment"]},
+        {"change": b.reservation(state="Unknown")},
+        {"change": b.reservation(state="NotFound")},
+        {"change": EAST | {"status": {"conditions": [{"type": "ClusterReady", "status": "False"}]}}},
+        *({"change": unreadable(each)} for each in (*SMALL, EAST, b.reservation(), b.deployment())),
+    ],
+    ids=lambda options: str(options.get("without") or options["change"]["kind"]),
+)
+def test_unknown_means_leave_it_alone(options):
+    before = running(SMALL, EAST, WEST, b.reservation(), b.deployment(replicas=2))
+    after = before.then(options.get("change", []), without=options.get("without", ()))
+    assert (after.seats, set(after.nodes)) == (before.seats, set(before.nodes))
+
+
+def test_an_unknown_stalls_only_its_own_pool():
+    east = b.cluster("east", b.strict("absent", "stalled", "small"), b.pool())
+    assert Planned(SMALL, east, b.deployment(), live=True).where("pool") == {"small": 1}
+
+
+def test_an_unreadable_replica_still_holds_its_devices():
+    before = running(BIG, b.cluster("east", b.pool("big")), b.deployment(gpus=8))
+    (group, replica) = before.state()
+    pod = {"name": "p", "engine": "main", "node": group["spec"]["nodes"][0], "devices": {"gpu.nvidia.com": 8}}
+    after = before.then(unreadable(replica) | {"status": {"pods": [pod]}}, b.deployment("other"))
+    assert (len(after.nodes), [each.deployment for each in after.plan.written]) == (2, ["other"])
+
+
+def test_where_the_scheduler_put_a_pod_is_where_it_is():
+    before = Planned(SMALL, b.cluster("east", b.pool()), b.deployment(replicas=2), live=True)
+    _, first, second = before.state()
+    taken = second["spec"]["engines"][0]["members"][0]["nodes"][0]
+    after = before.then(first | {"status": {"pods": [{"name": "p", "engine": "main", "node": taken}]}})
+    assert after.seats["team", first["metadata"]["name"]] == [{"node": taken}]
+    assert sorted(pods[0]["node"] for pods in after.seats.values()) == sorted(before.nodes)
+
+
+def test_replicas_given_without_their_node_groups_stay_on_their_pools():
+    before = Planned(SMALL, WEST, b.deployment(replicas=2))
+    after = before.then(EAST, b.reservation(), without=["NodeGroup"])
+    assert (set(after.seats), after.where("cluster")) == (set(before.seats), {"west": 2})
