@@ -1,10 +1,17 @@
 import asyncio
+import os
 from pathlib import Path
 
 import pytest
 
 from earmark.local import packages
 from tests.driving import LocalFleet
+
+# Before any SDK is imported: no test may find real credentials, or ask a metadata service for them.
+for name in [each for each in os.environ if each.startswith(("AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_"))]:
+    del os.environ[name]
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "CLOUDSDK_CONFIG": os.devnull}
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull)
 
 
 @pytest.fixture(scope="session")

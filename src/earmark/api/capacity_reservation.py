@@ -98,6 +98,7 @@ class CapacityReservationStatus(Status):
     instance_match_criteria: MatchCriteria | None = None
     reclaim_time: Time | None = Field(None, description="When the cloud starts to take its nodes away, if it will.")
     interruptible: bool | None = Field(None, description="The owner may take it back at short notice.")
+    unusable: str | None = Field(None, description="Why no node of Earmark's can be launched into it.")
 
 
 class CapacityReservation(Resource):
@@ -117,6 +118,16 @@ class CapacityReservation(Resource):
 
     spec: CapacityReservationSpec
     status: CapacityReservationStatus = Field(default_factory=CapacityReservationStatus)
+
+    @property
+    def place(self) -> str:
+        """Like `spec.id`, with Google's project spelt out once it is known."""
+        gke = self.spec.gke
+        return (
+            f"{self.status.owner_id}/{self.spec.id}"
+            if gke and not gke.project and self.status.owner_id
+            else self.spec.id
+        )
 
     @property
     def zone(self) -> str | None:

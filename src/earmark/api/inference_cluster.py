@@ -15,12 +15,19 @@ from earmark.api.base import (
     Spec,
     Status,
 )
+from earmark.api.capacity_reservation import GkeProject
 from earmark.api.inference_class import Device
+from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_pool import NodePool, Taints
 from earmark.api.rules import Rule, block_rules, immutable, label_rules
 
 Source = Literal["Existing", "GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
 Version = Annotated[str, StringConstraints(min_length=1, max_length=32)]
+CloudName = Annotated[str, StringConstraints(max_length=100, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_]*$")]
+
+DEFAULT_CREDENTIALS = "default"
+
+_ADOPT = "Adopt this cluster and make none. Earmark manages its own node groups there, and never deletes the cluster."
 
 
 class KubeconfigRef(Model):
@@ -48,7 +55,9 @@ class ExistingCluster(Model):
 
 class Credentials(Model):
     type: Literal["ClusterProviderConfig", "ProviderConfig"] = "ClusterProviderConfig"
-    name: Name = "default"
+    name: Name = Field(
+        DEFAULT_CREDENTIALS, description="A Secret in modelplane-system. Without one, default is the SDK's own chain."
+    )
 
 
 class CloudCluster(Model):
@@ -56,13 +65,31 @@ class CloudCluster(Model):
 
 
 class GkeCluster(CloudCluster):
+    rules = (
+        Rule("!has(self.zone) || has(self.name)", "only for a cluster that is adopted by name", "zone"),
+        Rule("!has(self.zone) || self.zone.startsWith(self.region + '-')", "must be in the region", "zone"),
+        *map(immutable, ("region", "name", "zone", "project")),
+    )
+
     region: Region
     kubernetes_version: Version = "1.35"
+    name: CloudName | None = Field(None, description=_ADOPT)
+    zone: Region | None = Field(None, description="Where an adopted zonal cluster is.")
+    project: GkeProject | None = Field(None, description="Defaults to the project of the credentials.")
 
 
 class EksCluster(CloudCluster):
+    rules = (
+        Rule("!has(self.subnetIds) || has(self.name)", "only for a cluster that is adopted by name", "subnetIds"),
+        *map(immutable, ("region", "name")),
+    )
+
     region: Region
     kubernetes_version: Version = "1.36"
+    name: CloudName | None = Field(None, description=_ADOPT)
+    subnet_ids: list[CloudName] | None = Field(
+        None, min_length=1, max_length=32, description="For the nodes of an adopted cluster. Defaults to its own."
+    )
 
 
 class AksCluster(CloudCluster):
@@ -90,7 +117,14 @@ class CoreWeaveCluster(CloudCluster):
 
 
 class ClusterSource(Model):
-    rules = block_rules("source", get_args(Source))
+    rules = (
+        *block_rules("source", get_args(Source)),
+        Rule(
+            "!(oldSelf.source in ['EKS', 'GKE']) || self.source == oldSelf.source",
+            "cannot be changed, which would leave the cloud's cluster running; add another InferenceCluster",
+            "source",
+        ),
+    )
 
     source: Source
     existing: ExistingCluster | None = None
@@ -103,9 +137,16 @@ class ClusterSource(Model):
     coreweave: CoreWeaveCluster | None = None
 
     @property
+    def cloud(self) -> GkeCluster | EksCluster | None:
+        return self.gke if self.source == "GKE" else self.eks if self.source == "EKS" else None
+
+    @property
     def region(self) -> str | None:
-        block = {"GKE": self.gke, "EKS": self.eks}.get(self.source)
-        return block.region if block else None
+        return self.cloud.region if self.cloud else None
+
+    @property
+    def credentials(self) -> str:
+        return self.cloud.credentials.name if self.cloud and self.cloud.credentials else DEFAULT_CREDENTIALS
 
 
 class PlacementMetadata(Model):
@@ -166,6 +207,10 @@ class InferenceClusterStatus(Status):
     gateway: EdgeStatus | None = None
     schedulable_pools: list[PoolStatus] = Field([], max_length=32)
     simulated: bool | None = Field(None, description="The cloud and machines behind this cluster are simulated.")
+    cloud_name: str | None = Field(None, description="Its name in the cloud, once the cloud has been reached.")
+    catalogue: dict[str, InstanceTypeSpec] = Field(
+        {}, max_length=256, description="What the cloud says of the instance types that the pools use."
+    )
 
 
 class InferenceCluster(Resource):
@@ -188,6 +233,11 @@ class InferenceCluster(Resource):
     @property
     def pools(self) -> list[NodePool]:
         return self.spec.node_pools or []
+
+    @property
+    def adopts(self) -> str | None:
+        """The name of the cloud's cluster, if Earmark is not to make one."""
+        return self.spec.cluster.cloud.name if self.spec.cluster.cloud else None
 
     @property
     def unsupported(self) -> str | None:

@@ -24,6 +24,16 @@ class InstanceTypeSpec(Model):
         price = {"reserved": "0", "on-demand": self.price, "spot": self.spot_price}[capacity_type]
         return None if price is None else float(price)
 
+    def over(self, base: "InstanceTypeSpec") -> "InstanceTypeSpec":
+        """What this leaves out comes from the base."""
+        merged = {"capacity": base.capacity | self.capacity, "labels": base.labels | self.labels}
+        prices = {"price": self.price or base.price, "spot_price": self.spot_price or base.spot_price}
+        return self.model_copy(update=merged | prices)
+
+
+def price_text(price: float | None) -> str | None:
+    return None if price is None else f"{price:.6f}".rstrip("0").removesuffix(".")
+
 
 class InstanceType(Resource):
     """Defines or corrects the instance type that it is named after."""

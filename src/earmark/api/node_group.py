@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from earmark.api.base import Column, Keyed, Model, Name, Names, Observed, Resource, Status
+from earmark.api.base import Column, Keyed, Model, Name, Names, Observed, Resource, Status, Time
 from earmark.api.node_pool import MAX_POOL_NODES, CapacityType, NodeCount, Taints
 from earmark.api.rules import Rule, immutable
 
@@ -27,6 +27,7 @@ class NodeGroupSpec(Model):
     capacity_type: CapacityType
     reservation: GroupReservation | None = None
     open_reservations: Literal["Consume", "Ignore"] = "Consume"
+    fabric: Literal["EFA"] | None = None
     labels: dict[str, str] = {}
     taints: Taints = []
     size: NodeCount
@@ -34,17 +35,39 @@ class NodeGroupSpec(Model):
         [], description="The plan's name for each node. Dropping a name removes that node and no other."
     )
 
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """The offering's."""
+        place = self.cluster_name, self.pool_name, self.instance_type, self.zone, self.capacity_type
+        reservation_id = self.reservation.id if self.reservation else None
+        return *place, reservation_id, *launch_options(self.capacity_type, self.open_reservations, self.fabric)
+
+
+def launch_options(capacity_type: CapacityType, open_reservations: str, fabric: str | None) -> tuple[str, ...]:
+    """No cloud changes these on running machines, so other options make another group."""
+    opts_out = capacity_type == "on-demand" and open_reservations == "Ignore"
+    return tuple(filter(None, ("Ignore" if opts_out else None, fabric)))
+
 
 class NodeStatus(Observed):
     name: str = Field(description="The plan's name for the node.")
     node_name: str = Field(description="The Kubernetes Node that fills it.")
     ready: bool = False
     reservation_id: str | None = Field(None, alias="reservationID", description="Where the machine really sits.")
+    unready_since: Time | None = None
+
+
+class LaunchFailure(Observed):
+    reason: str
+    message: str
+    count: int = Field(1, description="Failures in a row.")
+    retry_time: Time = Field(description="Until then, the planner adds no node to the group.")
 
 
 class NodeGroupStatus(Status):
     nodes: list[NodeStatus] = []
     ready: int = 0
+    launch_failure: LaunchFailure | None = None
 
 
 class NodeGroup(Resource):

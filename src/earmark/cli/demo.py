@@ -37,10 +37,9 @@ def run(binaries: Path | None) -> None:
     lifecycle.up(home, binaries)
     asyncio.run(packages.programs(packages.LLAMA_CPP, binaries))
     gguf_file(DEMO_REPOSITORY)
-    others = [
-        each for each in load_or_empty(Purchases, home.purchases).reservations if each.identity != _RESERVATION.identity
-    ]
-    save(home.purchases, Purchases(reservations=[*others, _RESERVATION]))
+    bought = load_or_empty(Purchases, home.purchases)
+    others = [each for each in bought.reservations if each.identity != _RESERVATION.identity]
+    save(home.purchases, bought.model_copy(update={"reservations": [*others, _RESERVATION]}))
     say(f"Deploying 3 replicas of {DEMO_REPOSITORY}, with a reservation for 2 nodes.")
     manifests = resources.files("earmark.local").joinpath("demo.yaml")
     command = [*lifecycle.kubectl_command(home), "apply", "-f", "-"]

@@ -146,20 +146,39 @@ def explain(
     raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, timedelta(minutes=drain_lead), output))
 
 
+@app.command(rich_help_panel=_LOOK)
+def catalog(
+    cloud: Annotated[Literal["aws", "gcp"], Option()],
+    region: Annotated[str, Option()],
+    patterns: Annotated[list[str] | None, Argument(metavar="[TYPE]...", help="Only these, such as 'p5*'.")] = None,
+    project: Annotated[str | None, Option(help="For gcp. Defaults to the project of the credentials.")] = None,
+    output: Annotated[Literal["yaml", "json"], Option("--output", "-o")] = "yaml",
+) -> None:
+    """Print a region's instance types and list prices as InstanceType manifests, for `plan`."""
+    from earmark.cli import catalog
+
+    catalog.run({"aws": "EKS", "gcp": "GKE"}[cloud], region, project, patterns or [], output)
+
+
 @app.command(rich_help_panel=_PRODUCTION)
 def controller(
     gateway_image: Annotated[str, Option(envvar="EARMARK_GATEWAY_IMAGE", help="An image with Earmark installed.")],
     kubeconfig: PodKubeconfig = None,
     drain_lead: DrainLead = 30,
+    poll: Annotated[float, Option(min=0.1, max=600, metavar="SECONDS", help="How often to ask the clouds.")] = 15,
+    nvidia_chart: Annotated[str | None, Option(help="Another copy of the NVIDIA DRA driver's chart.")] = None,
+    efa_chart: Annotated[str | None, Option(help="Another copy of the EFA DRA driver's chart.")] = None,
 ) -> None:
-    """Run the controllers. Run one at a time. Only Existing clusters work: there is no cloud driver yet."""
+    """Run the controllers. Run one at a time."""
     from earmark import processes
     from earmark.controllers.manager import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
+    from earmark.workloads.device_drivers import CHARTS, EFA, NVIDIA, Chart
 
     config = load_or_in_cluster(kubeconfig)
+    charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
     processes.log_to_stderr()
-    processes.run_until_signalled(serve(config, gateway_image, timedelta(minutes=drain_lead)))
+    processes.run_until_signalled(serve(config, gateway_image, timedelta(minutes=drain_lead), charts, poll))
 
 
 @app.command(rich_help_panel=_PRODUCTION)

@@ -9,13 +9,16 @@ from pydantic import Field, StringConstraints, model_validator
 from earmark.api.base import Model, Name, ShortName, Time
 from earmark.api.capacity_reservation import (
     BLOCK_RECLAIMED_BEFORE_END,
+    CapacityReservationSpec,
+    EksReservation,
     GkeProject,
+    GkeReservation,
     GkeReservationName,
     MatchCriteria,
     ReservationId,
     ReservationState,
 )
-from earmark.api.node_pool import MAX_POOL_NODES
+from earmark.api.node_pool import MAX_POOL_NODES, CapacityType
 from earmark.api.rules import Rule
 
 Offset = Annotated[str, StringConstraints(pattern=r"^-?([0-9]{1,5}[dhms]){1,4}$")]
@@ -41,6 +44,7 @@ class Purchase(Model):
     zone: ShortName
     instance_type: Name
     count: int = Field(ge=0, le=MAX_POOL_NODES)
+    used_by_others: int = Field(0, ge=0, le=MAX_POOL_NODES)
     tags: dict[str, str] = {}
     owner_id: Name | None = Field(None, alias="ownerID")
     instance_match_criteria: MatchCriteria = "targeted"
@@ -52,6 +56,14 @@ class Purchase(Model):
     @property
     def identity(self) -> str:
         return self.id or "/".join(filter(None, (self.project, self.zone, self.name)))
+
+    @property
+    def spec(self) -> CapacityReservationSpec:
+        if self.name:
+            gke = GkeReservation(zone=self.zone, name=self.name, project=self.project)
+            return CapacityReservationSpec(provider="GKE", gke=gke)
+        eks = EksReservation(region=self.region, type=self.type, id=self.identity)
+        return CapacityReservationSpec(provider="EKS", eks=eks)
 
     @property
     def region(self) -> str:
@@ -75,9 +87,23 @@ class Purchase(Model):
         return "Scheduled" if self.start_time and now < self.start_time else "Active"
 
 
+class LaunchFault(Model):
+    """Launches that match every field given fail."""
+
+    error: Literal["NoCapacity", "QuotaExceeded", "ReservationFull", "Denied"] = "NoCapacity"
+    instance_type: Name | None = None
+    zone: ShortName | None = None
+    capacity_type: CapacityType | None = None
+
+    def hits(self, instance_type: str, zone: str, capacity_type: str) -> bool:
+        pairs = (self.instance_type, instance_type), (self.zone, zone), (self.capacity_type, capacity_type)
+        return all(wanted in (None, given) for wanted, given in pairs)
+
+
 class Purchases(Model):
     format_version: Literal[1] = 1
     reservations: list[Purchase] = Field([], max_length=1000)
+    launch_failures: list[LaunchFault] = Field([], max_length=1000)
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
@@ -88,7 +114,7 @@ class Purchases(Model):
         return self
 
     def dated(self, now: datetime) -> "Purchases":
-        return Purchases(reservations=[each.dated(now) for each in self.reservations])
+        return self.model_copy(update={"reservations": [each.dated(now) for each in self.reservations]})
 
 
 def _at(now: datetime, offset: str | None) -> datetime | None:

@@ -1,17 +1,18 @@
 """A cloud that exists in a file. It keeps the books and refuses what a real one would; a Datacenter runs the rest."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Protocol
 
 from earmark.api import labels
 from earmark.api.base import Json, Model
-from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
+from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus
 from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
-from earmark.clouds.cloud import CloudError, Instance
+from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.purchases import Purchase, Purchases
 from earmark.kube.kubeconfig import Kubeconfig
 from earmark.workloads.nodes import node_labels, node_taints
@@ -89,12 +90,27 @@ class SimulatedCloud:
     def _available(self, purchase: Purchase) -> int:
         if purchase.state(self._clock()) != "Active":
             return 0
-        return max(0, purchase.count - self._used(purchase.identity))
+        return max(0, purchase.count - purchase.used_by_others - self._used(purchase.identity))
 
-    async def read_reservation(self, reservation: CapacityReservation) -> CapacityReservationStatus | None:
-        purchase = self._purchase(reservation.spec.id)
-        if purchase is None or purchase.region != reservation.spec.region:
-            return None
+    async def read_reservation(
+        self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
+    ) -> CapacityReservationStatus | None:
+        purchase = self._purchase(spec.id)
+        return self._status(purchase) if purchase and purchase.region == spec.region else None
+
+    async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
+        source = clusters[0].spec.cluster
+        here = (
+            each
+            for each in self._purchases().reservations
+            if (each.provider, each.region) == (source.source, source.region)
+        )
+        return [Listing(each.spec, self._status(each)) for each in here]
+
+    async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
+        return {}
+
+    def _status(self, purchase: Purchase) -> CapacityReservationStatus:
         return CapacityReservationStatus(
             state=purchase.state(self._clock()),
             instance_type=purchase.instance_type,
@@ -116,6 +132,9 @@ class SimulatedCloud:
             self._save(Books(clusters=self._clusters))
         return self._run(cluster.name)
 
+    async def find_cluster(self, cluster: InferenceCluster) -> Kubeconfig | None:
+        return self._run(cluster.name) if cluster.name in self._clusters else None
+
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
         if self._clusters.pop(cluster.name, None) is not None:
             self._save(Books(clusters=self._clusters))
@@ -131,20 +150,22 @@ class SimulatedCloud:
                 group.spec.cluster_name, group.name, SimulatedGroup(template=known.template, machines=machines)
             )
 
-    async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> None:
+    async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
         spec, known, region = group.spec, self._group(group), cluster.spec.cluster.region or ""
         purchase = self._purchase(spec.reservation.id) if spec.reservation else None
         zone = spec.zone or (f"{region}-a" if cluster.spec.cluster.source == "GKE" else f"{region}a")
         place = {labels.REGION: region, labels.ZONE: zone, labels.INSTANCE_TYPE: spec.instance_type or ""}
         template = MachineTemplate(
             instance_type=spec.instance_type or "",
-            labels=node_labels(group, block=purchase is not None and purchase.type == "CapacityBlock") | place,
+            labels=node_labels(group, of_class, block=purchase is not None and purchase.type == "CapacityBlock")
+            | place,
             taints=node_taints(group, of_class),
             devices=of_class.spec.devices,
         )
         self._record(
             cluster.name, group.name, SimulatedGroup(template=template, machines=known.machines if known else {})
         )
+        return True
 
     async def instances(self, cluster: InferenceCluster, group: NodeGroup) -> list[Instance]:
         machines: dict[str, str | None] = {}
@@ -154,15 +175,22 @@ class SimulatedCloud:
             if not (purchase and self._is_reclaimed(purchase)):
                 machines[name] = sits_in if purchase and purchase.state(self._clock()) == "Active" else None
         self._set_machines(group, machines)
+        for name in [name for name, sits_in in machines.items() if not sits_in]:
+            if known and (opened := self._open(group, known.template)):  # It takes in a running machine as well.
+                self._set_machines(group, machines := machines | {name: opened})
         return [Instance(name, name, sits_in) for name, sits_in in machines.items()]
 
-    async def grow(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:
+    async def resize(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:
         while (known := self._group(group)) and len(known.machines) < size:
+            launch = known.template.instance_type, known.template.labels[labels.ZONE], group.spec.capacity_type
+            for fault in self._purchases().launch_failures:
+                if fault.hits(*launch):
+                    raise CloudError(fault.error, f"the simulated cloud fails to launch {launch[0]} in {launch[1]}")
             sits_in = (
                 self._targeted(group, known.template) if group.spec.reservation else self._open(group, known.template)
             )
             self._set_machines(group, known.machines | {f"{group.name}-{secrets.token_hex(3)}": sits_in})
-        if known is None:
+        if known is None and size:
             raise CloudError("Gone", f"node group {group.name} does not exist")
 
     def _targeted(self, group: NodeGroup, template: MachineTemplate) -> str:

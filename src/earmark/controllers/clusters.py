@@ -1,34 +1,33 @@
 """InferenceClusters: made or found, connected to, and given an edge."""
 
-import asyncio
-import base64
-import contextlib
-
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
-from earmark.api.capacity_reservation import CapacityReservation
-from earmark.api.core import is_ready, labels_of, why_not_ready
+from earmark.api.core import is_deleting, is_ready, labels_of, why_not_ready
 from earmark.api.inference_class import InferenceClass
-from earmark.api.inference_cluster import EdgeStatus, ExistingCluster, InferenceCluster, PoolStatus
+from earmark.api.inference_cluster import EdgeStatus, InferenceCluster, PoolStatus
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.route_table import ProxyRole, join_address
-from earmark.clouds.cloud import CloudError
+from earmark.clouds.cloud import Cloud, CloudError
+from earmark.clouds.ownership import cluster_name
+from earmark.controllers.catalogues import Catalogues
+from earmark.controllers.cluster_access import connect
 from earmark.controllers.connections import Connection
-from earmark.controllers.context import Loop, no_driver, with_ready
+from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
+from earmark.controllers.device_drivers import DeviceDrivers
+from earmark.controllers.discovery import discover
 from earmark.controllers.in_use import cluster_users, deletion_blocked
-from earmark.kube import apis, kubeconfig
+from earmark.kube import apis
 from earmark.kube.apis import Key
-from earmark.kube.errors import KubeconfigError, KubeError
-from earmark.kube.informer import all_synced
+from earmark.kube.errors import KubeError
+from earmark.kube.helm import HelmError
 from earmark.planner.plan import Plan
-from earmark.planner.pools import implied_reservations
 from earmark.workloads import proxies
 
 _PING_SECONDS = 5.0
-_SYNC_SECONDS = 5.0
+_NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
 
 
 def proxy_condition(connection: Connection, role: ProxyRole, type: str, reason: str) -> Condition:
@@ -47,6 +46,7 @@ class Clusters(Loop):
 
     def watch(self) -> None:
         self._planned: object = None
+        self._catalogues, self._drivers = Catalogues(), DeviceDrivers(self.context.charts)
         self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
         self.store.on([ModelReplica, InferenceGateway], self._user_changed)
         self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
@@ -78,78 +78,34 @@ class Clusters(Loop):
         if cluster.deleting and not users:
             return await self._delete(cluster)
         await self.store.hold(cluster)
-        await self._describe_blocks(cluster)
-        running = await self._connect(cluster)
-        edge = condition("BackendReady", False, "WaitingForCluster")
-        status = cluster.status.model_copy(update={"schedulable_pools": self._pools(cluster)})
+        cloud = await self._cloud(cluster)
+        real = cloud if cloud and not cloud.simulated else None
+        # Before the cluster is ready, so that its first replicas already find its reservations.
+        notes = await discover(self.context, cluster, cloud)
+        running = await connect(self.context, cluster)
+        classes = list(filter(None, (self.store.get(InferenceClass, each.class_name or "") for each in cluster.pools)))
+        found: Json = {"schedulable_pools": self._pools(cluster), "simulated": True if cloud and not real else None}
+        if real and running.reason not in _NEVER_REACHED:
+            catalogue, read = await self._catalogues.read(real, cluster, classes)
+            found, notes = found | {"cloud_name": cluster_name(cluster), "catalogue": catalogue}, [*notes, read]
+        installed = [condition("BackendReady", False, "WaitingForCluster")]
         if running.holds and (connection := self.connections.get(cluster.name)):
-            edge = await self._install_edge(connection)
+            installed = [await self._install_edge(connection)]
+            installed[:0] = [await self._drivers.ensure(connection.client, cluster, classes)] if real else []
             if address := connection.proxy_address("edge"):
-                status = status.model_copy(update={"gateway": EdgeStatus(address=join_address(*address))})
-        cloud = self.context.clouds.get(cluster.spec.cluster.source)
-        fields = status.dump() | ({"simulated": True} if cloud and cloud.simulated else {})
-        conditions = with_ready(running, self._pools_ready(cluster, status.schedulable_pools), edge)
-        await self.store.report(cluster, conditions + ([deletion_blocked(users)] if users else []), fields)
-        return min(cloud.poll_seconds, _PING_SECONDS) / 4 if cloud and not running.holds else _PING_SECONDS
+                found["gateway"] = EdgeStatus(address=join_address(*address))
+        conditions = with_ready(running, self._pools_ready(cluster, found["schedulable_pools"]), *installed) + notes
+        conditions += [deletion_blocked(users)] if users else []
+        await self.store.report(cluster, conditions, cluster.status.model_copy(update=found).dump())
+        if cloud and not running.holds:
+            return cloud.poll_seconds / 4 if cloud.simulated else cloud.poll_seconds
+        return _PING_SECONDS
 
-    async def _describe_blocks(self, cluster: InferenceCluster) -> None:
-        known = {each.spec.id for each in self.store.all(CapacityReservation)}
-        for document in implied_reservations([cluster], known):
-            if self.store.stored(CapacityReservation, apis.key_of(document)) is None:
-                await self.store.apply(CapacityReservation, document)
-
-    async def _connect(self, cluster: InferenceCluster) -> Condition:
-        def not_ready(reason: str, message: object) -> Condition:
-            return condition("ClusterReady", False, reason, str(message))
-
-        source = cluster.spec.cluster
-        cloud = self.context.clouds.get(source.source)
-        if cluster.unsupported or not (cloud or source.source == "Existing"):
-            return not_ready("Unsupported", cluster.unsupported or no_driver(source.source))
-        if source.source == "Existing" and source.existing and source.existing.identity_secret_ref:
-            return not_ready("Unsupported", "identitySecretRef is not built; use a kubeconfig that works by itself")
+    async def _cloud(self, cluster: InferenceCluster) -> Cloud | None:
         try:
-            config = await (cloud.ensure_cluster(cluster) if cloud else self._kubeconfig(source.existing))
-        except CloudError as error:
-            # A cloud's API can fail while the cluster itself is well.
-            return (
-                await self._probe(known)
-                if (known := self.connections.get(cluster.name))
-                else not_ready(error.kind, error)
-            )
-        except KubeconfigError as error:
-            await self.connections.close(cluster.name)
-            return not_ready("InvalidKubeconfig", error)
-        if config is None:
-            return not_ready("Provisioning", "the cluster is starting")
-        return await self._probe(await self.connections.open(cluster.name, config))
-
-    async def _probe(self, connection: Connection) -> Condition:
-        try:
-            await connection.client.ping()
-        except KubeError as error:
-            connection.reachable = False
-            return condition("ClusterReady", False, "Unreachable", str(error))
-        connection.reachable = True
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(all_synced(connection.informers.values()), _SYNC_SECONDS)
-        if behind := next((each for each in connection.informers.values() if not each.synced.is_set()), None):
-            needs = " (Earmark needs Kubernetes 1.34 or later)" if "resource.k8s.io" in behind.api.api_version else ""
-            message = f"cannot list {behind.api.plural}{needs}: {behind.error or 'no answer yet'}"
-            return condition("ClusterReady", False, "Unreachable", message)
-        return condition("ClusterReady", True, "ClusterRunning")
-
-    async def _kubeconfig(self, existing: ExistingCluster | None) -> kubeconfig.Kubeconfig:
-        assert existing
-        reference = existing.secret_ref
-        where = f"Secret {labels.SYSTEM_NAMESPACE}/{reference.name}"
-        secret = await self.store.client.get(apis.SECRETS, (labels.SYSTEM_NAMESPACE, reference.name))
-        if secret is None or reference.key not in secret.get("data", {}):
-            raise KubeconfigError(f"{where} has no key {reference.key}" if secret else f"{where} does not exist")
-        try:
-            return kubeconfig.parse(base64.b64decode(secret["data"][reference.key]))
-        except KubeconfigError as error:
-            raise KubeconfigError(f"{where}: {error}") from None
+            return None if cluster.unsupported else await self.context.cloud_of(cluster)
+        except CloudError:  # `connect` says why.
+            return None
 
     async def _install_edge(self, connection: Connection) -> Condition:
         try:
@@ -192,18 +148,38 @@ class Clusters(Loop):
         )
         return condition("PoolsReady", True, "Available", warning)
 
+    async def _take_down(self, cluster: InferenceCluster) -> tuple[str, str] | None:
+        """Returns what it is waiting for."""
+        cloud = None if cluster.unsupported else await self.context.cloud_of(cluster)
+        if not (cloud and cloud.simulated):
+            await connect(self.context, cluster, make=False)
+            if connection := self.connections.get(cluster.name):
+                # First, since a load balancer outlives its cluster, and then keeps the network from being deleted.
+                await connection.delete(reversed(proxies.proxy("edge", self.context.proxies)))
+                balanced = await connection.client.list(
+                    apis.SERVICES, labels.SYSTEM_NAMESPACE, labelSelector=labels.PROXY
+                )
+                if any(map(is_deleting, balanced[0])):
+                    return "Deleting", "its load balancers are being removed"
+                if cluster.adopts:
+                    await self._drivers.remove(connection.client, cluster)
+        await self.connections.close(cluster.name)
+        if cloud and not await cloud.delete_cluster(cluster):
+            return "Deleting", "the cloud is removing what Earmark made"
+        return None
+
     async def _delete(self, cluster: InferenceCluster) -> float | None:
-        if cloud := self.context.clouds.get(cluster.spec.cluster.source):
-            await self.connections.close(cluster.name)
-            try:
-                gone, progress = await cloud.delete_cluster(cluster), condition("Deleting", True, "Deleting")
-            except CloudError as error:
-                gone, progress = False, condition("Deleting", True, error.kind, str(error))
-            if not gone:
-                await self.store.report(cluster, [progress])
-                return cloud.poll_seconds
-        elif connection := self.connections.get(cluster.name):
-            await connection.delete(reversed(proxies.proxy("edge", self.context.proxies)))
+        try:
+            waiting = await self._take_down(cluster)
+        except CloudError as error:
+            nothing_made = error.kind in _NEVER_REACHED and not cluster.status.cloud_name
+            waiting = None if nothing_made else (error.kind, str(error))
+        except (KubeError, HelmError) as error:
+            waiting = "Deleting", str(error)
+        if waiting:
+            await self.store.report(cluster, [condition("Deleting", True, *waiting)])
+            cloud = await self._cloud(cluster)
+            return cloud.poll_seconds if cloud else RECHECK_SECONDS
         for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name):
             await self.store.delete(group)
             await self.store.let_go(group)

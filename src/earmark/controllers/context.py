@@ -1,11 +1,12 @@
 """What every loop shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import ClassVar
 
 from earmark.api.base import Condition, condition
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.clouds.cloud import Cloud
 from earmark.controllers.connections import Connections
 from earmark.controllers.store import Store
@@ -14,6 +15,7 @@ from earmark.kube.informer import all_synced
 from earmark.kube.queue import WorkQueue
 from earmark.planner.plan import Plan
 from earmark.planner.reservations import DEFAULT_DRAIN_LEAD
+from earmark.workloads.device_drivers import CHARTS, Chart
 from earmark.workloads.proxies import ProxySettings
 
 RECHECK_SECONDS = 2.0
@@ -23,14 +25,24 @@ RECHECK_SECONDS = 2.0
 @dataclass
 class Context:
     store: Store
-    clouds: Mapping[str, Cloud]
-    """By provider."""
+    open_cloud: Callable[[str, str], Awaitable[Cloud]]
+    """By provider and the name of the credentials."""
     proxies: ProxySettings
     drain_lead: timedelta = DEFAULT_DRAIN_LEAD
+    charts: Mapping[str, Chart] = field(default_factory=lambda: CHARTS)
     connections: Connections = field(default_factory=Connections)
     plan: Plan | None = None
     """The latest one that was carried out."""
     after_plan: list[Callable[[Plan], object]] = field(default_factory=list)
+
+    async def cloud_of(self, cluster: InferenceCluster) -> Cloud | None:
+        """None if its machines are not Earmark's to make."""
+        source = cluster.spec.cluster
+        return await self.open_cloud(source.source, source.credentials) if source.cloud else None
+
+    def clusters_in(self, provider: str, region: str | None) -> list[InferenceCluster]:
+        here = (each for each in self.store.all(InferenceCluster) if each.spec.cluster.source == provider)
+        return sorted((each for each in here if each.spec.cluster.region == region), key=lambda each: each.name)
 
 
 class Loop:
@@ -61,7 +73,3 @@ def with_ready(*conditions: Condition) -> list[Condition]:
     """Adds `Ready`, which repeats the first condition that does not hold."""
     failing = next((each for each in conditions if not each.holds), None)
     return [*conditions, failing.named("Ready") if failing else condition("Ready", True, "Available")]
-
-
-def no_driver(provider: str) -> str:
-    return f"the {provider} driver is not built; add the cluster with source Existing, or try it with `earmark up`"

@@ -1,11 +1,13 @@
 """Runs every loop against one control plane."""
 
 import asyncio
+from collections.abc import Mapping
 from datetime import timedelta
 
 from earmark.controllers.classes import Classes
 from earmark.controllers.clusters import Clusters
 from earmark.controllers.context import Context
+from earmark.controllers.credentials import Drivers
 from earmark.controllers.deployments import Deployments
 from earmark.controllers.endpoints import Endpoints
 from earmark.controllers.gateways import Gateways
@@ -18,6 +20,7 @@ from earmark.controllers.services import Services
 from earmark.controllers.store import Store
 from earmark.kube.client import Client
 from earmark.kube.kubeconfig import Kubeconfig
+from earmark.workloads.device_drivers import Chart
 from earmark.workloads.proxies import ProxySettings
 
 _LOOPS = (
@@ -47,6 +50,9 @@ async def run_controllers(context: Context) -> None:
         await context.connections.close_all()
 
 
-async def serve(config: Kubeconfig, gateway_image: str, drain_lead: timedelta) -> None:
+async def serve(
+    config: Kubeconfig, gateway_image: str, drain_lead: timedelta, charts: Mapping[str, Chart], poll_seconds: float
+) -> None:
     async with Client(config) as client:
-        await run_controllers(Context(Store(client), {}, ProxySettings(gateway_image), drain_lead))
+        drivers = Drivers(client, poll_seconds)
+        await run_controllers(Context(Store(client), drivers, ProxySettings(gateway_image), drain_lead, charts))

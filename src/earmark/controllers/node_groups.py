@@ -1,33 +1,33 @@
 """NodeGroups: one machine for each node that the plan names, and no machine removed from under a replica."""
 
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import annotations_of, is_finished, is_ready, labels_of
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
-from earmark.api.node_group import NodeGroup, NodeStatus
+from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus
 from earmark.clouds.cloud import Cloud, CloudError, Instance
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop
+from earmark.controllers.machines import JOIN_TIME, bind, failure_after, overdue
 from earmark.kube import apis
 from earmark.kube.apis import Key
+from earmark.workloads.nodes import capacity_labels
+
+_NOT_THE_LAUNCH = ("NoCredentials", "DriverNotInstalled")
 
 
-def bind(group: NodeGroup, instances: list[Instance], busy: set[str]) -> tuple[dict[str, Instance], list[Instance]]:
-    """The machine that fills each planned node, and those left over. A machine keeps its node for life."""
-    by_name = {each.node_name: each for each in instances}
-    planned = set(group.spec.nodes)
-    bound = {
-        each.name: by_name.pop(each.node_name)
-        for each in group.status.nodes
-        if each.name in planned and each.node_name in by_name
-    }
-    spare = sorted(by_name.values(), key=lambda each: (each.node_name in busy, each.node_name))
-    for node in group.spec.nodes:
-        if node not in bound and spare:
-            bound[node] = spare.pop()
-    return bound, spare
+@dataclass
+class _Found:
+    bound: dict[str, Instance] = field(default_factory=dict)
+    leaving: list[Instance] = field(default_factory=list)
+    """Spare machines that still run an engine."""
+    trouble: Condition | None = None
+    failure: LaunchFailure | None = None
 
 
 class NodeGroups(Loop):
@@ -44,15 +44,22 @@ class NodeGroups(Loop):
             if group.spec.class_name == stored.name:
                 self.queue.add(group.key)
 
-    def _node_changed(self, cluster: str, node: Json) -> None:
+    def _node_changed(self, cluster: str, node: Json, *, unless_settled: bool = False) -> None:
+        marks = labels_of(node)
         for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster):
-            if group.labels.get(labels.POOL) == labels_of(node).get(labels.POOL):
-                self.queue.add(group.key)
+            ours = group.labels.get(labels.POOL) == marks.get(labels.POOL)
+            if ours and marks.get(labels.NODE_GROUP, group.name) == group.name:
+                settled = (
+                    isinstance(group, NodeGroup) and group.status.ready == len(group.status.nodes) == group.spec.size
+                )
+                if not (unless_settled and settled):
+                    self.queue.add(group.key)
 
     def _changed_on_node(self, cluster: str, document: Json) -> None:
         connection = self.connections.get(cluster)
         if connection and (node := connection.get(apis.NODES, ("", document["spec"].get("nodeName", "")))):
-            self._node_changed(cluster, node)
+            # Each look costs calls to the cloud, and pods come and go all day.
+            self._node_changed(cluster, node, unless_settled=document["kind"] == "Pod")
 
     async def reconcile(self, key: Key) -> float | None:
         if (group := self.store.get(NodeGroup, key)) is None:
@@ -60,109 +67,145 @@ class NodeGroups(Loop):
         cluster = self.store.get(InferenceCluster, group.spec.cluster_name)
         connection = self.connections.get(group.spec.cluster_name)
         if cluster is None or connection is None:
-            await self.store.report(
-                group, [condition("Ready", False, "WaitingForCluster", "the cluster cannot be reached")]
-            )
+            waiting = condition("Ready", False, "WaitingForCluster", "the cluster cannot be reached")
+            await self.store.report(group, [waiting])
             return RECHECK_SECONDS
-        busy = {
-            pod["spec"].get("nodeName", "")
-            for pod in connection.informers[apis.PODS].objects.values()
-            if _is_engine(pod)
-        }
-        cloud = self.context.clouds.get(cluster.spec.cluster.source)
-        trouble, leaving = None, list[Instance]()
-        if cloud is None:
-            names = [
-                each["metadata"]["name"] for each in connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
-            ]
-            bound, _ = bind(group, [Instance(name, name) for name in names], busy)
-        else:
-            try:
-                trouble = await self._grow(cloud, cluster, group)
-                bound, spare = bind(group, await cloud.instances(cluster, group), busy)
-                leaving = await self._shrink(cloud, cluster, group, connection, bound, spare)
-                if group.deleting and not (
-                    bound or leaving or group.spec.nodes or await cloud.delete_group(cluster, group)
-                ):
-                    return cloud.poll_seconds
-            except CloudError as error:
-                await self.store.report(group, [condition("Ready", False, error.kind, str(error))])
-                return cloud.poll_seconds
-        if group.deleting and not (group.spec.nodes or leaving):
-            await self.store.let_go(group)
-            return None
-        await self._report(group, connection, bound, leaving, trouble)
-        return cloud.poll_seconds * 2 if cloud else None
-
-    async def _grow(self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup) -> Condition | None:
-        """A failure to grow must not hide the machines that there are, or stop others from being removed."""
-        of_class = self.store.get(InferenceClass, group.spec.class_name)
-        if of_class is None:
-            return condition(
-                "Ready", False, "WaitingForClass", f"InferenceClass {group.spec.class_name} cannot be read"
-            )
-        if group.deleting or of_class.spec.instance_type != group.spec.instance_type:
-            return None
+        now, cloud = datetime.now(UTC), None
         try:
-            await cloud.ensure_group(cluster, group, of_class)
-            await cloud.grow(cluster, group, group.spec.size)
+            if cloud := await self.context.cloud_of(cluster):
+                found = await self._size(cloud, cluster, group, connection, now)
+            else:
+                names = [
+                    each["metadata"]["name"]
+                    for each in connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
+                ]
+                found = _Found(bind(group, [Instance(name, name) for name in names], _busy(connection))[0])
+            if group.deleting and not (group.spec.nodes or found.leaving):
+                if cloud and not await cloud.delete_group(cluster, group):
+                    return cloud.poll_seconds
+                await self.store.let_go(group)
+                return None
         except CloudError as error:
-            return condition("Ready", False, error.kind, str(error))
-        return None
+            await self.store.report(group, [condition("Ready", False, error.kind, str(error))])
+            return cloud.poll_seconds if cloud else RECHECK_SECONDS
+        await self._report(group, connection, found, now)
+        return cloud.poll_seconds * (2 if len(found.bound) == group.spec.size else 1) if cloud else None
 
-    async def _shrink(
-        self,
-        cloud: Cloud,
-        cluster: InferenceCluster,
-        group: NodeGroup,
-        connection: Connection,
-        bound: dict[str, Instance],
-        spare: list[Instance],
-    ) -> list[Instance]:
-        """Returns the spare machines that still run an engine."""
-        for instance in bound.values():
-            await _cordon(connection, instance.node_name, cordoned=False)
-        leaving = []
+    async def _size(
+        self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, connection: Connection, now: datetime
+    ) -> _Found:
+        found = _Found(failure=group.status.launch_failure)
+        error = await self._launch(cloud, cluster, group, found, now)
+        found.bound, spare = bind(group, await cloud.instances(cluster, group), _busy(connection))
+        if error and len(found.bound) < group.spec.size and self._is_final(error, group):
+            found.failure = failure_after(found.failure, error.kind, str(error), now)
+        unready = {each.node_name for each in found.bound.values()} - _usable(connection, found.bound)
+        registered = {name: is_ready(node) for (_, name), node in connection.informers[apis.NODES].objects.items()}
+        broken = overdue(group, unready, registered, now)
+        for name, instance in list(found.bound.items()):
+            if instance.node_name in broken:
+                await cloud.remove_instance(cluster, group, found.bound.pop(name))
+                message = f"machine {instance.id} was no ready Node with devices for {JOIN_TIME.seconds // 60} minutes"
+                found.failure = failure_after(found.failure, "NodeNotReady", message, now)
+            else:
+                await _mark(connection, group, instance, cordoned=False)
         for instance in spare:
-            await _cordon(connection, instance.node_name, cordoned=True)
+            await _mark(connection, group, instance, cordoned=True)
             # Ask the API server, now that nothing more can be scheduled there: the cache may be behind.
             on_node = f"spec.nodeName={instance.node_name}"
             pods, _ = await connection.client.list(apis.PODS, labelSelector=labels.MANAGED, fieldSelector=on_node)
             if any(map(_is_engine, pods)):
-                leaving.append(instance)
+                found.leaving.append(instance)
             else:
                 await cloud.remove_instance(cluster, group, instance)
-        return leaving
+        return found
 
-    async def _report(
-        self,
-        group: NodeGroup,
-        connection: Connection,
-        bound: dict[str, Instance],
-        leaving: list[Instance],
-        trouble: Condition | None,
-    ) -> None:
-        slices = connection.informers[apis.RESOURCE_SLICES].objects.values()
-        with_devices = {each["spec"].get("nodeName") for each in slices if each["spec"].get("devices")}
+    async def _launch(
+        self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, found: _Found, now: datetime
+    ) -> CloudError | None:
+        """A failure to grow must not hide the machines that there are, or stop others from being removed."""
+        of_class = self.store.get(InferenceClass, group.spec.class_name)
+        if of_class is None:
+            message = f"InferenceClass {group.spec.class_name} cannot be read"
+            found.trouble = condition("Ready", False, "WaitingForClass", message)
+            return None
+        backed_off = found.failure is not None and now < found.failure.retry_time
+        retired = group.deleting or of_class.spec.instance_type != group.spec.instance_type
+        try:
+            if (
+                retired
+                or not (group.spec.size or group.status.nodes)
+                or await cloud.ensure_group(cluster, group, of_class)
+            ):
+                await cloud.resize(cluster, group, 0 if backed_off or retired else group.spec.size)
+        except CloudError as error:
+            found.trouble = condition("Ready", False, error.kind, str(error))
+            return error
+        return None
+
+    def _is_final(self, error: CloudError, group: NodeGroup) -> bool:
+        """Whether to give up on this offering for now. A slot that our own node is freeing is worth the wait."""
+        if error.kind == "ReservationFull" and group.spec.reservation:
+            peers = (each for each in self.store.all(NodeGroup) if each.spec.reservation)
+            sharing = (
+                each
+                for each in peers
+                if each.spec.reservation and each.spec.reservation.id == group.spec.reservation.id
+            )
+            return not any(node.name not in each.spec.nodes for each in sharing for node in each.status.nodes)
+        return not error.is_passing and error.kind not in _NOT_THE_LAUNCH
+
+    async def _report(self, group: NodeGroup, connection: Connection, found: _Found, now: datetime) -> None:
+        bound, before = found.bound, {each.node_name: each for each in group.status.nodes}
+        usable = _usable(connection, bound)
 
         def status(name: str, instance: Instance) -> NodeStatus:
-            node = connection.get(apis.NODES, ("", instance.node_name))
-            ready = name in bound and node is not None and _takes_pods(node) and instance.node_name in with_devices
+            last, ready = before.get(instance.node_name), instance.node_name in usable
+            since = None if ready else (last and last.unready_since) or now.replace(microsecond=0)
             return NodeStatus(
-                name=name, node_name=instance.node_name, ready=ready, reservation_id=instance.reservation_id
+                name=name,
+                node_name=instance.node_name,
+                ready=ready,
+                reservation_id=instance.reservation_id,
+                unready_since=since,
             )
 
-        names = {each.node_name: each.name for each in group.status.nodes}
         nodes = [status(name, bound[name]) for name in group.spec.nodes if name in bound]
-        nodes += [status(names.get(each.node_name, each.node_name), each) for each in leaving]
-        ready, size = sum(each.ready for each in nodes), group.spec.size
+        nodes += [status(before[n].name if (n := each.node_name) in before else n, each) for each in found.leaving]
+        ready, size, failure = sum(each.ready for each in nodes), group.spec.size, found.failure
+        fields: Json = {"nodes": [each.dump() for each in nodes], "ready": ready}
         message = f"{ready} of {size} nodes are ready with their devices published"
         summary = condition("Ready", ready == size, "Available" if ready == size else "WaitingForNodes", message)
-        await self.store.report(group, [trouble or summary], {"nodes": [each.dump() for each in nodes], "ready": ready})
+        if failure and now < failure.retry_time:
+            summary = condition(
+                "Ready",
+                False,
+                failure.reason,
+                f"{failure.message}; tried again after {failure.retry_time:%H:%M:%S} UTC",
+            )
+        if failure and (
+            now < failure.retry_time or ready <= group.status.ready
+        ):  # A new node ends the run of failures.
+            fields["launchFailure"] = failure.dump()
+        await self.store.report(group, [found.trouble or summary], fields)
 
 
 def _is_engine(pod: Json) -> bool:
     return labels.MODEL_REPLICA in labels_of(pod) and not is_finished(pod)
+
+
+def _busy(connection: Connection) -> set[str]:
+    return {
+        pod["spec"].get("nodeName", "") for pod in connection.informers[apis.PODS].objects.values() if _is_engine(pod)
+    }
+
+
+def _usable(connection: Connection, bound: dict[str, Instance]) -> set[str]:
+    """The Nodes that take pods and have published devices."""
+    slices = connection.informers[apis.RESOURCE_SLICES].objects.values()
+    with_devices = {each["spec"].get("nodeName") for each in slices if each["spec"].get("devices")}
+    names = (each.node_name for each in bound.values() if each.node_name in with_devices)
+    return {name for name in names if (node := connection.get(apis.NODES, ("", name))) and _takes_pods(node)}
 
 
 def _takes_pods(node: Json) -> bool:
@@ -171,9 +214,15 @@ def _takes_pods(node: Json) -> bool:
     return is_ready(node) and not waiting and labels.CORDONED not in annotations_of(node)
 
 
-async def _cordon(connection: Connection, name: str, *, cordoned: bool) -> None:
-    node = connection.get(apis.NODES, ("", name))
-    if node and (labels.CORDONED in annotations_of(node)) != cordoned:
-        note = {labels.CORDONED: "true" if cordoned else None}
-        patch = {"metadata": {"annotations": note}, "spec": {"unschedulable": cordoned}}
-        connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, ("", name), patch))
+async def _mark(connection: Connection, group: NodeGroup, instance: Instance, *, cordoned: bool) -> None:
+    """Its capacity labels follow where the machine really sits."""
+    key = "", instance.node_name
+    if (node := connection.get(apis.NODES, key)) is None:
+        return
+    wanted = capacity_labels(group, instance.reservation_id, labels_of(node))
+    patch: Json = {"metadata": {"labels": {k: v for k, v in wanted.items() if labels_of(node).get(k) != v}}}
+    if (labels.CORDONED in annotations_of(node)) != cordoned:
+        patch["metadata"]["annotations"] = {labels.CORDONED: "true" if cordoned else None}
+        patch["spec"] = {"unschedulable": cordoned}
+    if patch["metadata"]["labels"] or "spec" in patch:
+        connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, key, patch))

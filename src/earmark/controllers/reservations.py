@@ -4,14 +4,15 @@ from datetime import UTC, datetime
 
 from earmark.api.base import Condition, condition
 from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
-from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.inference_cluster import DEFAULT_CREDENTIALS, InferenceCluster
 from earmark.api.kinds import Stored, Unreadable
 from earmark.api.node_group import NodeGroup
-from earmark.clouds.cloud import CloudError
-from earmark.controllers.context import Loop, no_driver
+from earmark.clouds.cloud import Cloud, CloudError
+from earmark.controllers.context import RECHECK_SECONDS, Loop
 from earmark.controllers.in_use import deletion_blocked, reservation_users
 from earmark.kube.apis import Key
-from earmark.planner.reservations import phase_of
+from earmark.planner.pools import selector_terms
+from earmark.planner.reservations import is_selected, phase_of
 
 
 class Reservations(Loop):
@@ -38,20 +39,37 @@ class Reservations(Loop):
         if isinstance(stored, Unreadable):
             await self.store.report(stored, blocked)
             return None
-        status, ready = await self._read(stored)
+        status, ready, again = await self._read(stored)
         await self.store.report(stored, [ready, *blocked], status.dump())
-        cloud = self.context.clouds.get(stored.spec.provider)
-        return cloud.poll_seconds if cloud else None
+        return again
 
-    async def _read(self, reservation: CapacityReservation) -> tuple[CapacityReservationStatus, Condition]:
-        # The last facts stay, since pools select by them and must know that it is this reservation that is unknown.
-        unknown = reservation.status.model_copy(update={"state": "Unknown"})
-        if (cloud := self.context.clouds.get(reservation.spec.provider)) is None:
-            return unknown, condition("Ready", False, "Unsupported", no_driver(reservation.spec.provider))
+    def _readers(self, reservation: CapacityReservation) -> list[InferenceCluster]:
+        """The clusters of its region. It has no credentials or project of its own, and borrows the first one's."""
+
+        def selects(cluster: InferenceCluster) -> bool:
+            return any(
+                is_selected(reservation, term) for pool in cluster.pools for term in selector_terms(cluster, pool)
+            )
+
+        return sorted(
+            self.context.clusters_in(reservation.spec.provider, reservation.spec.region), key=selects, reverse=True
+        )
+
+    async def _read(self, reservation: CapacityReservation) -> tuple[CapacityReservationStatus, Condition, float]:
+        readers, again = self._readers(reservation), RECHECK_SECONDS * 5
         try:
-            status = await cloud.read_reservation(reservation)
+            credentials = readers[0].spec.cluster.credentials if readers else DEFAULT_CREDENTIALS
+            cloud = await self.context.open_cloud(reservation.spec.provider, credentials)
+            again, status = cloud.poll_seconds, await cloud.read_reservation(reservation.spec, readers)
         except CloudError as error:
-            return unknown, condition("Ready", False, error.kind, str(error))
+            # The last facts stay, since pools select by them and must know that it is this reservation that is unknown.
+            unknown = reservation.status.model_copy(update={"state": "Unknown"})
+            return unknown, condition("Ready", False, error.kind, str(error)), again
+        return *self._judge(reservation, status, cloud), again
+
+    def _judge(
+        self, reservation: CapacityReservation, status: CapacityReservationStatus | None, cloud: Cloud
+    ) -> tuple[CapacityReservationStatus, Condition]:
         source = "the simulated cloud" if cloud.simulated else "the cloud"
         if status is None:
             hint = "; `earmark up --cloud FILE` says what has been bought" if cloud.simulated else ""
@@ -60,7 +78,6 @@ class Reservations(Loop):
         read = reservation.model_copy(update={"status": status})
         _, refusal = phase_of(read, datetime.now(UTC), self.context.drain_lead, what_if=False)
         if refusal:
-            return status, condition(
-                "Ready", False, "Draining" if status.state == "Active" else str(status.state), str(refusal)
-            )
+            reason = "Unusable" if status.unusable else "Draining" if status.state == "Active" else str(status.state)
+            return status, condition("Ready", False, reason, str(refusal))
         return status, condition("Ready", True, "Active", f"Read from {source}.")

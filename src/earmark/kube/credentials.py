@@ -16,6 +16,7 @@ from pathlib import Path
 import orjson
 
 from earmark.api.base import Json
+from earmark.errors import EarmarkError
 from earmark.kube.errors import KubeconfigError
 from earmark.kube.kubeconfig import ExecPlugin, Kubeconfig
 
@@ -54,12 +55,16 @@ class Credentials:
                     certificate, key = status["clientCertificateData"].encode(), status["clientKeyData"].encode()
                 if expiry := status.get("expirationTimestamp"):
                     renew_at = datetime.fromisoformat(expiry).timestamp() - _RENEW_EARLY_SECONDS
+            elif config.tokens:
+                token, renew_at = await config.tokens()
             elif config.token_file:
                 token, renew_at = config.token_file.read_text().strip(), time.time() + 60
             # Connections are pooled by TLS context, so keep it for as long as the certificate stays the same.
             if self._tls is None or self._tls[0] != certificate:
                 self._tls = certificate, _tls_context(config, certificate, key)
-        except OSError as error:
+        except KubeconfigError:
+            raise
+        except (OSError, EarmarkError) as error:
             raise KubeconfigError(f"cannot load the credentials: {error}") from None
         except (KeyError, TypeError, ValueError, AttributeError):
             raise KubeconfigError("the credentials are malformed") from None

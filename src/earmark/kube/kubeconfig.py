@@ -2,6 +2,7 @@
 
 import base64
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +34,8 @@ class Kubeconfig:
     token: str | None = field(default=None, repr=False)
     token_file: Path | None = None
     plugin: ExecPlugin | None = None
+    tokens: Callable[[], Awaitable[tuple[str, float]]] | None = field(default=None, repr=False)
+    """Gives a token, and the time at which to ask for another."""
 
 
 def kubeconfig_text(contexts: dict[str, Kubeconfig]) -> bytes:

@@ -61,7 +61,11 @@ async def supervise(home: Home, binaries: Path) -> None:
         await install_api(client)
         # After the CRDs, or its garbage collector would take half a minute to learn of them.
         await stack.enter_async_context(kubernetes.running_controller_manager(site))
-        context = Context(Store(client), {"EKS": cloud, "GKE": cloud}, ProxySettings(EARMARK_IMAGE, replicas=1))
+
+        async def simulated(_provider: str, _credentials: str) -> SimulatedCloud:
+            return cloud
+
+        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1))
         await stack.enter_async_context(processes.background(run_controllers(context)))
         while not cloud.resume():
             await asyncio.sleep(0.1)

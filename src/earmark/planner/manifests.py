@@ -35,6 +35,7 @@ def _group_spec(offering: Offering) -> Json:
         "capacityType": offering.capacity_type,
         "reservation": {"name": reservation.name, "id": reservation.spec.id} if reservation else None,
         "openReservations": pool.cluster.spec.open_reservations,
+        "fabric": pool.fabric,
         "labels": pool.spec.labels,
         "taints": [each.dump() for each in pool.spec.taints],
     }

@@ -33,8 +33,7 @@ def open_ledger(fleet: Fleet, now: datetime) -> Ledger:
 def _group(platform: Platform, stored: NodeGroup, phases: Phases) -> Group:
     spec = stored.spec
     reservation_id = spec.reservation.id if spec.reservation else None
-    identity = spec.cluster_name, spec.pool_name, spec.instance_type, spec.zone, spec.capacity_type, reservation_id
-    offering = platform.by_identity.get(identity)
+    offering = platform.by_identity.get(spec.identity)
     if offering and offering.group_name != stored.name:
         offering = None
     group = Group(stored.name, offering.pool.machine if offering else NO_MACHINE, offering, stored)

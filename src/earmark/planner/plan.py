@@ -46,7 +46,9 @@ class Plan:
     def price(self, group: Group) -> float | None:
         if group.offering or not group.stored:
             return group.offering.price if group.offering else None
-        return self.fleet.platform.price(group.stored.spec.instance_type, group.stored.spec.capacity_type)
+        return self.fleet.platform.price(
+            group.cluster, group.stored.spec.instance_type, group.stored.spec.capacity_type
+        )
 
 
 def plan(fleet: Fleet, now: datetime) -> Plan:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.instance_type import InstanceType, InstanceTypeSpec, NodeOverlay
+from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import Stored, Unreadable, only, parse
 from earmark.api.node_pool import CapacityType
 from earmark.planner.pools import Offering, PoolBuilder, implied_reservations
@@ -36,8 +36,9 @@ class Platform:
         for reservation in reservations:
             self.aliases.setdefault(reservation.spec.id, []).append(reservation)
         self.overlays = only(NodeOverlay, known)
-        catalogue = self._catalogue = {each.name: each.spec for each in only(InstanceType, known)}
+        catalogue = {each.name: each.spec for each in only(InstanceType, known)}
         builder = PoolBuilder(only(InferenceClass, known), reservations, catalogue, self.unreadable, what_if=what_if)
+        self._listed = builder.listed
         pools = [builder.build(cluster, spec) for cluster in self.clusters.values() for spec in cluster.pools]
         self.pools = {pool.key: pool for pool in sorted(pools, key=lambda pool: pool.key)}
         self.offerings = _ranked([each for pool in self.pools.values() for each in pool.offerings])
@@ -55,8 +56,8 @@ class Platform:
         self.verdicts: dict[Hashable, int] = {}
         """What each hard rule allows, remembered by what it was asked."""
 
-    def price(self, instance_type: str | None, capacity_type: CapacityType) -> float | None:
-        return self._catalogue.get(instance_type or "", InstanceTypeSpec()).price_of(capacity_type)
+    def price(self, cluster: str, instance_type: str | None, capacity_type: CapacityType) -> float | None:
+        return self._listed(self.clusters.get(cluster), instance_type).price_of(capacity_type)
 
     def is_unknown(self, cluster: str, pool: str) -> bool:
         """Whether too little is known to touch what runs there. A pool that its cluster has dropped is not unknown."""

@@ -11,7 +11,7 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.kinds import Unreadable
-from earmark.api.node_group import NodeGroup
+from earmark.api.node_group import NodeGroup, launch_options
 from earmark.api.node_pool import CapacityType, NodePool, ReservationSelectorTerm
 from earmark.planner.machines import Machine
 from earmark.planner.refusals import Refusal
@@ -21,6 +21,8 @@ GROUP_QUOTAS = {"EKS": 29}
 """EKS allows 30 managed node groups in a cluster, and the system group is one of them."""
 
 NO_MACHINE = Machine("", (), {})
+
+_UNLISTED = InstanceTypeSpec()
 
 
 @dataclass(eq=False)
@@ -56,6 +58,10 @@ class Pool:
         return self.spec.allowed_capacity_types == ["reserved"]
 
     @property
+    def fabric(self) -> str | None:
+        return "EFA" if self.spec.fabric and self.spec.fabric.type == "EFA" else None
+
+    @property
     def refusal(self) -> Refusal:
         return Refusal("pool unusable", f"{self.name}: {self.problem[1] if self.problem else 'it has no offering'}")
 
@@ -87,7 +93,9 @@ class Offering:
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        return *self.pool.key, self.pool.instance_type, self.zone, self.capacity_type, self.reservation_id
+        pool = self.pool
+        options = launch_options(self.capacity_type, pool.cluster.spec.open_reservations, pool.fabric)
+        return *pool.key, pool.instance_type, self.zone, self.capacity_type, self.reservation_id, *options
 
     @property
     def group_name(self) -> str:
@@ -121,7 +129,13 @@ class PoolBuilder:
             if each.kind is NodeGroup
         }
         self._what_if = what_if
-        self._machines: dict[str, Machine] = {}
+        self._machines: dict[object, Machine] = {}
+
+    def listed(self, cluster: InferenceCluster | None, instance_type: str | None) -> InstanceTypeSpec:
+        """The cloud's catalogue comes first, and an InstanceType has the last word."""
+        declared = self._catalogue.get(instance_type or "", _UNLISTED)
+        clouds = cluster.status.catalogue.get(instance_type or "") if cluster else None
+        return declared.over(clouds) if clouds else declared
 
     def build(self, cluster: InferenceCluster, spec: NodePool) -> Pool:
         pool, source = Pool(cluster, spec), cluster.spec.cluster.source
@@ -139,10 +153,10 @@ class PoolBuilder:
         pool.instance_type = found.spec.instance_type
         if ("InstanceType", pool.instance_type) in self._unreadable:
             return pool.freeze("WaitingForClass", f"InstanceType {pool.instance_type} is invalid")
-        listed = self._catalogue.get(pool.instance_type or "") or InstanceTypeSpec()
-        if found.name not in self._machines:
-            self._machines[found.name] = Machine(found.name, found.spec.devices, listed.capacity)
-        pool.machine = self._machines[found.name]
+        listed = self.listed(cluster, pool.instance_type)
+        if (kind := (found.name, *sorted(listed.capacity.items()))) not in self._machines:
+            self._machines[kind] = Machine(found.name, found.spec.devices, listed.capacity)
+        pool.machine = self._machines[kind]
         if "reserved" in spec.allowed_capacity_types:
             self._offer_reserved(pool)
         if not pool.frozen:
@@ -189,7 +203,7 @@ class PoolBuilder:
             if problem := mismatch(each, cluster.source, cluster.region, spec.zones, pool.instance_type):
                 if name in named:
                     pool.problem = "ReservationMismatch", problem
-            elif state == "Unknown" or (state is None and not self._what_if):
+            elif (state == "Unknown" and not each.status.unusable) or (state is None and not self._what_if):
                 pool.freeze("WaitingForReservation", f"reservation {name} has not been read from the cloud")
                 return
             elif state == "NotFound":
@@ -209,8 +223,11 @@ def selector_terms(cluster: InferenceCluster, pool: NodePool) -> list[Reservatio
         return [ReservationSelectorTerm(name=pool.reservation_ref.name)]
     if pool.capacity_block:
         return [ReservationSelectorTerm(id=pool.capacity_block.capacity_reservation_id)]
-    discovered = {labels.DISCOVERY_TAG: f"{cluster.name}/CapacityReservation"}
-    return pool.reservation_selector_terms or [ReservationSelectorTerm(tags=discovered)]
+    return pool.reservation_selector_terms or [discovery_term(cluster)]
+
+
+def discovery_term(cluster: InferenceCluster) -> ReservationSelectorTerm:
+    return ReservationSelectorTerm(tags={labels.DISCOVERY_TAG: f"{cluster.name}/CapacityReservation"})
 
 
 def implied_reservations(clusters: Iterable[InferenceCluster], known_ids: set[str]) -> list[Json]:

@@ -59,7 +59,7 @@ class Program:
         support[[*self.essential, *(column for each in shortfalls for column in each)]] = True
         best = self._staged(everything[support], limits, shortfalls, integer=True)
         *missed, bound = rank(relaxed)
-        if rank(best) > (*missed, bound * (1 + 2 * _NEAR) + _NEAR) and len(costs) <= _EXACT_COLUMNS:
+        if rank(best) > (*missed, bound * (1 + 3 * _NEAR) + _NEAR) and len(costs) <= _EXACT_COLUMNS:
             best = min(best, self._staged(everything, limits, shortfalls, integer=True, start=best), key=rank)
         return _whole(np.floor(relaxed + 1e-6) if best is None else best)
 

@@ -48,6 +48,8 @@ def phase_of(
     ends = f" at {stamp(status.end_time)}" if status.end_time else ""
     if status.state == "NotFound":
         return Phase.UNKNOWN, Refusal("reservation not found in the cloud", name)
+    if status.unusable and status.state != "Expired":
+        return Phase.CLOSED, Refusal("reservation unusable", f"{name}: {status.unusable}")
     if status.state == "Unknown" or (status.state is None and not what_if):
         return Phase.UNKNOWN, Refusal("reservation not read from the cloud", name)
     if status.state == "Expired" or (status.end_time and status.end_time <= now):

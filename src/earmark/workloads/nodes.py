@@ -1,12 +1,15 @@
 """The labels and taints of a node group's nodes."""
 
+from collections.abc import Mapping
+
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.inference_class import CPU_DRIVER, InferenceClass
 from earmark.api.node_group import NodeGroup
+from earmark.workloads.device_drivers import NVIDIA
 
 
-def node_labels(group: NodeGroup, *, block: bool = False) -> dict[str, str]:
+def node_labels(group: NodeGroup, of_class: InferenceClass, *, block: bool = False) -> dict[str, str]:
     """Karpenter's well-known labels and our own. The cloud adds region, zone and instance type."""
     spec = group.spec
     marks = {
@@ -15,10 +18,24 @@ def node_labels(group: NodeGroup, *, block: bool = False) -> dict[str, str]:
         labels.NODE_GROUP: group.name,
         labels.CAPACITY_TYPE: spec.capacity_type,
     }
+    if any(each.driver == NVIDIA for each in of_class.spec.devices):
+        marks[labels.NVIDIA_PRESENT] = "true"  # Its driver runs only where this is.
+    if spec.fabric:
+        marks[labels.FABRIC] = spec.fabric
     if spec.reservation:
         marks[labels.RESERVATION_ID] = spec.reservation.id.rpartition("/")[2]
         marks[labels.RESERVATION_TYPE] = "capacity-block" if block else "default"
     return spec.labels | marks
+
+
+def capacity_labels(group: NodeGroup, sits_in: str | None, present: Mapping[str, str]) -> dict[str, str | None]:
+    """For a running machine, which can slip into an open reservation or outlive its own. None removes a label."""
+    rented = "spot" if group.spec.capacity_type == "spot" else "on-demand"
+    return {
+        labels.CAPACITY_TYPE: "reserved" if sits_in else rented,
+        labels.RESERVATION_ID: sits_in and sits_in.rpartition("/")[2],
+        labels.RESERVATION_TYPE: sits_in and present.get(labels.RESERVATION_TYPE, "default"),
+    }
 
 
 def node_taints(group: NodeGroup, of_class: InferenceClass) -> list[Json]:

@@ -1,0 +1,31 @@
+"""`earmark catalog`: a region's instance types and prices, as manifests for `plan`."""
+
+import asyncio
+import fnmatch
+
+import yaml
+
+from earmark.api.instance_type import InstanceType
+from earmark.cli.output import complain, print_json
+from earmark.clouds.drivers import open_driver
+from earmark.errors import BadInputError
+from earmark.planner.refusals import plural
+
+
+def run(provider: str, region: str, project: str | None, patterns: list[str], output: str) -> None:
+    with asyncio.Runner() as runner:
+        catalogue = runner.run(runner.run(open_driver(provider)).catalogue(region, project))
+    if not catalogue:
+        raise BadInputError(f"--region: the cloud lists no instance type in {region!r}")
+    for pattern in patterns:
+        if not fnmatch.filter(catalogue, pattern):
+            raise BadInputError(f"no instance type in {region} matches {pattern!r}")
+    names = sorted({name for pattern in patterns or ["*"] for name in fnmatch.filter(catalogue, pattern)})
+    head = {"apiVersion": InstanceType.names.api_version, "kind": "InstanceType"}
+    documents = [head | {"metadata": {"name": name}, "spec": catalogue[name].dump()} for name in names]
+    if output == "json":
+        print_json({"apiVersion": "v1", "kind": "List", "items": documents})
+    else:
+        print(yaml.safe_dump_all(documents, sort_keys=False), end="")
+    if unpriced := [name for name in names if catalogue[name].price is None]:
+        complain(f"no price was found for {plural(len(unpriced), 'type')}, such as {unpriced[0]}", "warning")

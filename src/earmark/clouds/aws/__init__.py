@@ -1,0 +1,1 @@
+"""EKS and EC2, through boto3."""

@@ -1,0 +1,88 @@
+"""EC2's instance types and their prices."""
+
+import re
+from datetime import UTC, datetime
+
+import orjson
+
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.instance_type import InstanceTypeSpec, price_text
+from earmark.clouds.aws.session import Region
+
+_PRICING_REGIONS = {"eu": "eu-central-1", "ap": "ap-south-1"}
+_PLAIN_LINUX = {
+    "operatingSystem": "Linux",
+    "tenancy": "Shared",
+    "preInstalledSw": "NA",
+    "capacitystatus": "Used",
+    "marketoption": "OnDemand",
+}
+_DAEMON_MILLICORES = 200
+
+
+def spec_of(shape: Json, price: float | None, spot_price: float | None) -> InstanceTypeSpec:
+    name, cpus, mebibytes = shape["InstanceType"], shape["VCpuInfo"]["DefaultVCpus"], shape["MemoryInfo"]["SizeInMiB"]
+    family, _, size = name.partition(".")
+    category, generation = re.findall(r"^([a-z]*)\D*(\d*)", family)[0]
+    facts = {"category": category, "generation": generation, "family": family, "size": size}
+    facts |= {"cpu": cpus, "memory": mebibytes}
+    for gpu in shape.get("GpuInfo", {}).get("Gpus", [])[:1]:
+        facts |= {
+            "gpu-name": re.sub(r"[^a-z0-9]+", "-", gpu.get("Name", "").lower()).strip("-"),
+            "gpu-manufacturer": gpu.get("Manufacturer", "").lower(),
+            "gpu-count": gpu.get("Count") or gpu.get("LogicalGpuCount") or 1,  # A part of a GPU counts as 0 there.
+            "gpu-memory": gpu.get("MemoryInfo", {}).get("SizeInMiB", ""),
+        }
+    arm = "arm64" in shape.get("ProcessorInfo", {}).get("SupportedArchitectures", [])
+    marks = {
+        labels.INSTANCE_FACT + key: str(value) for key, value in facts.items() if value and labels.is_value(str(value))
+    }
+    pods = _most_pods(shape.get("NetworkInfo", {}), cpus)
+    # What is left after the hypervisor, the kubelet's reservations and EKS's own daemons.
+    millicores = cpus * 1000 - (70 + cpus * 5 // 2) - _DAEMON_MILLICORES
+    usable = int(mebibytes * 0.925) - (355 + 11 * pods)
+    return InstanceTypeSpec(
+        capacity={"cpu": f"{millicores}m", "memory": f"{max(0, usable)}Mi", "pods": max(0, pods - 3)},
+        price=price_text(price),
+        spot_price=price_text(spot_price),
+        labels=marks | {labels.ARCH: "arm64" if arm else "amd64"},
+    )
+
+
+def _most_pods(network: Json, cpus: int) -> int:
+    """Each pod takes an address on the first network card."""
+    card = next(iter(network.get("NetworkCards", [])), network)
+    by_addresses = card.get("MaximumNetworkInterfaces", 4) * (network.get("Ipv4AddressesPerInterface", 15) - 1) + 2
+    return int(min(by_addresses, 110 if cpus < 30 else 250))
+
+
+async def _prices(aws: Region) -> dict[str, float]:
+    pricing = Region(aws.account, _PRICING_REGIONS.get(aws.name[:2], "us-east-1"))
+    terms = [
+        {"Type": "TERM_MATCH", "Field": k, "Value": v} for k, v in (_PLAIN_LINUX | {"regionCode": aws.name}).items()
+    ]
+    prices = {}
+    for text in await pricing.every("pricing:GetProducts", "PriceList", ServiceCode="AmazonEC2", Filters=terms):
+        product = orjson.loads(str(text))
+        for term in product.get("terms", {}).get("OnDemand", {}).values():
+            for dimension in term["priceDimensions"].values():
+                if price := float(dimension["pricePerUnit"].get("USD", 0)):  # Zero means not sold, and never free.
+                    prices[product["product"]["attributes"].get("instanceType", "")] = price
+    return prices
+
+
+async def _spot_prices(aws: Region) -> dict[str, float]:
+    """In the dearest zone."""
+    wanted = {"ProductDescriptions": ["Linux/UNIX"], "StartTime": datetime.now(UTC), "MaxResults": 1000}
+    prices: dict[str, float] = {}
+    for each in await aws.every("ec2:DescribeSpotPriceHistory", "SpotPriceHistory", **wanted):
+        prices[each["InstanceType"]] = max(float(each["SpotPrice"]), prices.get(each["InstanceType"], 0))
+    return prices
+
+
+async def catalogue(aws: Region) -> dict[str, InstanceTypeSpec]:
+    shapes = await aws.every("ec2:DescribeInstanceTypes", "InstanceTypes", MaxResults=100)
+    prices, spot = await _prices(aws), await _spot_prices(aws)
+    by_name = {each["InstanceType"]: each for each in shapes}
+    return {name: spec_of(each, prices.get(name), spot.get(name)) for name, each in by_name.items()}

@@ -1,0 +1,115 @@
+"""EKS clusters: made with their network, roles and system group, or adopted."""
+
+import base64
+import time
+from dataclasses import dataclass
+
+from earmark.api.base import Json
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.clouds.aws.network import Network, zone_names
+from earmark.clouds.aws.node_groups import delete_launch_resources, describe_group, remove_group, settled_group
+from earmark.clouds.aws.roles import delete_role, ensure_role
+from earmark.clouds.aws.session import Region
+from earmark.clouds.cloud import CloudError
+from earmark.clouds.ownership import cluster_name, is_ours, require_ours, tags_of
+from earmark.kube.kubeconfig import Kubeconfig
+
+_NO_CONTROL_PLANE = ("use1-az3", "usw1-az2", "cac1-az3")
+_SYSTEM_GROUP = "earmark-system"
+_SYSTEM_TYPES = ["m6i.large", "m5.large"]
+_TOKEN_SECONDS = 600
+"""EKS takes one for 15 minutes."""
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    aws: Region
+    cluster: str
+
+    async def __call__(self) -> tuple[str, float]:
+        return await self.aws.token(self.cluster), time.time() + _TOKEN_SECONDS
+
+
+async def describe_cluster(aws: Region, cluster: InferenceCluster) -> Json | None:
+    found = await aws.find("eks:DescribeCluster", name=cluster_name(cluster))
+    return found and found["cluster"]
+
+
+def access_to(aws: Region, cluster: InferenceCluster, found: Json | None) -> Kubeconfig | None:
+    if not found or found["status"] not in ("ACTIVE", "UPDATING"):
+        return None
+    if not (cluster.adopts or is_ours(cluster, found.get("tags"))):
+        return None
+    authority = base64.b64decode(found["certificateAuthority"]["data"])
+    return Kubeconfig(found["endpoint"], authority, tokens=_Tokens(aws, found["name"]))
+
+
+async def ensure_cluster(aws: Region, cluster: InferenceCluster) -> Kubeconfig | None:
+    name, found = cluster_name(cluster), await describe_cluster(aws, cluster)
+    if cluster.adopts:
+        if found is None:
+            raise CloudError("Gone", f"there is no EKS cluster {name} in {aws.name} to adopt")
+        return access_to(aws, cluster, found)
+    if found is None:
+        await _create(aws, cluster)
+        return None
+    require_ours(cluster, f"EKS cluster {name}", found.get("tags"))
+    if found["status"] == "FAILED":
+        await aws.call("eks:DeleteCluster", name=name)
+        issues = "; ".join(each.get("message", "") for each in found.get("health", {}).get("issues", []))
+        raise CloudError("Refused", f"EKS could not make cluster {name}, which will be made again: {issues}")
+    config = access_to(aws, cluster, found)
+    return config if config and await _ensure_system_group(aws, cluster, found) else None
+
+
+async def _create(aws: Region, cluster: InferenceCluster) -> None:
+    assert cluster.spec.cluster.eks
+    role = await ensure_role(aws, cluster, "cluster")
+    if (subnets := await Network(aws, cluster).ensure(list(await zone_names(aws)))) is None:
+        return
+    usable = [subnet for zone, subnet in subnets.items() if zone not in _NO_CONTROL_PLANE]
+    await aws.call(
+        "eks:CreateCluster",
+        name=cluster_name(cluster),
+        version=cluster.spec.cluster.eks.kubernetes_version,
+        roleArn=role,
+        resourcesVpcConfig={"subnetIds": usable, "endpointPublicAccess": True, "endpointPrivateAccess": True},
+        accessConfig={"authenticationMode": "API", "bootstrapClusterCreatorAdminPermissions": True},
+        tags=tags_of(cluster),
+    )
+
+
+async def _ensure_system_group(aws: Region, cluster: InferenceCluster, found: Json) -> bool:
+    """Untainted nodes for DNS and the edge."""
+    if group := await describe_group(aws, cluster, _SYSTEM_GROUP):
+        return await settled_group(aws, group)
+    await aws.call(
+        "eks:CreateNodegroup",
+        clusterName=found["name"],
+        nodegroupName=_SYSTEM_GROUP,
+        nodeRole=await ensure_role(aws, cluster, "node"),
+        subnets=found["resourcesVpcConfig"]["subnetIds"],
+        instanceTypes=_SYSTEM_TYPES,
+        amiType="AL2023_x86_64_STANDARD",
+        scalingConfig={"minSize": 2, "desiredSize": 2, "maxSize": 4},
+        tags=tags_of(cluster),
+    )
+    return False
+
+
+async def delete_cluster(aws: Region, cluster: InferenceCluster) -> bool:
+    found = await describe_cluster(aws, cluster)
+    if found and found["status"] != "DELETING":
+        names = await aws.every("eks:ListNodegroups", "nodegroups", clusterName=found["name"])
+        if not all([await remove_group(aws, cluster, each) for each in names]):
+            return False
+    await delete_launch_resources(aws, tags_of(cluster))
+    if found and not cluster.adopts and is_ours(cluster, found.get("tags")):
+        if found["status"] != "DELETING":
+            await aws.find("eks:DeleteCluster", name=found["name"])
+        return False
+    await delete_role(aws, cluster, "node")
+    if cluster.adopts:
+        return True
+    await delete_role(aws, cluster, "cluster")
+    return await Network(aws, cluster).delete()

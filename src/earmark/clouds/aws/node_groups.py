@@ -1,0 +1,127 @@
+"""Managed node groups, each with its own launch template."""
+
+from collections.abc import Mapping
+
+from earmark.api.base import Json
+from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.node_group import NodeGroup
+from earmark.clouds.aws.failures import sort_text
+from earmark.clouds.aws.launch import Launch
+from earmark.clouds.aws.network import Network, zone_names
+from earmark.clouds.aws.roles import ensure_role
+from earmark.clouds.aws.session import Region, filters, tag_filters, tag_specifications
+from earmark.clouds.cloud import CloudError
+from earmark.clouds.ownership import cluster_name, is_ours, owned_name, tags_of
+
+
+async def describe_group(aws: Region, cluster: InferenceCluster, name: str) -> Json | None:
+    found = await aws.find("eks:DescribeNodegroup", clusterName=cluster_name(cluster), nodegroupName=name)
+    return found and found["nodegroup"]
+
+
+def _issues(found: Json) -> str:
+    return "; ".join(f"{each.get('code')}: {each.get('message')}" for each in found.get("health", {}).get("issues", []))
+
+
+async def settled_group(aws: Region, found: Json) -> bool:
+    """Whether it can be used. DEGRADED can outlast its cause for ever, so recent launches are judged instead."""
+    if found["status"] in ("CREATE_FAILED", "DELETE_FAILED"):  # It takes no updates, and must be made again.
+        await aws.find("eks:DeleteNodegroup", clusterName=found["clusterName"], nodegroupName=found["nodegroupName"])
+        raise CloudError(sort_text(_issues(found)), f"node group {found['nodegroupName']} failed: {_issues(found)}")
+    return found["status"] in ("ACTIVE", "UPDATING", "DEGRADED")
+
+
+async def create_group(
+    aws: Region, cluster: InferenceCluster, eks: Json, group: NodeGroup, of_class: InferenceClass
+) -> None:
+    spec, name, tags = group.spec, owned_name(cluster, group.name), tags_of(cluster, group)
+    (shape,) = await aws.every("ec2:DescribeInstanceTypes", "InstanceTypes", InstanceTypes=[spec.instance_type])
+    reservation = await _reservation(aws, spec.reservation.id) if spec.reservation else None
+    if reservation and (reserved := reservation.get("InstanceType")) != spec.instance_type:
+        raise CloudError("Refused", f"the reservation is for {reserved}, but the group is for {spec.instance_type}")
+    launch = Launch(group, of_class, shape, reservation)
+    request = launch.node_group()
+    data = launch.template(tags, eks["resourcesVpcConfig"].get("clusterSecurityGroupId", ""), name)
+    subnet = await _subnet(aws, cluster, eks, group, reservation)
+    if launch.needs_own_placement_group and not await _owned(aws, "PlacementGroups", tags):
+        marks = tag_specifications(tags, "placement-group")
+        await aws.call("ec2:CreatePlacementGroup", GroupName=name, Strategy="cluster", TagSpecifications=marks)
+    # A template left by an earlier try may be out of date.
+    for each in await _owned(aws, "LaunchTemplates", tags):
+        await aws.find("ec2:DeleteLaunchTemplate", LaunchTemplateId=each["LaunchTemplateId"])
+    made = await aws.call(
+        "ec2:CreateLaunchTemplate",
+        LaunchTemplateName=name,
+        LaunchTemplateData=data,
+        TagSpecifications=tag_specifications(tags, "launch-template"),
+    )
+    await aws.call(
+        "eks:CreateNodegroup",
+        clusterName=eks["name"],
+        nodegroupName=name,
+        nodeRole=await ensure_role(aws, cluster, "node"),
+        subnets=[subnet],
+        launchTemplate={"id": made["LaunchTemplate"]["LaunchTemplateId"], "version": "1"},
+        tags=tags,
+        **request,
+    )
+
+
+async def _reservation(aws: Region, identity: str) -> Json:
+    answer = await aws.call("ec2:DescribeCapacityReservations", CapacityReservationIds=[identity])
+    if not answer.get("CapacityReservations"):
+        raise CloudError("Gone", f"there is no reservation {identity} in {aws.name}")
+    return dict(answer["CapacityReservations"][0])
+
+
+async def _subnet(aws: Region, cluster: InferenceCluster, eks: Json, group: NodeGroup, reservation: Json | None) -> str:
+    """Only one, or Auto Scaling would replace serving nodes to even out the zones."""
+    assert cluster.spec.cluster.eks
+    if cluster.adopts:
+        named = cluster.spec.cluster.eks.subnet_ids or eks["resourcesVpcConfig"]["subnetIds"]
+        found = await aws.every("ec2:DescribeSubnets", "Subnets", SubnetIds=named)
+        found.sort(key=lambda each: (not each.get("MapPublicIpOnLaunch"), each["SubnetId"]))
+        subnets = {each["AvailabilityZoneId"]: each["SubnetId"] for each in found}
+    else:
+        subnets = await Network(aws, cluster).private_subnets()
+    names = await zone_names(aws)
+    if reservation and "AvailabilityZoneId" in reservation:
+        zones = [reservation["AvailabilityZoneId"]]
+    elif group.spec.zone:
+        zones = [zone for zone, name in names.items() if name == group.spec.zone]
+    else:
+        wanted = {
+            "LocationType": "availability-zone-id",
+            "Filters": filters({"instance-type": group.spec.instance_type or ""}),
+        }
+        offered = await aws.every("ec2:DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **wanted)
+        zones = sorted(each["Location"] for each in offered)
+    if usable := [subnets[each] for each in zones if each in subnets]:
+        return str(usable[0])
+    where = ", ".join(f"{names.get(each, '?')} ({each})" for each in zones) or group.spec.zone
+    cure = "; list one in cluster.eks.subnetIds" if cluster.adopts else ""
+    raise CloudError("Refused", f"the cluster has no subnet in {where or 'a zone that offers the instance type'}{cure}")
+
+
+async def remove_group(aws: Region, cluster: InferenceCluster, name: str) -> bool:
+    """Returns whether nothing of ours is left by that name."""
+    found = await describe_group(aws, cluster, name)
+    if found is None or not is_ours(cluster, found.get("tags")):
+        return True
+    if found["status"] != "DELETING":
+        await aws.find("eks:DeleteNodegroup", clusterName=found["clusterName"], nodegroupName=name)
+    if found["status"] == "DELETE_FAILED":
+        raise CloudError("Refused", f"node group {name} could not be deleted: {_issues(found)}")
+    return False
+
+
+async def _owned(aws: Region, kind: str, tags: Mapping[str, str]) -> list[Json]:
+    return await aws.every(f"ec2:Describe{kind}", kind, Filters=tag_filters(tags))
+
+
+async def delete_launch_resources(aws: Region, tags: Mapping[str, str]) -> None:
+    for each in await _owned(aws, "LaunchTemplates", tags):
+        await aws.find("ec2:DeleteLaunchTemplate", LaunchTemplateId=each["LaunchTemplateId"])
+    for each in await _owned(aws, "PlacementGroups", tags):
+        await aws.find("ec2:DeletePlacementGroup", GroupName=each["GroupName"])

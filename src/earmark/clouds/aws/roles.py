@@ -1,0 +1,51 @@
+"""The IAM roles of a cluster and of its nodes."""
+
+import json
+from typing import Literal
+
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.clouds.aws.session import Region, tag_list, tags_on
+from earmark.clouds.ownership import is_ours, owned_name, require_ours, tags_of
+
+Holder = Literal["cluster", "node"]
+
+_SERVICES = {"cluster": "eks.amazonaws.com", "node": "ec2.amazonaws.com"}
+_POLICIES = {
+    "cluster": ["AmazonEKSClusterPolicy"],
+    "node": ["AmazonEKSWorkerNodePolicy", "AmazonEKS_CNI_Policy", "AmazonEC2ContainerRegistryPullOnly"],
+}
+
+
+def _name(cluster: InferenceCluster, holder: Holder) -> str:
+    return owned_name(cluster, f"{holder}-{cluster.name}")
+
+
+async def _attached(aws: Region, name: str) -> set[str]:
+    return {
+        each["PolicyArn"] for each in await aws.every("iam:ListAttachedRolePolicies", "AttachedPolicies", RoleName=name)
+    }
+
+
+async def ensure_role(aws: Region, cluster: InferenceCluster, holder: Holder) -> str:
+    """Returns its ARN."""
+    name = _name(cluster, holder)
+    if found := await aws.find("iam:GetRole", RoleName=name):
+        require_ours(cluster, f"role {name}", tags_on(found["Role"]))
+    else:
+        statement = {"Effect": "Allow", "Principal": {"Service": _SERVICES[holder]}, "Action": "sts:AssumeRole"}
+        trust = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+        tags = tag_list(tags_of(cluster))
+        found = await aws.call("iam:CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, Tags=tags)
+    arn: str = found["Role"]["Arn"]
+    wanted = {f"arn:{arn.split(':')[1]}:iam::aws:policy/{each}" for each in _POLICIES[holder]}
+    for policy in sorted(wanted - await _attached(aws, name)):
+        await aws.call("iam:AttachRolePolicy", RoleName=name, PolicyArn=policy)
+    return arn
+
+
+async def delete_role(aws: Region, cluster: InferenceCluster, holder: Holder) -> None:
+    name = _name(cluster, holder)
+    if (found := await aws.find("iam:GetRole", RoleName=name)) and is_ours(cluster, tags_on(found["Role"])):
+        for policy in sorted(await _attached(aws, name)):
+            await aws.find("iam:DetachRolePolicy", RoleName=name, PolicyArn=policy)
+        await aws.find("iam:DeleteRole", RoleName=name)

@@ -1,0 +1,1 @@
+"""GKE and Compute Engine, through the Google API client."""

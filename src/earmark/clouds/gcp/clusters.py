@@ -1,0 +1,78 @@
+"""GKE clusters: made with their network and system pool, or adopted."""
+
+import base64
+
+from earmark.api.base import Json
+from earmark.clouds.cloud import CloudError
+from earmark.clouds.gcp.failures import sort
+from earmark.clouds.gcp.network import POD_RANGE, SERVICE_RANGE, delete_network, ensure_network
+from earmark.clouds.gcp.operations import Operations
+from earmark.clouds.gcp.pool import node_config
+from earmark.clouds.gcp.site import Site, troubles
+from earmark.clouds.ownership import is_ours, require_ours, tags_of
+from earmark.kube.kubeconfig import Kubeconfig
+
+_SYSTEM_TYPE = "e2-standard-2"
+
+
+def access_to(site: Site, found: Json | None) -> Kubeconfig | None:
+    if not found or found["status"] not in ("RUNNING", "RECONCILING", "DEGRADED"):
+        return None
+    if not (site.cluster.adopts or is_ours(site.cluster, found.get("resourceLabels"))):
+        return None
+    authority = base64.b64decode(found["masterAuth"]["clusterCaCertificate"])
+    return Kubeconfig(f"https://{found['endpoint']}", authority, tokens=site.google.token)
+
+
+def _request(site: Site) -> Json:
+    gke, tags = site.cluster.spec.cluster.gke, tags_of(site.cluster)
+    assert gke
+    system = {"name": "earmark-system", "initialNodeCount": 1, "config": node_config(_SYSTEM_TYPE, tags)}
+    ranges = {"clusterSecondaryRangeName": POD_RANGE, "servicesSecondaryRangeName": SERVICE_RANGE}
+    return {
+        "name": site.name,
+        "initialClusterVersion": gke.kubernetes_version,
+        "network": site.name,
+        "subnetwork": site.name,
+        "ipAllocationPolicy": {"useIpAliases": True} | ranges,
+        "networkConfig": {"defaultEnablePrivateNodes": True},
+        # Without it, any pod could borrow its node's service account.
+        "workloadIdentityConfig": {"workloadPool": f"{site.project}.svc.id.goog"},
+        "nodePools": [system],
+        "resourceLabels": tags,
+    }
+
+
+async def ensure_cluster(site: Site, operations: Operations) -> Kubeconfig | None:
+    found = await site.describe()
+    if site.cluster.adopts:
+        if found is None:
+            raise CloudError("Gone", f"there is no GKE cluster {site.path} to adopt; a zonal one needs gke.zone")
+        if found.get("autopilot", {}).get("enabled"):
+            raise CloudError("Refused", f"{site.name} is an Autopilot cluster, which takes no node pools")
+    elif found is None:
+        await ensure_network(site)
+        await operations.start(site, site.path, "create", parent=site.parent, body={"cluster": _request(site)})
+    else:
+        require_ours(site.cluster, f"GKE cluster {site.name}", found.get("resourceLabels"))
+        if found["status"] == "ERROR":  # It may have run for a long time, so making it again is the user's decision.
+            raise CloudError(sort(troubles(found)), f"GKE cluster {site.name} has failed: {troubles(found)}")
+    return access_to(site, found)
+
+
+async def delete_cluster(site: Site, operations: Operations) -> bool:
+    found = await site.describe()
+    if site.cluster.adopts:
+        pools = (found or {}).get("nodePools", [])
+        ours = [each for each in pools if is_ours(site.cluster, each["config"].get("resourceLabels"))]
+        for each in ours:
+            if each["status"] != "STOPPING":
+                path = f"{site.path}/nodePools/{each['name']}"
+                await operations.start(site, path, "nodePools.delete", name=path)
+        return not ours
+    if found and is_ours(site.cluster, found.get("resourceLabels")):
+        if found["status"] != "STOPPING":
+            await operations.start(site, site.path, "delete", name=site.path)
+        return False
+    await delete_network(site)
+    return True

@@ -1,0 +1,89 @@
+"""The Cloud protocol on Google Cloud."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus, GkeReservation
+from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.instance_type import InstanceTypeSpec
+from earmark.api.node_group import NodeGroup
+from earmark.clouds.cloud import Instance, Listing
+from earmark.clouds.gcp import catalogue, clusters, reservations
+from earmark.clouds.gcp.node_pools import NodePool
+from earmark.clouds.gcp.operations import Operations
+from earmark.clouds.gcp.reservations import Place
+from earmark.clouds.gcp.session import Session
+from earmark.clouds.gcp.site import Site
+from earmark.clouds.ownership import owner_of
+from earmark.clouds.recent import CATALOGUE_SECONDS, Recent
+from earmark.kube.kubeconfig import Kubeconfig
+
+
+class Google:
+    simulated = False
+
+    def __init__(self, secret: Mapping[str, bytes] | None, poll_seconds: float) -> None:
+        self.poll_seconds = poll_seconds
+        self._google = Session(secret)
+        self._operations = Operations()
+        self._surveys = Recent[dict[Place, CapacityReservationStatus]](poll_seconds / 2)
+        self._catalogues = Recent[dict[str, InstanceTypeSpec]](CATALOGUE_SECONDS)
+
+    async def _survey(
+        self, owner: str | None, region: str, fleet: Sequence[InferenceCluster]
+    ) -> dict[Place, CapacityReservationStatus]:
+        """A shared reservation is listed only in the project that owns it."""
+        sites = [await Site.of(self._google, each) for each in fleet]
+        project = await self._google.project(owner or (sites[0].project if sites else None))
+        owners = frozenset((each.project, owner_of(each.cluster)) for each in sites)
+        return await self._surveys.get(
+            (project, region, owners),
+            lambda: reservations.survey(self._google, project, region, owners, datetime.now(UTC)),
+        )
+
+    async def read_reservation(
+        self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
+    ) -> CapacityReservationStatus | None:
+        assert spec.gke
+        found = await self._survey(spec.gke.project, spec.region, clusters)
+        return next((status for place, status in found.items() if place[1:] == (spec.gke.zone, spec.gke.name)), None)
+
+    async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
+        found = await self._survey(None, clusters[0].spec.cluster.region or "", clusters)
+        return [
+            Listing(CapacityReservationSpec(provider="GKE", gke=GkeReservation(zone=place.zone, name=place.name)), each)
+            for place, each in found.items()
+        ]
+
+    async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
+        named = await self._google.project(project)
+        return await self._catalogues.get(region, lambda: catalogue.catalogue(self._google, named, region))
+
+    async def ensure_cluster(self, cluster: InferenceCluster) -> Kubeconfig | None:
+        return await clusters.ensure_cluster(await Site.of(self._google, cluster), self._operations)
+
+    async def find_cluster(self, cluster: InferenceCluster) -> Kubeconfig | None:
+        site = await Site.of(self._google, cluster)
+        return clusters.access_to(site, await site.describe())
+
+    async def delete_cluster(self, cluster: InferenceCluster) -> bool:
+        return await clusters.delete_cluster(await Site.of(self._google, cluster), self._operations)
+
+    async def _pool(self, cluster: InferenceCluster, group: NodeGroup) -> NodePool:
+        return NodePool(await Site.of(self._google, cluster), self._operations, group)
+
+    async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
+        return await (await self._pool(cluster, group)).ensure(of_class)
+
+    async def instances(self, cluster: InferenceCluster, group: NodeGroup) -> list[Instance]:
+        return await (await self._pool(cluster, group)).instances()
+
+    async def resize(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:
+        await (await self._pool(cluster, group)).resize(size)
+
+    async def remove_instance(self, cluster: InferenceCluster, group: NodeGroup, instance: Instance) -> None:
+        await (await self._pool(cluster, group)).remove(instance)
+
+    async def delete_group(self, cluster: InferenceCluster, group: NodeGroup) -> bool:
+        return await (await self._pool(cluster, group)).delete()

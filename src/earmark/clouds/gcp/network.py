@@ -1,0 +1,68 @@
+"""A provisioned cluster's network: one subnet, and Cloud NAT for its private nodes."""
+
+import zlib
+from collections.abc import Iterator
+
+from earmark.api.base import Json
+from earmark.clouds.cloud import CloudError
+from earmark.clouds.gcp.failures import sort
+from earmark.clouds.gcp.site import Site
+from earmark.clouds.ownership import OWNER_TAG, is_ours, owner_of, require_ours
+
+POD_RANGE, SERVICE_RANGE = "pods", "services"
+
+_NAT = {
+    "name": "nodes",
+    "natIpAllocateOption": "AUTO_ONLY",
+    "sourceSubnetworkIpRangesToNat": "ALL_SUBNETWORKS_ALL_IP_RANGES",
+}
+
+
+def _parts(site: Site) -> Iterator[tuple[str, Json, Json]]:
+    """In the order of making: each one's kind, its scope, and its body."""
+    # Clusters rarely get the same ranges, so that their networks can be peered.
+    first = 4 * (1 + zlib.crc32(site.name.encode()) % 31)
+    within = {"network": f"projects/{site.project}/global/networks/{site.name}"}
+    ranges = {POD_RANGE: f"10.{first + 2}.0.0/15", SERVICE_RANGE: f"10.{first}.32.0/20"}
+    addresses = {
+        "ipCidrRange": f"10.{first}.0.0/20",
+        "secondaryIpRanges": [{"rangeName": name, "ipCidrRange": cidr} for name, cidr in ranges.items()],
+        "privateIpGoogleAccess": True,
+    }
+    regional = {"project": site.project, "region": site.region}
+    yield "network", {"project": site.project}, {"autoCreateSubnetworks": False}
+    yield "subnetwork", regional, within | addresses
+    yield "router", regional, within | {"nats": [_NAT]}
+
+
+def _tags_on(resource: Json) -> dict[str, str]:
+    """These kinds have no labels, so the tag is their description."""
+    key, _, value = resource.get("description", "").partition("=")
+    return {key: value}
+
+
+async def _finish(site: Site, operation: Json | None, scope: Json) -> None:
+    while operation and operation["status"] != "DONE":
+        method = f"compute.{'region' if 'region' in scope else 'global'}Operations.wait"
+        operation = await site.google.call(method, **scope, operation=operation["name"])
+    for error in (operation or {}).get("error", {}).get("errors", []):
+        text = f"{error.get('code')}: {error.get('message')}"
+        raise CloudError(sort(text), text)
+
+
+async def ensure_network(site: Site) -> None:
+    for kind, scope, body in _parts(site):
+        if found := await site.google.find(f"compute.{kind}s.get", **scope, **{kind: site.name}):
+            require_ours(site.cluster, f"{kind} {site.name}", _tags_on(found))
+        else:
+            marked = {"name": site.name, "description": f"{OWNER_TAG}={owner_of(site.cluster)}"}
+            await _finish(site, await site.google.call(f"compute.{kind}s.insert", **scope, body=body | marked), scope)
+
+
+async def delete_network(site: Site) -> None:
+    for kind, scope, _ in reversed(list(_parts(site))):
+        which = scope | {kind: site.name}
+        if (found := await site.google.find(f"compute.{kind}s.get", **which)) and is_ours(
+            site.cluster, _tags_on(found)
+        ):
+            await _finish(site, await site.google.find(f"compute.{kind}s.delete", **which), scope)

@@ -1,0 +1,46 @@
+"""Where one InferenceCluster lives in Google Cloud."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from earmark.api.base import Json
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.clouds.gcp.session import Session
+from earmark.clouds.ownership import cluster_name
+
+CLUSTERS = "container.projects.locations.clusters"
+
+
+@dataclass(frozen=True)
+class Site:
+    google: Session
+    cluster: InferenceCluster
+    project: str
+    region: str
+    parent: str
+
+    @classmethod
+    async def of(cls, google: Session, cluster: InferenceCluster) -> Self:
+        gke = cluster.spec.cluster.gke
+        assert gke
+        project = await google.project(gke.project)
+        return cls(google, cluster, project, gke.region, f"projects/{project}/locations/{gke.zone or gke.region}")
+
+    @property
+    def name(self) -> str:
+        return cluster_name(self.cluster)
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent}/clusters/{self.name}"
+
+    async def describe(self) -> Json | None:
+        return await self.google.find(f"{CLUSTERS}.get", name=self.path)
+
+
+def troubles(resource: Json) -> str:
+    """What GKE says is wrong with a cluster, a node pool or an operation."""
+    conditions = [*resource.get("conditions", []), *resource.get("nodepoolConditions", [])]
+    said = [f"{each.get('code', '')} {each.get('message', '')}".strip() for each in conditions]
+    said += [resource.get("error", {}).get("message", ""), resource.get("statusMessage", "")]
+    return "; ".join(dict.fromkeys(filter(None, said)))
