@@ -50,9 +50,10 @@ class LocalFleet:
     def run(self, *args, **options):
         return earmark(*args, home=self.home, **options)
 
-    def buy(self, *purchases):
+    def buy(self, *purchases, failing=()):
         self._bought |= {each["id"]: each for each in purchases}
-        (self.home / "bought.json").write_text(json.dumps({"reservations": list(self._bought.values())}))
+        cloud = {"reservations": list(self._bought.values()), "launchFailures": failing}
+        (self.home / "bought.json").write_text(json.dumps(cloud))
         self.run("up", "--cloud", self.home / "bought.json")
 
     def kubectl(self, *args, input=None, check=True):

@@ -1,6 +1,7 @@
 """Plans manifests, and feeds a plan's result back in."""
 
 from collections import Counter
+from datetime import timedelta
 
 from earmark.files.manifests import Manifests
 from earmark.planner import manifests
@@ -15,13 +16,13 @@ def _key(document):
 
 
 class Planned:
-    def __init__(self, *documents, now=NOW, live=False):
-        self.given, self.live = {_key(each): each for each in flattened(documents)}, live
+    def __init__(self, *documents, now=NOW, live=False, save=True, settings=None):
+        self.given, self.live, self.settings = {_key(each): each for each in flattened(documents)}, live, settings
         read = Manifests()
         for each in self.given.values():
             read.add("test", _running(each) if live and each["kind"] == "InferenceCluster" else each)
         self.errors = read.errors
-        self.plan = plan(Snapshots(what_if=not live).take(read.objects.values()), now)
+        self.plan = plan(Snapshots(what_if=not live, settings=settings).take(read.objects.values()), now, save=save)
         self.report = report(self.plan)
         self.nodes = {each["name"]: each for each in self.report["nodes"]}
         self.cost = self.report["addedHourlyCost"]
@@ -48,15 +49,28 @@ class Planned:
         ]
         return [*map(manifests.node_group, self.plan.groups), *replicas]
 
-    def then(self, *changes, without=(), now=NOW, started=False):
+    def then(self, *changes, without=(), now=NOW, started=False, save=True):
         """The next plan. With `started`, every node has launched and every replica serves."""
         declared = [each for key, each in self.given.items() if key[0] not in ("NodeGroup", "ModelReplica", *without)]
-        state = [_running(each) if started else each for each in self.state() if each["kind"] not in without]
-        return Planned(declared, state, changes, now=now, live=self.live)
+        state = [_running(each, now) if started else each for each in self.state() if each["kind"] not in without]
+        return Planned(declared, state, changes, now=now, live=self.live, save=save, settings=self.settings)
+
+    def until_quiet(self, save=True):
+        """This plan and each later one, as replicas start and settle, until nothing more changes."""
+        step, quiet = self, 0
+        for _ in range(200):
+            yield step
+            step = step.then(started=True, now=step.plan.now + timedelta(minutes=6), save=save)
+            if (quiet := 0 if step.plan.written or step.plan.removed else quiet + 1) == 2:
+                return
+        raise AssertionError("it never settles")
 
 
-def _running(document):
-    status = {"conditions": [{"type": "Ready", "status": "True"}]}
+def _running(document, now=NOW):
+    status = {"conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": now.isoformat()}]}
     if document["kind"] == "NodeGroup":
-        status["nodes"] = [{"name": each, "nodeName": each, "ready": True} for each in document["spec"]["nodes"]]
+        inside = {"reservationID": each["id"]} if (each := document["spec"].get("reservation")) else {}
+        status["nodes"] = [
+            {"name": each, "nodeName": each, "ready": True} | inside for each in document["spec"]["nodes"]
+        ]
     return {"status": status} | document

@@ -20,7 +20,7 @@ def test_scaling_one_deployment_disturbs_nothing_else():
     before = running(SMALL, EAST, b.reservation(count=3), b.deployment("a", 2), b.deployment("b", 2))
     after = before.then(b.deployment("a", 4))
     assert after.seats.items() >= before.seats.items()
-    assert (len(after.plan.written), after.plan.removed) == (2, [])
+    assert (len(after.plan.written), after.plan.removed) == (2, {})
 
 
 def test_scaling_down_drops_the_dearest_and_its_node():
@@ -63,7 +63,7 @@ BLOCK = b.reservation(count=2, block=True, endTime=b.stamp(hours=3))
 def test_a_move_starts_the_new_replica_before_it_removes_the_old(change, why):
     before = running(SMALL, EAST, WEST, BLOCK, b.deployment(replicas=2))
     moving = before.then(change)
-    assert (len(moving.plan.written), moving.plan.removed) == (2, [])
+    assert (len(moving.plan.written), moving.plan.removed) == (2, {})
     assert why in moving.warnings
     assert moving.then().seats == moving.seats
     assert moving.then(started=True).where("capacityType") == {"on-demand": 2}
@@ -99,22 +99,46 @@ def test_a_lowered_maximum_moves_what_is_over_it():
     assert before.then(b.cluster("east", b.reserved_first(most=1))).where("cluster") == {"east": 1, "west": 2}
 
 
-@pytest.mark.parametrize(("slots", "least_serving"), [(3, 2), (4, 3)])
-def test_a_new_template_rolls_one_at_a_time_and_stays_on_the_reservation(slots, least_serving):
-    step = running(SMALL, EAST, b.reservation(count=slots), b.deployment(replicas=3))
-    old, serving = step.plan.replicas[0].revision, []
-    step = step.then(b.deployment(replicas=3, image="engine:new"))
-    for _ in range(4):
-        serving.append(sum(each.ready for each in step.plan.replicas))
-        assert step.cost == 0
-        assert step.then().seats == step.seats
-        step = step.then(started=True)
-    assert (min(serving), [each.revision == old for each in step.plan.replicas]) == (least_serving, [False] * 3)
+@pytest.mark.parametrize(
+    ("pool", "slots", "least_serving"),
+    [(b.strict("bought"), 3, 2), (b.strict("bought"), 4, 3), (b.reserved_first(), 3, 3)],
+)
+def test_a_new_template_rolls_one_at_a_time_and_ends_on_the_reservation(pool, slots, least_serving):
+    before = running(SMALL, b.cluster("east", pool), b.reservation(count=slots), b.deployment(replicas=3))
+    steps = list(before.then(b.deployment(replicas=3, image="engine:new")).until_quiet())
+    assert min(sum(each.ready for each in step.plan.replicas) for step in steps) == least_serving
+    assert ("There is no spare capacity" in steps[0].warnings) == (least_serving == 2)
+    assert all(step.then(now=step.plan.now).seats == step.seats for step in steps)
+    assert before.plan.replicas[0].revision not in {each.revision for each in steps[-1].plan.replicas}
+    assert steps[-1].where("capacityType") == {"reserved": 3}
+
+
+def test_a_large_deployment_rolls_within_the_budget():
+    rolling = running(SMALL, b.cluster("east", b.pool(most=50)), b.deployment(replicas=30))
+    assert len(rolling.then(b.deployment(replicas=30, image="engine:new")).plan.written) == 3
+
+
+def test_a_drained_cluster_hands_a_full_shared_reservation_over_one_at_a_time():
+    west = b.cluster("west", b.strict("bought"))
+    before = running(SMALL, b.cluster("east", b.strict("bought")), b.reservation(), b.deployment(replicas=2))
+    drained = b.cluster("east", b.strict("bought"), taints=[{"key": "bye", "effect": "NoExecute"}])
+    steps = list(before.then(west, drained).until_quiet())
+    assert "one at a time" in steps[0].warnings
+    assert min(sum(each.ready for each in step.plan.replicas) for step in steps) == 1
+    assert steps[-1].where("cluster") == {"west": 2}
+
+
+def test_a_replica_that_spreads_its_deployment_serves_before_another_goes():
+    moving = running(SMALL, EAST, WEST, b.reservation(), b.deployment(replicas=2)).then(
+        b.deployment(replicas=2, minClusters=2)
+    )
+    assert len(moving.then().seats) == 3
+    assert moving.then(started=True).where("cluster") == {"east": 1, "west": 1}
 
 
 def test_a_new_template_on_rented_nodes_starts_beside_the_old():
     rolling = running(SMALL, WEST, b.deployment()).then(b.deployment(image="engine:new"))
-    assert (rolling.cost, rolling.plan.removed, rolling.then(started=True).cost) == (2, [], 1)
+    assert (rolling.cost, rolling.plan.removed, rolling.then(started=True).cost) == (2, {}, 1)
 
 
 @pytest.mark.parametrize("broken", [{"memory": "1Ti"}, {"cel": "nonsense("}, {"pods": 2}])
@@ -134,7 +158,7 @@ def test_a_rented_node_in_an_open_reservation_takes_a_slot():
     group = before.given["NodeGroup", None, before.plan.groups[0].name]
     group["status"]["nodes"][0]["reservationID"] = b.reservation_id("bought")
     after = before.then(group, b.reservation(count=2, available=1, used=1), b.deployment(replicas=3))
-    assert after.where("capacityType") == {"reserved": 1, "on-demand": 2}
+    assert (after.where("capacityType"), after.cost) == ({"reserved": 2, "on-demand": 1}, 1)
 
 
 def unreadable(document):
@@ -185,5 +209,5 @@ def test_where_the_scheduler_put_a_pod_is_where_it_is():
 
 def test_replicas_given_without_their_node_groups_stay_on_their_pools():
     before = Planned(SMALL, WEST, b.deployment(replicas=2))
-    after = before.then(EAST, b.reservation(), without=["NodeGroup"])
+    after = before.then(EAST, b.reservation(), without=["NodeGroup"], save=False)
     assert (set(after.seats), after.where("cluster")) == (set(before.seats), {"west": 2})

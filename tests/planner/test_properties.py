@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 
 import pytest
 
@@ -90,10 +91,10 @@ def a_fleet(rng):
 def assert_settled(planned):
     again = planned.then()
     assert (again.seats, again.nodes, again.unplaced) == (planned.seats, planned.nodes, planned.unplaced)
-    assert (again.plan.written, again.plan.removed) == ({}, [])
+    assert (again.plan.written, again.plan.removed) == ({}, {})
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", [*range(120), 10349])
 def test_a_plan_is_valid_settled_and_blind_to_input_order(seed):
     rng = random.Random(seed)
     planned = Planned(fleet := a_fleet(rng))
@@ -107,13 +108,36 @@ def test_scaling_keeps_the_plan_valid_and_the_others_still(seed):
     rng = random.Random(seed)
     before = Planned(fleet := a_fleet(rng))
     scaled = fleet[-1] | {"spec": fleet[-1]["spec"] | {"replicas": rng.randint(0, 12)}}
-    after = before.then(scaled, started=True)
+    after = before.then(scaled, started=True, save=False)
     assert list(faults(after)) == []
     assert {each.deployment for each in after.plan.removed} <= {scaled["metadata"]["name"]}
     assert all(after.seats.get(key, pods) == pods for key, pods in before.seats.items())
     given = list(after.given.values())
-    assert Planned(rng.sample(given, len(given))).report == after.report
-    assert_settled(after)
+    saving = Planned(given)
+    assert (list(faults(saving)), Planned(rng.sample(given, len(given))).report) == ([], saving.report)
+    assert_settled(saving)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3060))
+def test_moves_by_choice_lose_no_replica_save_money_and_end(seed):
+    rng = random.Random(seed)
+    fleet = [each for each in a_fleet(rng) if "endTime" not in each.get("status", {})]
+    for each in (each for each in fleet if each["kind"] == "ModelDeployment"):
+        each["spec"]["template"]["spec"]["engines"] = [b.engine(gpus=rng.choice([1, 1, 2, 4, 8]))]
+    fleet.append(b.instance_type("unpriced", 3))
+    scaled = [
+        d | {"spec": d["spec"] | {"replicas": d["spec"]["replicas"] // 2}}
+        for d in fleet[-3:]
+        if "replicas" in d["spec"]
+    ]
+    bought = [b.reservation(f"new{index}", 2, rng.choice(TYPES), rng.choice(REGIONS)) for index in range(3)]
+    *_, before = Planned(fleet, live=True).then(started=True).then(scaled, bought, save=False).until_quiet(save=False)
+    serving = Counter(each.deployment for each in before.plan.replicas)
+    for step in before.until_quiet():
+        assert Counter(each.deployment for each in step.plan.replicas if each.ready) >= serving
+        assert not [each for each in faults(step) if "overdrawn" in each or "overcommitted" in each]
+    assert list(faults(step)) == []
+    assert step.cost <= before.cost or step.unplaced != before.unplaced
 
 
 @pytest.mark.parametrize("seed", [*range(2000, 2060), 7339, 7425])

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 
 SYSTEM_NAMESPACE = "modelplane-system"
 FINALIZER = "earmark.dev/cleanup"
@@ -25,6 +26,10 @@ DISCOVERED = "earmark.dev/discovered"
 FABRIC = "earmark.dev/fabric"
 NODE_GROUP = "earmark.dev/node-group"
 PROXY = "earmark.dev/proxy"
+NODE_AGENTS = "earmark.dev/node-agents"
+"""On a namespace of a workload cluster: its pods may run on every reservation."""
+RESTRICTED = "earmark.dev/restricted"
+"""Taint: the node's reservation has an access list."""
 
 REVISION = "earmark.dev/revision"
 """Annotation: a digest of the template that a replica was made from."""
@@ -36,6 +41,13 @@ DIGEST = "earmark.dev/digest"
 """Annotation: of an object as it was last applied, so that an unchanged one is not sent again."""
 CLOUD_OWNER = "earmark.dev/cloud-owner"
 """Annotation: lets an InferenceCluster take over the cloud resources that carry this ownership tag."""
+REPLACES = "earmark.dev/replaces"
+"""Annotation: the replica that this one was made to take over from, for the reason in MOVE_REASON."""
+MOVE_REASON = "earmark.dev/move-reason"
+DRAINING = "earmark.dev/draining"
+"""Annotation: edges send this pod no new request, and report its route until the last one ends."""
+TABLE_LOADED = "earmark.dev/table-loaded"
+"""Annotation: the digest of the route table that a gateway pod serves."""
 CORDONED = "earmark.dev/cordoned"
 """Annotation: Earmark cordoned this node, and may undo that."""
 ROUTES_SERVED = "earmark.dev/routes-served"
@@ -59,6 +71,10 @@ ZONE = "topology.kubernetes.io/zone"
 
 ACCELERATOR_TAINTS = ("nvidia.com/gpu", "amd.com/gpu", "modelplane.ai/cpu")
 """Taints that every engine pod tolerates."""
+
+
+def says_do_not_disrupt(annotations: Mapping[str, str]) -> bool:
+    return "true" in (annotations.get("earmark.dev/do-not-disrupt"), annotations.get("karpenter.sh/do-not-disrupt"))
 
 
 def is_value(text: str) -> bool:

@@ -45,6 +45,8 @@ class ModelReplicaStatus(Status):
     pods: list[PodStatus] = Field([], description="Counted against capacity even if the spec cannot be read.")
     capacity_type: str | None = None
     reservation: str | None = None
+    do_not_disrupt: bool | None = Field(None, description="One of its pods or nodes is annotated so.")
+    disruption_budgets: dict[str, int] = Field({}, description="What each PodDisruptionBudget over its pods allows.")
 
 
 class ModelReplica(Resource):

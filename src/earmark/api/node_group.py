@@ -30,10 +30,16 @@ class NodeGroupSpec(Model):
     fabric: Literal["EFA"] | None = None
     labels: dict[str, str] = {}
     taints: Taints = []
+    restricted: bool | None = Field(None, description="Its reservation has an access list, so its nodes are tainted.")
     size: NodeCount
     nodes: Annotated[list[Name], Field(max_length=MAX_POOL_NODES), Keyed()] = Field(
         [], description="The plan's name for each node. Dropping a name removes that node and no other."
     )
+
+    @property
+    def rented_as(self) -> CapacityType:
+        """What a node of it is while it sits in no reservation."""
+        return "spot" if self.capacity_type == "spot" else "on-demand"
 
     @property
     def identity(self) -> tuple[str | None, ...]:

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +19,7 @@ from earmark.planner.explain import explain_cluster, explain_deployment, explain
 from earmark.planner.fleet import Snapshots
 from earmark.planner.plan import Plan, plan
 from earmark.planner.replicas import Replica
+from earmark.planner.settings import Settings
 from earmark.planner.standing import Standing
 
 T = TypeVar("T")
@@ -38,16 +38,17 @@ def run(
     paths: list[Path],
     kubeconfig: Path | None,
     at: str | None,
-    lead: timedelta,
+    settings: Settings,
     output: str,
 ) -> int:
     kind, namespace, name = _parse_target(target, namespace)
     errors: list[str] = []
     if paths:
-        given, result, _ = plan_files(paths, parse_time(at), lead)
+        given, result, _ = plan_files(paths, parse_time(at), settings)
         errors = given.errors
     else:
-        result = plan(Snapshots(what_if=False, drain_lead=lead).take(read_objects(kubeconfig)), parse_time(at))
+        fleet = Snapshots(what_if=False, settings=settings).take(read_objects(kubeconfig))
+        result = plan(fleet, parse_time(at), save=False)
     for error in errors:
         complain(error)
     data = {"kind": kind.__name__} | _explain(result, kind, namespace, name)
@@ -129,7 +130,7 @@ def _print(data: Json) -> None:
         where = "; ".join(dict.fromkeys(places)) or "left alone"
         say(f"  {replica['name']} is on cluster {replica['cluster']}, {where}")
         if replica["mustMove"]:
-            say(f"    must move: {replica['mustMove']}")
+            say(f"    moving: {replica['mustMove']}")
         if replica["notOn"] and replica["notOn"] == explained:
             say("    for the same reasons")
         elif replica["notOn"]:

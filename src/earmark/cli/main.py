@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from earmark.cli.output import complain, print_json, say
 from earmark.errors import BadInputError, EarmarkError
+from earmark.planner.settings import Settings
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -35,6 +36,7 @@ DrainLead = Annotated[
     int,
     Option(min=0, max=10_080, metavar="MINUTES", help="Leave a reservation this long before the cloud reclaims it."),
 ]
+MinSaving = Annotated[float, Option(min=0, max=1e6, metavar="DOLLARS", help="The least that a move saves in an hour.")]
 
 _LOCAL, _LOOK, _PRODUCTION = "The local fleet", "Looking", "Production"
 
@@ -116,6 +118,7 @@ def plan(
     files: Files = None,
     at: At = None,
     drain_lead: DrainLead = 30,
+    min_saving: MinSaving = Settings.min_saving,
     output: Annotated[Literal["text", "json", "manifests"], Option("--output", "-o")] = "text",
 ) -> None:
     """Show what would run where, and what it would cost, from manifests alone."""
@@ -123,7 +126,7 @@ def plan(
 
     if not (paths := [*(files or []), *(more or [])]):
         raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
-    raise typer.Exit(plan.run(paths, at, timedelta(minutes=drain_lead), output))
+    raise typer.Exit(plan.run(paths, at, Settings(timedelta(minutes=drain_lead), min_saving=min_saving), output))
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -143,7 +146,8 @@ def explain(
     if more and not files:
         raise BadInputError(f"unexpected argument {str(more[0])!r}; write KIND/NAME as one word, and files after -f")
     paths = [*(files or []), *(more or [])]
-    raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, timedelta(minutes=drain_lead), output))
+    settings = Settings(timedelta(minutes=drain_lead))
+    raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, settings, output))
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -165,6 +169,14 @@ def controller(
     gateway_image: Annotated[str, Option(envvar="EARMARK_GATEWAY_IMAGE", help="An image with Earmark installed.")],
     kubeconfig: PodKubeconfig = None,
     drain_lead: DrainLead = 30,
+    min_saving: MinSaving = Settings.min_saving,
+    settle: Annotated[
+        int,
+        Option(min=0, max=10**7, metavar="SECONDS", help="How long a replica serves before it moves to save money."),
+    ] = 300,
+    disruption_budget: Annotated[
+        int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
+    ] = 10,
     poll: Annotated[float, Option(min=0.1, max=600, metavar="SECONDS", help="How often to ask the clouds.")] = 15,
     nvidia_chart: Annotated[str | None, Option(help="Another copy of the NVIDIA DRA driver's chart.")] = None,
     efa_chart: Annotated[str | None, Option(help="Another copy of the EFA DRA driver's chart.")] = None,
@@ -178,7 +190,8 @@ def controller(
     config = load_or_in_cluster(kubeconfig)
     charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
     processes.log_to_stderr()
-    processes.run_until_signalled(serve(config, gateway_image, timedelta(minutes=drain_lead), charts, poll))
+    settings = Settings(timedelta(minutes=drain_lead), timedelta(seconds=settle), min_saving, disruption_budget / 100)
+    processes.run_until_signalled(serve(config, gateway_image, settings, charts, poll))
 
 
 @app.command(rich_help_panel=_PRODUCTION)

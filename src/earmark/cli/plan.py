@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import Counter
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
@@ -17,6 +17,7 @@ from earmark.planner.fleet import Snapshots
 from earmark.planner.plan import Plan, plan
 from earmark.planner.refusals import plural
 from earmark.planner.report import report
+from earmark.planner.settings import Settings
 
 _HOURS_PER_MONTH = 730
 _PODS_UNSUPPORTED = "Unsupported: nodes are not yet planned for ordinary pods, only for ModelDeployments."
@@ -32,19 +33,19 @@ def parse_time(text: str | None) -> datetime:
         raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
 
 
-def plan_files(paths: list[Path], now: datetime, drain_lead: timedelta) -> tuple[Manifests, Plan, float]:
+def plan_files(paths: list[Path], now: datetime, settings: Settings) -> tuple[Manifests, Plan, float]:
     gc.disable()  # Nothing read or planned becomes garbage, and looking for it takes a third of the time.
     try:
         given = read_manifests(paths)
         started = time.perf_counter()
-        result = plan(Snapshots(what_if=True, drain_lead=drain_lead).take(given.objects.values()), now)
+        result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values()), now)
         return given, result, time.perf_counter() - started
     finally:
         gc.enable()
 
 
-def run(paths: list[Path], at: str | None, drain_lead: timedelta, output: str) -> int:
-    given, result, seconds = plan_files(paths, parse_time(at), drain_lead)
+def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:
+    given, result, seconds = plan_files(paths, parse_time(at), settings)
     data: Json = report(result) | {"errors": given.errors, "solveSeconds": round(seconds, 6)}
     data["warnings"] = given.warnings + data["warnings"]
     data["unplaced"] += [
@@ -102,7 +103,8 @@ def _print_tables(data: Json) -> None:
         ("model", "cluster", "pool", "capacity", "replicas", "new"),
         ((*row, count, new[row]) for row, count in placed.items()),
     )
-    sizes = Counter(each["nodeGroup"] for each in data["nodes"])
+    alike = {(each["nodeGroup"], each["reservation"]): each for each in data["nodes"]}
+    sizes = Counter((each["nodeGroup"], each["reservation"]) for each in data["nodes"])
     print_table(
         ("cluster", "pool", "type", "zone", "capacity", "nodes", "added/h"),
         (
@@ -112,7 +114,7 @@ def _print_tables(data: Json) -> None:
                 sizes[group],
                 "unknown" if each["addedHourlyCost"] is None else f"${each['addedHourlyCost'] * sizes[group]:,.2f}",
             )
-            for group, each in {each["nodeGroup"]: each for each in data["nodes"]}.items()
+            for group, each in alike.items()
         ),
     )
     print_table(
@@ -124,8 +126,9 @@ def _print_tables(data: Json) -> None:
     )
     for each in data["unplaced"]:
         say(f"Does not fit: {each['namespace']}/{each['name']}: {each['reason']}")
-    if data["removed"]:
-        say(f"{plural(len(data['removed']), 'running replica')} would be removed or replaced.")
+    removed = Counter((f"{each['namespace']}/{each['deployment']}", each["reason"]) for each in data["removed"])
+    for (model, reason), count in removed.items():
+        say(f"Goes: {plural(count, 'running replica')} of {model}: {reason}")
     hourly, unpriced = data["addedHourlyCost"], sum(each["addedHourlyCost"] is None for each in data["nodes"])
     without = f", without {plural(unpriced, 'node')} of unknown price" if unpriced else ""
     say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * _HOURS_PER_MONTH:,.0f} a month{without}.")

@@ -15,6 +15,8 @@ from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.cli.output import capacity, print_table, say
 
+_NOTEWORTHY = ("Deleting", "ReplicasCurrent", "CapacityAhead", "AccessEnforced", "ReservationsListed", "CatalogueRead")
+
 
 def summarise(objects: list[Stored], *, local: bool) -> Json:
     capacities: dict[tuple[str, str], Counter[str]] = {}
@@ -38,6 +40,7 @@ def summarise(objects: list[Stored], *, local: bool) -> Json:
                 "zone": each.spec.zone,
                 "capacityType": each.spec.capacity_type,
                 "reservation": each.spec.reservation and each.spec.reservation.name,
+                "inReservations": sum(bool(node.reservation_id) for node in each.status.nodes),
                 "size": each.spec.size,
                 "ready": each.status.ready,
             }
@@ -91,7 +94,7 @@ def _waits(stored: Stored) -> Iterator[tuple[str, str]]:
     elif not ready.holds:
         yield ready.reason, ready.message
     for each in stored.status.conditions:
-        if (each.type, each.holds) in (("Deleting", True), ("ReplicasCurrent", False)):
+        if each.holds == (each.type == "Deleting") and each.type in _NOTEWORTHY:
             yield each.reason, each.message
 
 
@@ -121,7 +124,7 @@ def print_status(data: Json) -> None:
                 e["cluster"],
                 e["instanceType"],
                 e["zone"],
-                capacity(e["capacityType"], e["reservation"]),
+                capacity(e["capacityType"], e["reservation"]) + _strays(e),
                 f"{e['ready']} of {e['size']}",
             )
             for e in data["nodeGroups"]
@@ -148,6 +151,12 @@ def print_status(data: Json) -> None:
             if data["nodeGroups"] or data["models"]
             else "Nothing runs yet. `earmark demo` deploys an example."
         )
+
+
+def _strays(group: Json) -> str:
+    if group["reservation"]:
+        return f", {outside} now on-demand" if (outside := group["ready"] - group["inReservations"]) > 0 else ""
+    return f", {group['inReservations']} in open reservations" if group["inReservations"] else ""
 
 
 def title(waiting: Json) -> str:

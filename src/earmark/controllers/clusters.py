@@ -19,6 +19,7 @@ from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
 from earmark.controllers.device_drivers import DeviceDrivers
 from earmark.controllers.discovery import discover
 from earmark.controllers.in_use import cluster_users, deletion_blocked
+from earmark.controllers.policies import remove_policies
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import KubeError
@@ -92,6 +93,7 @@ class Clusters(Loop):
         if running.holds and (connection := self.connections.get(cluster.name)):
             installed = [await self._install_edge(connection)]
             installed[:0] = [await self._drivers.ensure(connection.client, cluster, classes)] if real else []
+            notes += connection.policy_conditions
             if address := connection.proxy_address("edge"):
                 found["gateway"] = EdgeStatus(address=join_address(*address))
         conditions = with_ready(running, self._pools_ready(cluster, found["schedulable_pools"]), *installed) + notes
@@ -161,6 +163,7 @@ class Clusters(Loop):
                 )
                 if any(map(is_deleting, balanced[0])):
                     return "Deleting", "its load balancers are being removed"
+                await remove_policies(connection)
                 if cluster.adopts:
                     await self._drivers.remove(connection.client, cluster)
         await self.connections.close(cluster.name)

@@ -9,7 +9,7 @@ import orjson
 
 from earmark import processes
 from earmark.api import labels
-from earmark.api.base import Json
+from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.route_table import ProxyRole, proxy_name
 from earmark.kube import apis
@@ -28,7 +28,11 @@ class Connection:
         self.informers = {api: Informer(self.client, api, labelSelector=labels.MANAGED) for api in _OURS}
         self.informers[apis.NODES] = Informer(self.client, apis.NODES, labelSelector=labels.POOL)
         self.informers[apis.RESOURCE_SLICES] = Informer(self.client, apis.RESOURCE_SLICES)
+        self.informers[apis.DISRUPTION_BUDGETS] = Informer(self.client, apis.DISRUPTION_BUDGETS)
         self.reachable = False
+        self.policies: dict[str, list[Json]] = {}
+        """The admission policies as last written, by name."""
+        self.policy_conditions: list[Condition] = []
         self._tasks = [asyncio.create_task(each.run()) for each in self.informers.values()]
 
     async def close(self) -> None:

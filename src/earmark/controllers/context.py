@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import ClassVar
 
 from earmark.api.base import Condition, condition
@@ -13,8 +12,9 @@ from earmark.controllers.store import Store
 from earmark.kube.apis import Key
 from earmark.kube.informer import all_synced
 from earmark.kube.queue import WorkQueue
+from earmark.planner.outlook import Stranded
 from earmark.planner.plan import Plan
-from earmark.planner.reservations import DEFAULT_DRAIN_LEAD
+from earmark.planner.settings import Settings
 from earmark.workloads.device_drivers import CHARTS, Chart
 from earmark.workloads.proxies import ProxySettings
 
@@ -28,12 +28,20 @@ class Context:
     open_cloud: Callable[[str, str], Awaitable[Cloud]]
     """By provider and the name of the credentials."""
     proxies: ProxySettings
-    drain_lead: timedelta = DEFAULT_DRAIN_LEAD
+    settings: Settings = field(default_factory=Settings)
     charts: Mapping[str, Chart] = field(default_factory=lambda: CHARTS)
     connections: Connections = field(default_factory=Connections)
     plan: Plan | None = None
     """The latest one that was carried out."""
     after_plan: list[Callable[[Plan], object]] = field(default_factory=list)
+    stranded: list[Stranded] = field(default_factory=list)
+    on_stranded: list[Callable[[Stranded], object]] = field(default_factory=list)
+    """Told of each entry that comes or goes."""
+
+    @property
+    def tick_seconds(self) -> float:
+        """Drain windows open, and replicas settle, with no event."""
+        return min(15.0, max(2.0, self.settings.settling_time.total_seconds() / 4))
 
     async def cloud_of(self, cluster: InferenceCluster) -> Cloud | None:
         """None if its machines are not Earmark's to make."""

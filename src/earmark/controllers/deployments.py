@@ -19,6 +19,7 @@ class Deployments(Loop):
             [ModelReplica], lambda each: self.queue.add((each.namespace, each.labels.get(labels.DEPLOYMENT, "")))
         )
         self.context.after_plan.append(self._planned)
+        self.context.on_stranded.append(lambda each: self.queue.add(each.deployment))
 
     def _planned(self, plan: Plan) -> None:
         seen, self._seen = self._seen, {}
@@ -55,6 +56,8 @@ class Deployments(Loop):
                 condition("ReplicasServing", serving, "Serving" if serving else waiting),
             ]
         current: list[Condition] = [condition("ReplicasCurrent", *_current(standing))]
+        if ending := " ".join(str(each) for each in self.context.stranded if each.deployment == key):
+            current.append(condition("CapacityAhead", False, "NowhereToGo", ending))
         await self.store.report(
             deployment, with_ready(*conditions) + current, {"replicas": {"total": len(replicas), "ready": ready}}
         )
@@ -78,6 +81,4 @@ def _scheduled(plan: Plan, standing: Standing) -> tuple[bool, str, str]:
 
 
 def _current(standing: Standing) -> tuple[bool, str, str]:
-    if standing.leaving:
-        return False, "Moving", standing.why_unsettled
-    return (False, "RollingOut", standing.why_unsettled) if standing.outdated else (True, "Current", "")
+    return (False, *turnover) if (turnover := standing.turnover) else (True, "Current", "")

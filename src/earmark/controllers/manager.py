@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from datetime import timedelta
 
 from earmark.controllers.classes import Classes
 from earmark.controllers.clusters import Clusters
@@ -13,13 +12,16 @@ from earmark.controllers.endpoints import Endpoints
 from earmark.controllers.gateways import Gateways
 from earmark.controllers.node_groups import NodeGroups
 from earmark.controllers.notices import Notices
+from earmark.controllers.outlook import Outlook
 from earmark.controllers.planning import Planning
+from earmark.controllers.policies import Policies
 from earmark.controllers.replicas import Replicas
 from earmark.controllers.reservations import Reservations
 from earmark.controllers.services import Services
 from earmark.controllers.store import Store
 from earmark.kube.client import Client
 from earmark.kube.kubeconfig import Kubeconfig
+from earmark.planner.settings import Settings
 from earmark.workloads.device_drivers import Chart
 from earmark.workloads.proxies import ProxySettings
 
@@ -29,7 +31,9 @@ _LOOPS = (
     Reservations,
     Clusters,
     Planning,
+    Outlook,
     NodeGroups,
+    Policies,
     Replicas,
     Deployments,
     Endpoints,
@@ -51,8 +55,8 @@ async def run_controllers(context: Context) -> None:
 
 
 async def serve(
-    config: Kubeconfig, gateway_image: str, drain_lead: timedelta, charts: Mapping[str, Chart], poll_seconds: float
+    config: Kubeconfig, gateway_image: str, settings: Settings, charts: Mapping[str, Chart], poll_seconds: float
 ) -> None:
     async with Client(config) as client:
         drivers = Drivers(client, poll_seconds)
-        await run_controllers(Context(Store(client), drivers, ProxySettings(gateway_image), drain_lead, charts))
+        await run_controllers(Context(Store(client), drivers, ProxySettings(gateway_image), settings, charts))

@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 _FLEET = ("", "fleet")
 _GATHER_SECONDS = 0.2
 """Lets the objects of one `kubectl apply` arrive before any of them is planned."""
-_TICK_SECONDS = 15.0
-"""Drain windows open with no event."""
 _FIRST_READ_SECONDS = 10.0
 _WRITES_AT_ONCE = 8
 
@@ -38,7 +36,8 @@ class Planning(Loop):
     workers = 1
 
     def watch(self) -> None:
-        self._snapshots = Snapshots(what_if=False, drain_lead=self.context.drain_lead)
+        self._snapshots = Snapshots(what_if=False, settings=self.context.settings)
+        self._save_after = 0.0
         self._refused: dict[Key, tuple[int, Json, str]] = {}
         """By deployment: its generation, a replica that the API server would not take, and why."""
         self._unread_since: dict[str, float] = {}
@@ -49,12 +48,22 @@ class Planning(Loop):
             return _GATHER_SECONDS
         await self._retry_refused()
         fleet = self._without_refused(self._snapshots.take(self.store.everything(*FLEET_KINDS)))
-        result = await asyncio.to_thread(plan, fleet, datetime.now(UTC))
+        save = self._is_time_to_save()
+        result = await asyncio.to_thread(plan, fleet, datetime.now(UTC), save=save)
         complete = await self._carry_out(result)
         self.context.plan = result
         for handler in self.context.after_plan:
             handler(result)
-        return _TICK_SECONDS if complete else 1.0
+        return max(0.0, self._save_after - time.monotonic()) if complete else 1.0
+
+    def _is_time_to_save(self) -> bool:
+        """On a timer, and while room is being made, so that the node is filled before it is given up as idle."""
+        standings = self.context.plan.standings.values() if self.context.plan else ()
+        moves = (new.move for each in standings for new in each.replacements.values())
+        if time.monotonic() < self._save_after and not any(each and each.reason == "MakingRoom" for each in moves):
+            return False
+        self._save_after = time.monotonic() + self.context.tick_seconds
+        return True
 
     def _awaiting_first_read(self) -> bool:
         """Until a new reservation's tags are known no pool selects it, and its work would go to rented nodes."""
@@ -127,7 +136,7 @@ class Planning(Loop):
         log.info("replica placed name=%s/%s cluster=%s", replica.namespace, replica.name, replica.cluster)
 
     def _relabel(self, result: Plan) -> Iterable[Awaitable[None]]:
-        """Labels steer services, and change in place."""
+        """Labels steer services, and change in place. The record of a move goes once the move is over."""
         for standing in result.standings.values():
             for replica in standing.kept:
                 stored = self.store.get(ModelReplica, (replica.namespace, replica.name))
@@ -135,6 +144,13 @@ class Planning(Loop):
                     wanted = manifests.replica_labels(result, standing.demand, replica)
                     if stored.labels != wanted:
                         yield self.store.patch(stored, {"metadata": {"labels": dict.fromkeys(stored.labels) | wanted}})
+                    elif (
+                        replica.move
+                        and replica.ready
+                        and all(r.name != replica.move.replaces for r in standing.existing)
+                    ):
+                        over = dict.fromkeys((labels.REPLACES, labels.MOVE_REASON))
+                        yield self.store.patch(stored, {"metadata": {"annotations": over}})
 
 
 async def _gather(writes: Iterable[Awaitable[None]]) -> list[bool]:

@@ -4,10 +4,13 @@ from collections import Counter
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
-from earmark.api.core import is_deleting, is_finished, is_ready, labels_of, why_not_ready
+from earmark.api.core import annotations_of, is_deleting, is_finished, is_ready, labels_of, why_not_ready
 from earmark.api.model_replica import ModelReplica, PodStatus, ReplicaEngine
 from earmark.api.node_group import NodeGroup
+from earmark.controllers.connections import Connection
 from earmark.controllers.context import with_ready
+from earmark.kube import apis
+from earmark.matching.requirements import selects
 from earmark.planner.shapes import pod_shape
 from earmark.workloads.engines import workload_name
 
@@ -43,7 +46,6 @@ def describe(
         if serving.holds
         else serving.named("ModelReady"),
     )
-    known = [each for each in groups if each]
     fields: Json = {
         "pods": [
             status.dump()
@@ -51,10 +53,32 @@ def describe(
             for copy, pod in enumerate(of_engine)
             if pod and (status := _pod_status(engine, group, copy, pod))
         ],
-        "capacityType": ",".join(sorted({each.spec.capacity_type for each in known})),
-        "reservation": ",".join(sorted({each.spec.reservation.name for each in known if each.spec.reservation})),
     }
     return conditions, {name: value for name, value in fields.items() if value}
+
+
+def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: Connection) -> Json:
+    """What its nodes really are, and what holds it in place."""
+    nodes = list(filter(None, (connection.get(apis.NODES, ("", each["spec"].get("nodeName", ""))) for each in pods)))
+    specs = [each.spec for each in groups if each]
+    names = {each.reservation.id.rpartition("/")[2]: each.reservation.name for each in specs if each.reservation}
+    really = [labels_of(each) for each in nodes if labels.NODE_GROUP in labels_of(each)]
+    kinds = {each.get(labels.CAPACITY_TYPE, "") for each in really} or {each.capacity_type for each in specs}
+    inside = {each[labels.RESERVATION_ID] for each in really if labels.RESERVATION_ID in each} if really else names
+    fields = {
+        "capacityType": ",".join(sorted(kinds)),
+        "reservation": ",".join(sorted(names.get(each, each) for each in inside)),
+        "doNotDisrupt": any(labels.says_do_not_disrupt(annotations_of(each)) for each in (*pods, *nodes)),
+        "disruptionBudgets": {
+            key[1]: budget.get("status", {}).get("disruptionsAllowed", 0)
+            for key, budget in connection.informers[apis.DISRUPTION_BUDGETS].objects.items()
+            if any(
+                apis.key_of(pod)[0] == key[0] and selects(budget["spec"].get("selector"), labels_of(pod))
+                for pod in pods
+            )
+        },
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 def _pod_status(engine: ReplicaEngine, group: NodeGroup | None, copy: int, pod: Json) -> PodStatus | None:

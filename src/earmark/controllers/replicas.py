@@ -1,6 +1,6 @@
 """ModelReplicas: their workloads on the cluster, and an endpoint for as long as they serve."""
 
-import time
+from collections.abc import Callable
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
@@ -13,6 +13,7 @@ from earmark.api.node_group import NodeGroup
 from earmark.controllers import replica_status
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop
+from earmark.controllers.draining import drain
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import ApiError
@@ -20,19 +21,38 @@ from earmark.planner.demand import unsupported
 from earmark.workloads import engines
 from earmark.workloads.routes import endpoint_of
 
-_UNROUTE_SECONDS = 2.0
-"""For gateways to drop a replica before its pods are told to stop."""
+_DRAIN_POLL_SECONDS = 0.5
 
 
 class Replicas(Loop):
     workers = 8
 
     def watch(self) -> None:
-        self._unrouted_at: dict[str, float] = {}
+        self._marks: dict[str, object] = {}
+        """What each Node last said that its replicas' status repeats."""
         self.store.on([ModelReplica, ModelEndpoint], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster], lambda each: self._add_all(each.name))
         self.store.on([NodeGroup], lambda each: self._add_all(each.labels.get(labels.CLUSTER, ""), only_waiting=True))
         self.connections.on([apis.PODS, apis.DEPLOYMENTS, apis.RESOURCE_CLAIM_TEMPLATES], self._workload_changed)
+        self.connections.on([apis.DISRUPTION_BUDGETS], self._budget_changed)
+        self.connections.on([apis.NODES], self._node_changed)
+
+    def _add_owners(self, cluster: str, of: Callable[[Json], bool]) -> None:
+        if connection := self.connections.get(cluster):
+            for pod in filter(of, connection.informers[apis.PODS].objects.values()):
+                self._workload_changed(cluster, pod)
+
+    def _budget_changed(self, cluster: str, budget: Json) -> None:
+        self._add_owners(cluster, lambda pod: key_of(pod)[0] == key_of(budget)[0])
+
+    def _node_changed(self, cluster: str, node: Json) -> None:
+        name, uid = node["metadata"]["name"], node["metadata"]["uid"]
+        marks = labels_of(node).get(labels.RESERVATION_ID), labels.says_do_not_disrupt(annotations_of(node))
+        if self._marks.get(uid) != marks:
+            self._marks[uid] = marks
+            self._add_owners(cluster, lambda pod: pod["spec"].get("nodeName") == name)
+        if (connection := self.connections.get(cluster)) and not connection.get(apis.NODES, ("", name)):
+            del self._marks[uid]
 
     def _add_all(self, cluster: str, *, only_waiting: bool = False) -> None:
         for each in self.store.labelled(ModelReplica, labels.CLUSTER, cluster):
@@ -68,6 +88,7 @@ class Replicas(Loop):
         pods = _owned(connection, apis.PODS, replica)
         routed = cluster.status.gateway and connection.serves("edge", "/".join(key))
         conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=bool(routed))
+        fields |= replica_status.surroundings(groups, pods, connection)
         serving = next(each for each in conditions if each.type == "ModelServing")
         await self._publish(replica, cluster, serving)
         await self.store.report(replica, conditions, fields)
@@ -117,15 +138,13 @@ class Replicas(Loop):
 
     async def _delete(self, replica: Stored) -> float | None:
         if (endpoint := self.store.stored(ModelEndpoint, replica.key)) and is_owned_by(endpoint, replica):
-            self._unrouted_at.setdefault(replica.uid, time.monotonic() + _UNROUTE_SECONDS)
             await self.store.delete(endpoint)
-        if (wait := self._unrouted_at.get(replica.uid, 0) - time.monotonic()) > 0:
-            return wait
-        self._unrouted_at.pop(replica.uid, None)
         name = (
             replica.spec.cluster_name if isinstance(replica, ModelReplica) else replica.labels.get(labels.CLUSTER, "")
         )
         if connection := self.connections.get(name):
+            if not await drain(self.context, connection, replica, _owned(connection, apis.PODS, replica)):
+                return _DRAIN_POLL_SECONDS
             workloads = _workloads(connection, replica)
             await connection.delete(each for each in workloads if not is_deleting(each))
             if workloads or _owned(connection, apis.PODS, replica):

@@ -1,7 +1,9 @@
 """CapacityReservations: read from the cloud into status, and held while they are in use."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from earmark.api import labels
 from earmark.api.base import Condition, condition
 from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
 from earmark.api.inference_cluster import DEFAULT_CREDENTIALS, InferenceCluster
@@ -12,13 +14,15 @@ from earmark.controllers.context import RECHECK_SECONDS, Loop
 from earmark.controllers.in_use import deletion_blocked, reservation_users
 from earmark.kube.apis import Key
 from earmark.planner.pools import selector_terms
-from earmark.planner.reservations import is_selected, phase_of
+from earmark.planner.refusals import plural
+from earmark.planner.reservations import is_selected, namespaces_allowed, phase_of, stamp
 
 
 class Reservations(Loop):
     def watch(self) -> None:
         self.store.on([CapacityReservation], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster, NodeGroup], self._user_changed)
+        self.context.on_stranded.append(lambda each: self.queue.add(("", each.reservation)))
 
     def _user_changed(self, user: Stored) -> None:
         if isinstance(user, NodeGroup) and user.spec.reservation:
@@ -40,8 +44,25 @@ class Reservations(Loop):
             await self.store.report(stored, blocked)
             return None
         status, ready, again = await self._read(stored)
-        await self.store.report(stored, [ready, *blocked], status.dump())
+        await self.store.report(stored, [ready, *self._notes(stored, status), *blocked], status.dump())
+        is_gone = ready.reason in ("NotFound", "Ended") and labels.DISCOVERED in stored.labels
+        if is_gone and not reservation_users(self.store, stored):
+            await self.store.delete(stored)
         return again
+
+    def _notes(self, reservation: CapacityReservation, status: CapacityReservationStatus) -> Iterator[Condition]:
+        if namespaces_allowed([reservation]) is not None and status.instance_match_criteria == "open":
+            message = (
+                "Earmark keeps other namespaces off the nodes that it launches there. But matching is open, so the"
+                " cloud gives a free slot to any machine that matches, on-demand nodes included. Make it targeted."
+            )
+            yield condition("AccessEnforced", False, "OpenMatching", message)
+        elif namespaces_allowed([reservation]) is not None and status.instance_match_criteria:
+            yield condition("AccessEnforced", True, "Targeted")
+        if ending := [each for each in self.context.stranded if each.reservation == reservation.name]:
+            count, when = plural(sum(each.replicas for each in ending), "replica"), stamp(ending[0].drains_at)
+            message = f"{count} must leave it from {when}, and would have nowhere to go. Extend it, or add capacity."
+            yield condition("CapacityAhead", False, "NowhereToGo", message)
 
     def _readers(self, reservation: CapacityReservation) -> list[InferenceCluster]:
         """The clusters of its region. It has no credentials or project of its own, and borrows the first one's."""
@@ -71,12 +92,18 @@ class Reservations(Loop):
         self, reservation: CapacityReservation, status: CapacityReservationStatus | None, cloud: Cloud
     ) -> tuple[CapacityReservationStatus, Condition]:
         source = "the simulated cloud" if cloud.simulated else "the cloud"
+        last, now = reservation.status, datetime.now(UTC)
+        if status is None and (last.state == "Expired" or (last.end_time and last.end_time <= now)):
+            ended = last.model_copy(update={"state": "Expired", "available": 0, "used": 0})
+            return ended, condition("Ready", False, "Ended", f"it has ended, and {source} no longer lists it")
         if status is None:
             hint = "; `earmark up --cloud FILE` says what has been bought" if cloud.simulated else ""
             message = f"{source} has no reservation {reservation.spec.id} in {reservation.spec.region}{hint}"
-            return CapacityReservationStatus(state="NotFound"), condition("Ready", False, "NotFound", message)
+            message += ". Its nodes are left alone; if it is gone for good, delete this object" if last.total else ""
+            unfound = last.model_copy(update={"state": "NotFound", "available": None, "used": None})
+            return unfound, condition("Ready", False, "NotFound", message)
         read = reservation.model_copy(update={"status": status})
-        _, refusal = phase_of(read, datetime.now(UTC), self.context.drain_lead, what_if=False)
+        _, refusal = phase_of(read, now, self.context.settings.drain_lead, what_if=False)
         if refusal:
             reason = "Unusable" if status.unusable else "Draining" if status.state == "Active" else str(status.state)
             return status, condition("Ready", False, reason, str(refusal))

@@ -5,7 +5,7 @@ import contextlib
 import shutil
 import tempfile
 from asyncio.subprocess import Process
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 import aiohttp
@@ -64,6 +64,14 @@ class Envoy:
             async with self._admin.get("/stats", params=params) as response:
                 return {each["name"]: each["value"] for each in (await response.json())["stats"] if "name" in each}
         return {}
+
+    async def busy(self, clusters: Iterable[str]) -> list[str]:
+        """Those that may have a request in flight."""
+        stats = await self._stats(r"cluster\..*\.upstream_rq_(pending_)?active")
+        counts = (
+            (name, f"cluster.{name}.upstream_rq_{each}") for name in clusters for each in ("active", "pending_active")
+        )
+        return sorted({name for name, count in counts if not stats or stats.get(count)})
 
     async def drain(self) -> None:
         """Take no more connections, and let the streams in flight finish."""

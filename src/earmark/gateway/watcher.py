@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from earmark import processes
 from earmark.api import labels
+from earmark.api.core import annotations_of
 from earmark.api.route_table import TABLE_KEY, ProxyRole, RouteTable, proxy_name
 from earmark.errors import EarmarkError
 from earmark.gateway import xds
@@ -20,6 +21,8 @@ from earmark.kube.kubeconfig import Kubeconfig
 from earmark.kube.queue import WorkQueue
 
 log = logging.getLogger(__name__)
+
+_DRAIN_POLL_SECONDS = 0.25
 
 
 async def serve(
@@ -40,15 +43,18 @@ async def serve(
             reported = None
             async with running_envoy(role, *listen, loaded, workers) as envoy:
 
-                async def update(_: str) -> None:
+                async def update(_: str) -> float | None:
                     nonlocal loaded, reported
+                    table = next(iter(source.objects.values()), None) if role == "gateway" else None
+                    notes = {labels.TABLE_LOADED: annotations_of(table).get(labels.DIGEST) if table else None}
                     if (config := _config(role, source) or loaded).version != loaded.version:
                         await envoy.load(config)
-                        loaded = config
-                    if pod and reported != loaded.served:
-                        patch = {"metadata": {"annotations": {labels.ROUTES_SERVED: " ".join(loaded.served)}}}
-                        await client.patch(PODS, (labels.SYSTEM_NAMESPACE, pod), patch)
-                        reported = loaded.served
+                    loaded, busy = config, await envoy.busy(config.draining) if config.draining else []
+                    notes[labels.ROUTES_SERVED] = " ".join([*loaded.served, *busy])
+                    if pod and reported != notes:
+                        await client.patch(PODS, (labels.SYSTEM_NAMESPACE, pod), {"metadata": {"annotations": notes}})
+                        reported = notes
+                    return _DRAIN_POLL_SECONDS if busy else None
 
                 queue.add(role)
                 tasks.append(asyncio.create_task(queue.run(update, workers=1)))

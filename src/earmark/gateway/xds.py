@@ -21,6 +21,8 @@ class Config:
     routes: list[Json]
     served: list[str]
     """The models or replicas that have a backend."""
+    draining: tuple[str, ...] = ()
+    """The replicas that take no new request. Their clusters stay, to count those in flight."""
 
     @cached_property
     def version(self) -> str:

@@ -4,9 +4,7 @@ It imports only the standard library, because a fleet may run dozens.
 """
 
 import json
-import signal
 import sys
-import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -15,7 +13,6 @@ _SECONDS_PER_WORD = 0.02
 
 
 class Engine(ThreadingHTTPServer):
-    daemon_threads = False  # So that closing waits for the streams in flight.
     request_queue_size = 1024
 
     def __init__(self, port: int, image: str, model: str) -> None:
@@ -64,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
     def _complete(self, request: dict[str, Any], *, chat: bool) -> None:
         text = f"This answer is simulated: the local fleet does not run {self.server.image}."
         words = [f"{word} " for word in text.split()]
+        if isinstance(least := request.get("min_tokens"), int):
+            words += ["... "] * (min(least, 10_000) - len(words))
         words[-1] = words[-1].rstrip()
         usage = {"prompt_tokens": 0, "completion_tokens": len(words), "total_tokens": len(words)}
 
@@ -80,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
             }
 
         if not request.get("stream"):
-            return self._reply(200, body("message", text, "stop") | {"usage": usage})
+            return self._reply(200, body("message", "".join(words), "stop") | {"usage": usage})
         self._head(200, "text/event-stream")
         for chunk in [*(body("delta", word, None) for word in words), body("delta", "", "stop") | {"usage": usage}]:
             self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
@@ -91,5 +90,4 @@ class Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     with Engine(int(sys.argv[1]), *sys.argv[2:]) as engine:
-        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=engine.shutdown).start())
-        engine.serve_forever()
+        engine.serve_forever()  # As with real engines, SIGTERM cuts the streams in flight.

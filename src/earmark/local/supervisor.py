@@ -8,6 +8,7 @@ import logging
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 from earmark import processes
@@ -27,9 +28,13 @@ from earmark.local.containers import EARMARK_IMAGE
 from earmark.local.datacenter import CONTROL_PLANE, LocalDatacenter
 from earmark.local.home import Home, load_or_empty, save
 from earmark.local.kubernetes import Site
+from earmark.planner.settings import Settings
 from earmark.workloads.proxies import ProxySettings, system_namespace
 
 log = logging.getLogger(__name__)
+
+_SETTINGS = Settings(settling_time=timedelta(seconds=10))
+"""Simulated machines start in a second, and nobody wants to wait five minutes to see a move."""
 
 
 async def install_api(client: Client) -> None:
@@ -65,7 +70,7 @@ async def supervise(home: Home, binaries: Path) -> None:
         async def simulated(_provider: str, _credentials: str) -> SimulatedCloud:
             return cloud
 
-        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1))
+        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS)
         await stack.enter_async_context(processes.background(run_controllers(context)))
         while not cloud.resume():
             await asyncio.sleep(0.1)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from earmark.api import labels
 from earmark.api.engines import Toleration
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import CapacityPolicy, ModelDeployment, TemplateSpec
@@ -34,6 +35,7 @@ class Demand:
     revision: str
     problem: tuple[str, str] | None
     """A reason and message. While there is one, no replica is added or replaced."""
+    do_not_disrupt: bool
     source: ModelDeployment
 
     @property
@@ -48,6 +50,7 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
     cluster_labels = sorted({pair for each in selectors if each for pair in each.match_labels.items()})
     placement = spec.placement
     not_built = None if what_if else unsupported(spec)
+    pods = filter(None, (member.template.metadata for engine in spec.engines for member in engine.members))
     return Demand(
         deployment.key,
         replicas,
@@ -63,6 +66,7 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
         engine_shapes(spec.engines),
         _revision(spec),
         _bad_selector(spec) or (("Unsupported", not_built) if not_built else None),
+        any(map(labels.says_do_not_disrupt, (deployment.metadata.annotations, *(each.annotations for each in pods)))),
         deployment,
     )
 

@@ -8,17 +8,19 @@ from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.planner.demand import Demand
 from earmark.planner.manifests import node_group
+from earmark.planner.occupancy import why_held
 from earmark.planner.plan import Plan
 from earmark.planner.pools import selector_terms
 from earmark.planner.reasons import refusals
 from earmark.planner.refusals import Refusal, counted, plural
 from earmark.planner.replicas import Replica
+from earmark.planner.report import capacity_of
 from earmark.planner.reservations import is_selected, mismatch, phase_of
 from earmark.planner.shapes import EngineShape
 from earmark.planner.standing import Standing
 
 _HAS_ROOM = Refusal(
-    "has room now", "a running replica is not yet moved to save money; delete it to have it placed again"
+    "has room now", "a replica moves once it has settled, if that empties a node and saves at least the minimum"
 )
 _NO_SAVING = Refusal("has room now", "but the replica adds no cost where it is")
 
@@ -47,18 +49,15 @@ def _replica(plan: Plan, standing: Standing, replica: Replica, known: dict[objec
         if (group := plan.ledger.groups.get(seat.group or "")) is None:
             continue
         spec = node_group(group)["spec"]
-        reservation = spec.get("reservation", {}).get("name")
-        place = {
-            "pool": spec["poolName"],
-            "instanceType": spec.get("instanceType", ""),
-            "capacityType": spec["capacityType"],
-        }
-        places.append(place | {"reservation": reservation, "nodes": list(dict.fromkeys(seat.nodes))})
-        if not reservation and index < len(standing.demand.engines):
+        place = {"pool": spec["poolName"], "instanceType": spec.get("instanceType", "")}
+        place |= capacity_of(plan, group, next(iter(seat.nodes), "")) | {"nodes": list(dict.fromkeys(seat.nodes))}
+        places.append(place)
+        if not place["reservation"] and index < len(standing.demand.engines):
             pool = group.offering.pool if group.offering else None
-            paid_for = pool is not None and plan.ledger.pool_nodes[pool] <= pool.minimum
-            if (key := (index, replica.cluster, paid_for)) not in known:
-                has_room = _NO_SAVING if paid_for else _HAS_ROOM
+            paid_for = pool is not None and plan.ledger.pool_nodes[pool] <= pool.minimum and not group.lapsed
+            held = why_held(standing, replica)
+            if (key := (index, replica.cluster, paid_for, held)) not in known:
+                has_room = Refusal("has room now", f"but {held}") if held else _NO_SAVING if paid_for else _HAS_ROOM
                 known[key] = list(_passed_over(plan, standing, replica, standing.demand.engines[index], has_room))
             passed_over += [each for each in known[key] if each not in passed_over]
     moving = standing.leaving.get(replica)
@@ -97,7 +96,7 @@ def _could_hold(plan: Plan, reservation: CapacityReservation, engine: EngineShap
 def _why_not_on(
     plan: Plan, reservation: CapacityReservation, demand: Demand, engine: EngineShape, clusters: dict[str, int]
 ) -> Refusal | None:
-    if not (mask := plan.fleet.platform.by_reservation.get(reservation.spec.id, 0)):
+    if not (mask := plan.fleet.platform.by_reservation.get(reservation.place, 0)):
         return _why_not_offered(plan, reservation)
     refused = list(refusals(plan.ledger, demand, engine, clusters, mask))
     # Where pools differ, the one that got furthest through the rules is the most telling.
@@ -116,7 +115,7 @@ def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
                 else pool.refusal
             )
             found = refusal if not found or pool.instance_type == reservation.status.instance_type else found
-    _, inactive = phase_of(reservation, plan.now, plan.fleet.drain_lead, what_if=platform.what_if)
+    _, inactive = phase_of(reservation, plan.now, plan.fleet.settings.drain_lead, what_if=platform.what_if)
     unselected = Refusal(
         "no pool selects it", "add reserved to a pool's capacityTypes, and name it in reservationSelectorTerms"
     )
@@ -125,7 +124,7 @@ def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
 
 def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
     """Who is on it, and what keeps rented or waiting work off it."""
-    ledger, identity = plan.ledger, reservation.spec.id
+    ledger, identity = plan.ledger, reservation.place
     total = reservation.status.total
     summary = f"The plan holds {ledger.reserved_nodes[identity]} of its {'unknown' if total is None else total} nodes."
     kept_off: list[tuple[Refusal, int]] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, cast
 
 from earmark.api.kinds import Stored, Unreadable, kind_of, only
@@ -13,7 +12,7 @@ from earmark.api.node_group import NodeGroup
 from earmark.planner.demand import Demand, demand_of
 from earmark.planner.platform import PLATFORM_KINDS, Platform
 from earmark.planner.replicas import Replica, replica_of
-from earmark.planner.reservations import DEFAULT_DRAIN_LEAD
+from earmark.planner.settings import Settings
 
 FLEET_KINDS = (*PLATFORM_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup)
 
@@ -25,7 +24,9 @@ class Fleet:
     replicas: list[Replica]
     groups: list[NodeGroup]
     unreadable: list[Unreadable]
-    drain_lead: timedelta = DEFAULT_DRAIN_LEAD
+    settings: Settings
+    by_dates: bool
+    """A reservation counts as started from its start time, before the cloud has said so."""
 
 
 class Snapshots:
@@ -34,8 +35,8 @@ class Snapshots:
     Objects never change in place, so identity tells them apart. Each is held while its id is in use.
     """
 
-    def __init__(self, *, what_if: bool, drain_lead: timedelta = DEFAULT_DRAIN_LEAD) -> None:
-        self._what_if, self._drain_lead = what_if, drain_lead
+    def __init__(self, *, what_if: bool, settings: Settings | None = None) -> None:
+        self._what_if, self._settings = what_if, settings or Settings()
         self._objects: dict[int, Stored] = {}
         self._platform = Platform([], what_if=what_if)
         self._demands: dict[int, Demand] = {}
@@ -71,7 +72,8 @@ class Snapshots:
             list(self._replicas.values()),
             by_type.get(NodeGroup, []),
             by_type.get(Unreadable, []),
-            self._drain_lead,
+            self._settings,
+            by_dates=self._what_if,
         )
 
 

@@ -9,7 +9,7 @@ from earmark.matching.taints import first_untolerated
 from earmark.planner.demand import Policy
 from earmark.planner.platform import Platform
 from earmark.planner.refusals import Refusal
-from earmark.planner.reservations import is_reclaimed
+from earmark.planner.reservations import is_reclaimed, namespaces_allowed
 from earmark.planner.shapes import EngineShape
 
 Refused = Iterator[tuple[int, Refusal]]
@@ -39,10 +39,8 @@ def _taints(platform: Platform, asked: tuple[tuple[Toleration, ...], bool]) -> R
 
 def _access(platform: Platform, namespace: str) -> Refused:
     for reservation_id, aliases in platform.aliases.items():
-        # A second object that points at the same reservation must not be a way round its access list.
         for each in aliases:
-            allowed = each.spec.access.namespaces if each.spec.access else None
-            if allowed is not None and namespace not in allowed:
+            if (allowed := namespaces_allowed([each])) is not None and namespace not in allowed:
                 refusal = Refusal("no access to the reservation", f"{each.name} does not list namespace {namespace}")
                 yield platform.by_reservation.get(reservation_id, 0), refusal
 
@@ -54,13 +52,13 @@ def _capacity_policy(platform: Platform, policy: str) -> Refused:
         rule = "interruptible under RequireOnDemand"
         yield platform.by_capacity_type.get("spot", 0), Refusal(rule, "spot")
         for each in filter(is_reclaimed, platform.reservations.values()):
-            yield platform.by_reservation.get(each.spec.id, 0), Refusal(rule, f"reservation {each.name} is reclaimed")
+            yield platform.by_reservation.get(each.place, 0), Refusal(rule, f"reservation {each.name} is reclaimed")
 
 
 def _pin(platform: Platform, name: str | None) -> Refused:
     if name is not None:
         pinned = platform.reservations.get(name)
-        mask = platform.by_reservation.get(pinned.spec.id, 0) if pinned else 0
+        mask = platform.by_reservation.get(pinned.place, 0) if pinned else 0
         detail = name if mask else f"{name}, which {'no pool offers' if pinned else 'does not exist'}"
         yield platform.everything & ~mask, Refusal("not the pinned reservation", detail)
 

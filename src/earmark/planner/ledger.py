@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from operator import add, sub
 
-from earmark.planner.groups import Group
+from earmark.planner.groups import Door, Group
 from earmark.planner.machines import Amounts, holds
 from earmark.planner.platform import Platform
 from earmark.planner.pools import GROUP_QUOTAS, Offering, Pool
@@ -13,7 +13,7 @@ from earmark.planner.refusals import Refusal, plural
 from earmark.planner.replicas import Seat
 from earmark.planner.shapes import EngineShape
 
-Change = tuple[Group, str, Amounts | None]
+Change = tuple[Group, str, Amounts | Door | None]
 
 
 class Ledger:
@@ -31,6 +31,7 @@ class Ledger:
         for mask, _ in closed:
             self.open &= ~mask
         self._by_offering = {group.offering: group for group in groups.values() if group.offering}
+        self._backed_off = sum(offering.bit for offering, group in self._by_offering.items() if group.backed_off)
         self.pool_nodes: Counter[Pool] = Counter()
         self.reserved_nodes: Counter[str] = Counter()
         self._group_counts: Counter[str] = Counter()
@@ -56,6 +57,7 @@ class Ledger:
             if group.free:
                 group.index_rooms()
                 self._count(group, len(group.free))
+                self._count_as_kept(group, len(group.free))
                 self._index(group, 0)
         self.warm = self.occupied
 
@@ -68,7 +70,7 @@ class Ledger:
     @property
     def growable(self) -> int:
         full = self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied)
-        return self.open & ~(full | self.withheld)
+        return self.open & ~(full | self.withheld | self._backed_off)
 
     @property
     def clusters_at_quota(self) -> set[str]:
@@ -104,8 +106,10 @@ class Ledger:
     def why_no_room(self, offering: Offering, nodes: int) -> Refusal:
         """What stops the offering from growing by this many nodes."""
         pool, reservation = offering.pool, offering.reservation
+        if backed_off := self.group(offering).backed_off:
+            return backed_off
         if reservation and (slots := self.slots(offering.reservation_id)) < nodes:
-            total = reservation.status.total or self.ceilings[reservation.spec.id]
+            total = reservation.status.total or self.ceilings[reservation.place]
             detail = f"{reservation.name} has {slots:.0f} of {total:.0f} nodes free, {nodes - slots:.0f} short"
             return Refusal("reservation full", detail)
         if (headroom := self.pool_headroom(pool)) < nodes:
@@ -156,12 +160,15 @@ class Ledger:
         if group.frozen or group.free[node] != group.machine.capacity:
             return
         # A pool that can fall back makes up its minimum last. One that cannot must hold on to its slots.
-        pool = group.offering.pool if group.offering and not group.draining and node not in group.surplus else None
+        going = group.draining or group.lapsed or group.doors.get(node)
+        pool = group.offering.pool if group.offering and not going else None
         if not (pool and pool.reserved_only and self.pool_nodes[pool] <= pool.minimum):
             self._change(group, node, None)
 
     def keep_minimums(self, *, reserved_only: bool = False) -> None:
         """Add idle nodes to pools below their minimum: the cheapest, and of those the ones already running."""
+        if not self.below_minimum & self.growable:
+            return
         pools = [pool for pool, mask in self.platform.by_pool.items() if mask & self.below_minimum]
         pools = [pool for pool in pools if pool.reserved_only or not reserved_only]
         for group in [group for group in self._by_offering.values() if group.stored and group.reservation_id]:
@@ -179,6 +186,17 @@ class Ledger:
         running = group.stored is not None and len(group.free) < len(group.stored.spec.nodes)
         return offering.cost, not running, not offering.bit & self.occupied
 
+    def final_cost(self) -> float:
+        """With the idle nodes that pools below their minimum will add."""
+        mark = self.mark()
+        self.keep_minimums()
+        cost = self.cost
+        self.undo(mark)
+        return cost
+
+    def set_door(self, group: Group, node: str, door: Door) -> None:
+        self._change(group, node, door)
+
     def mark(self) -> int:
         return len(self._journal)
 
@@ -187,7 +205,7 @@ class Ledger:
         undone = []
         while len(self._journal) > mark:
             group, node, before = self._journal.pop()
-            undone.append((group, node, group.free.get(node)))
+            undone.append(_as_it_is(group, node, before))
             self._set(group, node, before)
         return undone[::-1]
 
@@ -195,15 +213,20 @@ class Ledger:
         for change in changes:
             self._change(*change)
 
-    def _change(self, group: Group, node: str, free: Amounts | None) -> None:
-        self._journal.append((group, node, group.free.get(node)))
-        self._set(group, node, free)
+    def _change(self, group: Group, node: str, value: Amounts | Door | None) -> None:
+        self._journal.append(_as_it_is(group, node, value))
+        self._set(group, node, value)
 
-    def _set(self, group: Group, node: str, free: Amounts | None) -> None:
-        nodes, most_free = len(group.free), group.most_free
-        group.set(node, free)
-        if len(group.free) != nodes:
-            self._count(group, len(group.free) - nodes)
+    def _set(self, group: Group, node: str, value: Amounts | Door | None) -> None:
+        nodes, most_free, leaving = len(group.free), group.most_free, group.doors.get(node) is Door.LEAVING
+        if isinstance(value, Door):
+            group.set_door(node, value)
+            self._count_as_kept(group, leaving - (value is Door.LEAVING))
+        else:
+            group.set(node, value)
+            if added := len(group.free) - nodes:
+                self._count(group, added)
+                self._count_as_kept(group, 0 if leaving else added)
         self._index(group, most_free)
 
     def _index(self, group: Group, before: int) -> None:
@@ -217,16 +240,17 @@ class Ledger:
         offering = group.offering
         if group.reservation_id:
             self._count_in_reservation(group.reservation_id, added)
-        if offering:
-            self.cost += offering.cost * added
-            # Nodes that are on their way out do not count, or a full pool could never replace them.
-            if not group.draining:
-                self._count_in_pool(offering.pool, added)
         if len(group.free) in (0, added):
             self._group_counts[group.cluster] += 1 if group.free else -1
             self.occupied ^= offering.bit if offering else 0
             mask = self.platform.by_cluster.get(group.cluster, 0)
             self._capped_clusters = _switched(self._capped_clusters, mask, self.spare_groups(group.cluster) <= 0)
+
+    def _count_as_kept(self, group: Group, added: int) -> None:
+        self.cost += group.cost * added
+        # Nodes that are on their way out do not count, or a full pool could never replace them.
+        if added and group.offering and not group.draining:
+            self._count_in_pool(group.offering.pool, added)
 
     def _count_in_pool(self, pool: Pool, added: int) -> None:
         nodes = self.pool_nodes[pool] = self.pool_nodes[pool] + added
@@ -239,6 +263,10 @@ class Ledger:
         self.reserved_nodes[reservation_id] += added
         if mask := self.platform.by_reservation.get(reservation_id):
             self._full_reservations = _switched(self._full_reservations, mask, self.slots(reservation_id) < 1)
+
+
+def _as_it_is(group: Group, node: str, like: Amounts | Door | None) -> Change:
+    return group, node, group.doors.get(node, Door.OPEN) if isinstance(like, Door) else group.free.get(node)
 
 
 def _switched(masks: int, mask: int, on: bool) -> int:

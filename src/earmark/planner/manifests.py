@@ -38,6 +38,7 @@ def _group_spec(offering: Offering) -> Json:
         "fabric": pool.fabric,
         "labels": pool.spec.labels,
         "taints": [each.dump() for each in pool.spec.taints],
+        "restricted": offering.restricted or None,
     }
     return {key: value for key, value in spec.items() if value is not None}
 
@@ -65,6 +66,8 @@ def model_replica(plan: Plan, replica: Replica) -> Json:
         "labels": replica_labels(plan, demand, replica),
         "annotations": {labels.REVISION: demand.revision},
     }
+    if replica.move:
+        metadata["annotations"] |= {labels.REPLACES: replica.move.replaces, labels.MOVE_REASON: replica.move.reason}
     if deployment.metadata.uid:
         metadata["ownerReferences"] = [deployment.as_owner()]
     tolerations = [each.dump() for each in template.tolerations]

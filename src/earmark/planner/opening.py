@@ -6,39 +6,58 @@ from datetime import datetime
 
 from earmark.api.node_group import NodeGroup
 from earmark.planner.fleet import Fleet
-from earmark.planner.groups import Group
+from earmark.planner.groups import Door, Group
 from earmark.planner.ledger import Ledger
 from earmark.planner.platform import Platform
 from earmark.planner.pools import NO_MACHINE, Pool
 from earmark.planner.refusals import Refusal
-from earmark.planner.reservations import Phase, ceiling, phase_of
+from earmark.planner.reservations import Phase, ceiling, phase_of, stamp
 
 Phases = dict[str, tuple[Phase, Refusal | None]]
 
 
-def open_ledger(fleet: Fleet, now: datetime) -> Ledger:
-    """Its nodes are all empty, and it has not been started."""
+def open_ledger(fleet: Fleet, now: datetime, emptying: set[str]) -> Ledger:
+    """Its nodes are all empty, and it has not been started. Moves under way are emptying some of them."""
     platform = fleet.platform
     phases = {
-        name: phase_of(each, now, fleet.drain_lead, what_if=platform.what_if)
+        name: phase_of(each, now, fleet.settings.drain_lead, what_if=fleet.by_dates)
         for name, each in platform.reservations.items()
     }
-    groups = {each.name: _group(platform, each, phases) for each in sorted(fleet.groups, key=lambda each: each.name)}
-    ceilings = _ceilings(platform, list(groups.values()), now)
-    _withdraw_unlaunched(list(groups.values()), ceilings)
-    _mark_surplus(list(groups.values()))
-    return Ledger(platform, groups, ceilings, _closed(fleet, list(groups.values()), phases, ceilings))
+    groups = [_group(platform, each, phases, now) for each in sorted(fleet.groups, key=lambda each: each.name)]
+    ceilings = _ceilings(platform, groups, now)
+    _withdraw_unlaunched(groups, ceilings)
+    _mark_surplus(groups, emptying)
+    return Ledger(platform, {each.name: each for each in groups}, ceilings, _closed(fleet, groups, phases, ceilings))
 
 
-def _group(platform: Platform, stored: NodeGroup, phases: Phases) -> Group:
-    spec = stored.spec
-    reservation_id = spec.reservation.id if spec.reservation else None
-    offering = platform.by_identity.get(spec.identity)
+def _group(platform: Platform, stored: NodeGroup, phases: Phases, now: datetime) -> Group:
+    def place_of(cloud_id: str | None) -> str | None:
+        return cloud_id and platform.places.get(cloud_id, cloud_id)
+
+    def phase_at(place: str | None) -> tuple[Phase, Refusal | None]:
+        aliases = platform.aliases.get(place or "")
+        return phases[aliases[0].name] if aliases else (Phase.UNKNOWN if place else Phase.OPEN, None)
+
+    spec, offering = stored.spec, platform.by_identity.get(stored.spec.identity)
     if offering and offering.group_name != stored.name:
         offering = None
     group = Group(stored.name, offering.pool.machine if offering else NO_MACHINE, offering, stored)
-    known = [offering.reservation] if offering else platform.aliases.get(reservation_id or "", [None])
-    phase, refusal = phases[known[0].name] if known[0] else (Phase.UNKNOWN if reservation_id else Phase.OPEN, None)
+    group.reservation_id = place_of(spec.reservation.id if spec.reservation else None)
+    phase, refusal = (
+        phases[offering.reservation.name] if offering and offering.reservation else phase_at(group.reservation_id)
+    )
+    for node in stored.status.nodes:
+        place = place_of(node.reservation_id)
+        group.observed[node.name] = None if place and phase_at(place)[0] is Phase.LAPSED else place
+    if phase is Phase.LAPSED:
+        price = platform.price(group.cluster, spec.instance_type, "on-demand")
+        group.lapsed, group.reservation_id, group.is_priced = refusal, None, price is not None
+        group.cost = platform.cost(price, group.machine)
+    if (failure := stored.status.launch_failure) and now < failure.retry_time:
+        what = (
+            f"{spec.cluster_name}/{spec.pool_name} {spec.reservation.name if spec.reservation else spec.capacity_type}"
+        )
+        group.backed_off = Refusal("launch failed", f"{what}: {failure.message}; next try {stamp(failure.retry_time)}")
     if platform.is_unknown(spec.cluster_name, spec.pool_name) or phase is Phase.UNKNOWN:
         group.frozen = True
     elif stored.deleting:
@@ -54,51 +73,56 @@ def _ceilings(platform: Platform, groups: list[Group], now: datetime) -> dict[st
     launched: Counter[str] = Counter()
     strays: Counter[str] = Counter()
     for group in groups:
-        for node in group.stored.status.nodes if group.stored else ():
-            if reservation_id := group.reservation_id or node.reservation_id:
-                launched[reservation_id] += 1
-                strays[reservation_id] += not group.reservation_id  # An on-demand node in an open reservation.
+        for sits_in in group.observed.values():
+            if place := group.reservation_id or sits_in:
+                launched[place] += 1
+                strays[place] += not group.reservation_id  # An on-demand node in an open reservation.
     ceilings: dict[str, float] = {}
-    for reservation_id, aliases in platform.aliases.items():
-        counts = (ceiling(each, launched[reservation_id], now) for each in aliases)
+    for place, aliases in platform.aliases.items():
+        counts = (ceiling(each, launched[place], now) for each in aliases)
         lowest = min((count for count in counts if count is not None), default=math.inf)
-        ceilings[reservation_id] = max(0, lowest - strays[reservation_id])
+        ceilings[place] = max(0, lowest - strays[place])
     return ceilings
 
 
 def _withdraw_unlaunched(groups: list[Group], ceilings: dict[str, float]) -> None:
-    """Someone else took slots that an earlier plan counted on."""
+    """Their launch failed or must not happen, or someone else took slots that an earlier plan counted on."""
     held: Counter[str | None] = Counter()
     for group in groups:
         held[group.reservation_id] += len(group.free)
+
+    def withdraw(group: Group, limit: float) -> None:
+        for node in reversed(list(group.free)) if held[group.reservation_id] > limit and not group.frozen else ():
+            if held[group.reservation_id] > limit and node not in group.observed:
+                group.set(node, None)
+                held[group.reservation_id] -= 1
+
+    for group in groups:
+        was_seen = group.stored and group.stored.status.conditions
+        if group.backed_off or (was_seen and (group.draining or group.lapsed)):
+            withdraw(group, -1)
     for group in reversed(groups):
-        limit = ceilings.get(group.reservation_id or "", math.inf)
-        if held[group.reservation_id] > limit and group.stored and not group.frozen and not group.draining:
-            launched = {node.name for node in group.stored.status.nodes}
-            for node in reversed(group.stored.spec.nodes):
-                if held[group.reservation_id] > limit and node not in launched:
-                    group.set(node, None)
-                    held[group.reservation_id] -= 1
+        if not group.draining:
+            withdraw(group, ceilings.get(group.reservation_id or "", math.inf))
 
 
-def _mark_surplus(groups: list[Group]) -> None:
+def _mark_surplus(groups: list[Group], emptying: set[str]) -> None:
     """When a pool's maximum is lowered, its newest nodes on its dearest offerings go."""
     counts: Counter[Pool] = Counter()
     counted = [(group.offering, group) for group in groups if group.offering and not group.draining]
-    for offering, group in sorted(counted, key=lambda each: each[0].bit):
-        kept = max(0, offering.pool.maximum - counts[offering.pool])
-        counts[offering.pool] += len(group.free)
-        if len(group.free) > kept:
-            group.surplus = set(list(group.free)[kept:])
+    for offering, group in sorted(counted, key=lambda each: (each[1].cost, each[0].bit)):
+        nodes = [each for each in group.free if not (each in emptying and group.is_rented(each))]
+        group.doors = dict.fromkeys(nodes[max(0, offering.pool.maximum - counts[offering.pool]) :], Door.SHUT)
+        counts[offering.pool] += len(nodes)
 
 
 def _closed(fleet: Fleet, groups: list[Group], phases: Phases, ceilings: dict[str, float]) -> list[tuple[int, Refusal]]:
     platform, closed = fleet.platform, []
     for name, reservation in platform.reservations.items():
-        mask, refusal = platform.by_reservation.get(reservation.spec.id, 0), phases[name][1]
+        mask, refusal = platform.by_reservation.get(reservation.place, 0), phases[name][1]
         if refusal:
             closed.append((mask, refusal))
-        elif ceilings[reservation.spec.id] == math.inf:
+        elif ceilings[reservation.place] == math.inf:
             may_fall_back = sum(each.bit for each in platform.among(mask) if not each.pool.reserved_only)
             closed.append((may_fall_back, Refusal("reservation's size unknown", f"{name} has no status.total")))
         if reservation.deleting:

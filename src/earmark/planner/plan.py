@@ -4,14 +4,20 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from earmark.planner.fleet import Fleet
-from earmark.planner.groups import Group
+from earmark.planner.groups import Door, Group
 from earmark.planner.ledger import Ledger
+from earmark.planner.moves import emptied_by, nodes_of, under_way
+from earmark.planner.occupancy import Occupancy
 from earmark.planner.opening import open_ledger
 from earmark.planner.placing import place
 from earmark.planner.reasons import why_unplaced
+from earmark.planner.refusals import Refusal
 from earmark.planner.replicas import Replica
+from earmark.planner.savings import Savings
 from earmark.planner.standing import Standing, take_stock
 from earmark.planner.turnover import Turnover
+
+_SAVING_ROUNDS = 50
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Plan:
     strays: list[Replica]
     """Left alone, because their deployment is absent or cannot be read."""
     written: dict[Replica, Standing]
-    removed: list[Replica]
+    removed: dict[Replica, Refusal]
     unplaced: dict[tuple[str, str], Unplaced]
 
     @property
@@ -41,27 +47,41 @@ class Plan:
 
     @property
     def added_hourly_cost(self) -> float:
-        return sum(len(each.free) * (self.price(each) or 0) for each in self.groups)
+        return sum(self.price(group, node) or 0 for group in self.groups for node in group.free)
 
-    def price(self, group: Group) -> float | None:
-        if group.offering or not group.stored:
-            return group.offering.price if group.offering else None
-        return self.fleet.platform.price(
-            group.cluster, group.stored.spec.instance_type, group.stored.spec.capacity_type
-        )
+    def price(self, group: Group, node: str) -> float | None:
+        """By where its machine really sits."""
+        if group.sits_in(node):
+            return 0.0
+        if group.offering and not group.offering.reservation:
+            return group.offering.price
+        assert group.stored
+        spec = group.stored.spec
+        return self.fleet.platform.price(group.cluster, spec.instance_type, spec.rented_as)
 
 
-def plan(fleet: Fleet, now: datetime) -> Plan:
-    ledger = open_ledger(fleet, now)
-    standings, strays = take_stock(fleet, ledger)
+def plan(fleet: Fleet, now: datetime, *, save: bool = True) -> Plan:
+    """Looking for moves that save money reads every node, so the controller does not ask for it on every change."""
+    moving = under_way(fleet.replicas)
+    emptying = emptied_by(moving, fleet.replicas)
+    ledger = open_ledger(fleet, now, emptying)
+    standings, strays = take_stock(fleet, ledger, moving)
+    if emptying:
+        _shut_emptying(ledger, emptying & nodes_of(old for each in standings for old in each.replacements))
     unsettled = [each for each in standings if not each.is_settled]
-    turnover = Turnover(ledger)
+    turnover = Turnover(ledger, fleet.settings)
     ledger.remove_idle_nodes()
     for standing in unsettled:
         turnover.reseat(standing)
         turnover.retire(standing)
-    while _advance(ledger, turnover, unsettled):
-        unsettled = [each for each in unsettled if not each.is_settled]
+    for _ in range(_SAVING_ROUNDS):
+        while _advance(ledger, turnover, unsettled):
+            unsettled = [each for each in unsettled if not each.is_settled]
+        if not (save and fleet.settings.budget):
+            break
+        occupancy = Occupancy(ledger, standings, strays, fleet.settings, now)
+        if not Savings(ledger, turnover, occupancy, fleet.settings, now).run() or not fleet.platform.what_if:
+            break
     ledger.keep_minimums()
     return Plan(
         fleet,
@@ -74,6 +94,14 @@ def plan(fleet: Fleet, now: datetime) -> Plan:
         turnover.removed,
         _unplaced(ledger, unsettled),
     )
+
+
+def _shut_emptying(ledger: Ledger, nodes: set[str]) -> None:
+    """A new pod on one of them would undo the saving."""
+    for group in ledger.groups.values():
+        for node in sorted(nodes & group.free.keys()):
+            if group.is_rented(node):
+                ledger.set_door(group, node, Door.LEAVING)
 
 
 def _advance(ledger: Ledger, turnover: Turnover, unsettled: list[Standing]) -> bool:
@@ -99,9 +127,9 @@ def _groups_to_keep(ledger: Ledger) -> list[Group]:
     kept = []
     spare = {name: 0 if each.deleting else ledger.spare_groups(name) for name, each in ledger.platform.clusters.items()}
     for _, group in sorted(ledger.groups.items()):
-        if group.free or group.frozen:
+        if group.free or group.frozen or group.backed_off:
             kept.append(group)
-        elif group.stored and not group.draining and spare[group.cluster] > 0:
+        elif group.stored and not (group.draining or group.lapsed) and spare[group.cluster] > 0:
             spare[group.cluster] -= 1
             kept.append(group)
     return kept

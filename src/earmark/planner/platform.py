@@ -9,7 +9,9 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import Stored, Unreadable, only, parse
 from earmark.api.node_pool import CapacityType
+from earmark.planner.machines import Machine
 from earmark.planner.pools import Offering, PoolBuilder, implied_reservations
+from earmark.planner.reservations import namespaces_allowed
 
 PLATFORM_KINDS = (InferenceClass, InferenceCluster, CapacityReservation, InstanceType, NodeOverlay)
 
@@ -32,16 +34,22 @@ class Platform:
             reservations += [parse(CapacityReservation, each) for each in implied]
         self.reservations = {each.name: each for each in reservations}
         self.aliases: dict[str, list[CapacityReservation]] = {}
-        """By cloud id. Several objects can point at one reservation."""
+        """By place, which is what the planner takes as a reservation's id. Several objects can point at one."""
         for reservation in reservations:
-            self.aliases.setdefault(reservation.spec.id, []).append(reservation)
+            self.aliases.setdefault(reservation.place, []).append(reservation)
+        self.places = {each.spec.id: each.place for each in reservations}
         self.overlays = only(NodeOverlay, known)
         catalogue = {each.name: each.spec for each in only(InstanceType, known)}
         builder = PoolBuilder(only(InferenceClass, known), reservations, catalogue, self.unreadable, what_if=what_if)
         self._listed = builder.listed
         pools = [builder.build(cluster, spec) for cluster in self.clusters.values() for spec in cluster.pools]
         self.pools = {pool.key: pool for pool in sorted(pools, key=lambda pool: pool.key)}
-        self.offerings = _ranked([each for pool in self.pools.values() for each in pool.offerings])
+        offerings = [each for pool in self.pools.values() for each in pool.offerings]
+        self._dearest = max([1.0, *(each.price or 0 for each in offerings)])
+        for each in offerings:
+            each.cost = self.cost(each.price, each.pool.machine)
+            each.restricted = namespaces_allowed(self.aliases.get(each.reservation_id or "", [])) is not None
+        self.offerings = _ranked(offerings)
         """Cheapest first. An offering's position is its bit."""
         for pool in pools:
             pool.offerings.sort(key=lambda each: each.bit)
@@ -58,6 +66,10 @@ class Platform:
 
     def price(self, cluster: str, instance_type: str | None, capacity_type: CapacityType) -> float | None:
         return self._listed(self.clusters.get(cluster), instance_type).price_of(capacity_type)
+
+    def cost(self, price: float | None, machine: Machine) -> float:
+        """The price, or for an unknown price a figure above every known one."""
+        return _UNKNOWN_PRICE_FACTOR * self._dearest * max(1, min(machine.capacity[0], 64)) if price is None else price
 
     def is_unknown(self, cluster: str, pool: str) -> bool:
         """Whether too little is known to touch what runs there. A pool that its cluster has dropped is not unknown."""
@@ -82,9 +94,6 @@ class Platform:
 
 
 def _ranked(offerings: list[Offering]) -> list[Offering]:
-    unknown = _UNKNOWN_PRICE_FACTOR * max([1.0, *(each.price or 0 for each in offerings)])
-    for each in offerings:
-        each.cost = unknown * max(1, min(each.pool.machine.capacity[0], 64)) if each.price is None else each.price
     offerings.sort(key=lambda each: (each.cost, _PREFERENCE[each.capacity_type], each.pool.machine.capacity[0]))
     for position, each in enumerate(offerings):
         each.bit = 1 << position

@@ -81,7 +81,8 @@ class Offering:
     price: float | None
     """Added by each node, per hour."""
     cost: float = 0
-    """The price, or for an unknown price a figure above every known one."""
+    restricted: bool = False
+    """Its reservation has an access list."""
     bit: int = 0
     """Sets of offerings are bit masks."""
     _group_name: str = ""
@@ -95,7 +96,8 @@ class Offering:
     def identity(self) -> tuple[str | None, ...]:
         pool = self.pool
         options = launch_options(self.capacity_type, pool.cluster.spec.open_reservations, pool.fabric)
-        return *pool.key, pool.instance_type, self.zone, self.capacity_type, self.reservation_id, *options
+        cloud_id = self.reservation.spec.id if self.reservation else None
+        return *pool.key, pool.instance_type, self.zone, self.capacity_type, cloud_id, *options
 
     @property
     def group_name(self) -> str:
@@ -193,7 +195,7 @@ class PoolBuilder:
                     )
                 candidates |= found
                 named |= found.keys()
-        offered: set[str] = set()
+        offered: dict[str, CapacityReservation] = {}
         for name, each in sorted(candidates.items()):
             state = each.status.state
             if name not in named and each.status.instance_type not in (None, pool.instance_type):
@@ -208,9 +210,12 @@ class PoolBuilder:
                 return
             elif state == "NotFound":
                 pool.problem = "WaitingForReservation", f"reservation {name} was not found in the cloud"
-            elif each.spec.id not in offered:
-                offered.add(each.spec.id)
-                pool.offerings.append(Offering(pool, pool.cluster.name, each.zone, "reserved", each, each.spec.id, 0.0))
+            elif each.place not in offered:
+                offered[each.place] = each
+                pool.offerings.append(Offering(pool, pool.cluster.name, each.zone, "reserved", each, each.place, 0.0))
+        if pool.reserved_only and offered and all(each.status.state == "Expired" for each in offered.values()):
+            names = ", ".join(each.name for each in offered.values())
+            pool.problem = "ReservationLost", f"reservation {names} has ended, and the pool never falls back"
         if pool.reserved_only and not pool.offerings:
             pool.freeze(*pool.problem or ("WaitingForReservation", "no CapacityReservation matches the pool"))
 

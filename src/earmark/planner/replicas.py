@@ -1,13 +1,21 @@
 """A ModelReplica, as far as placement is concerned."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from datetime import datetime
+from typing import Literal, NamedTuple, cast, get_args
 
 from earmark.api import labels
 from earmark.api.engines import Toleration
 from earmark.api.kinds import InvalidError, Unreadable, parse
 from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaEngine
 from earmark.planner.shapes import EngineShape, PodShape, Request, engine_shapes
+
+MoveReason = Literal["Cheaper", "MakingRoom", "NoSpareCapacity"]
+
+
+class Move(NamedTuple):
+    replaces: str
+    reason: MoveReason
 
 
 class Seat(NamedTuple):
@@ -36,6 +44,16 @@ class Replica:
     """The scheduler has bound a pod of it."""
     deleting: bool = False
     readable: bool = True
+    created: datetime | None = None
+    ready_since: datetime | None = None
+    move: Move | None = None
+    do_not_disrupt: bool = False
+    budgets: tuple[tuple[str, int], ...] = ()
+    """Each PodDisruptionBudget over its pods, and the disruptions that it allows."""
+
+    @property
+    def may_be_disrupted(self) -> bool:
+        return all(allowed > 0 for _, allowed in self.budgets)
 
 
 def replica_of(stored: ModelReplica | Unreadable) -> Replica:
@@ -60,8 +78,15 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
     bound = {(pod.engine, pod.copy_index): pod.node for pod in stored.status.pods}
     replica.seats = tuple(_seat(engine, bound) for engine in stored.spec.engines)
     replica.tolerations = tuple(stored.spec.engines[0].members[0].tolerations)
-    replica.ready = stored.status.holds("Ready")
-    replica.started = bool(bound)
+    if (ready := stored.status.condition("Ready")) and ready.holds:
+        replica.ready, replica.ready_since = True, ready.last_transition_time
+    replica.started, replica.created = bool(bound), stored.metadata.creation_timestamp
+    notes = stored.metadata.annotations
+    if labels.REPLACES in notes and (reason := notes.get(labels.MOVE_REASON)) in get_args(MoveReason):
+        replica.move = Move(notes[labels.REPLACES], cast(MoveReason, reason))
+    replica.do_not_disrupt = bool(stored.status.do_not_disrupt) or labels.says_do_not_disrupt(notes)
+    budgets = stored.status.disruption_budgets.items()
+    replica.budgets = tuple((f"{replica.cluster}/{replica.namespace}/{name}", allowed) for name, allowed in budgets)
     return replica
 
 

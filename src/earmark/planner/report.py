@@ -8,6 +8,7 @@ from earmark.api.base import Json
 from earmark.planner.demand import unsupported
 from earmark.planner.groups import Group
 from earmark.planner.manifests import node_group
+from earmark.planner.outlook import stranded
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.replicas import Replica
@@ -21,7 +22,8 @@ def report(plan: Plan) -> Json:
             _replica(plan, each) for each in sorted(plan.replicas, key=lambda r: (r.namespace, r.deployment, r.index))
         ],
         "removed": [
-            {"namespace": each.namespace, "deployment": each.deployment, "name": each.name} for each in plan.removed
+            {"namespace": each.namespace, "deployment": each.deployment, "name": each.name, "reason": str(why)}
+            for each, why in plan.removed.items()
         ],
         "pods": [],
         "unplaced": [
@@ -42,11 +44,19 @@ def _nodes(plan: Plan, group: Group) -> Iterator[Json]:
         "nodeGroup": group.name,
         "instanceType": spec.get("instanceType", ""),
         "zone": spec.get("zone", ""),
-        "capacityType": spec["capacityType"],
-        "reservation": spec.get("reservation", {}).get("name"),
-        "addedHourlyCost": plan.price(group),
     }
-    return ({"name": name} | common for name in spec["nodes"])
+    for node in spec["nodes"]:
+        yield {"name": node} | common | capacity_of(plan, group, node) | {"addedHourlyCost": plan.price(group, node)}
+
+
+def capacity_of(plan: Plan, group: Group, node: str) -> Json:
+    """By where its machine really sits, which need not be what its group asked for."""
+    asked = group.offering.capacity_type if group.offering else group.stored and group.stored.spec.capacity_type
+    if (place := group.sits_in(node)) is None:
+        return {"capacityType": "spot" if asked == "spot" else "on-demand", "reservation": None}
+    own = group.offering.reservation if group.offering and place == group.reservation_id else None
+    named = own or next(iter(plan.fleet.platform.aliases.get(place, ())), None)
+    return {"capacityType": "reserved", "reservation": named.name if named else place}
 
 
 def _replica(plan: Plan, replica: Replica) -> Json:
@@ -64,15 +74,16 @@ def _replica(plan: Plan, replica: Replica) -> Json:
 
 def _reservations(plan: Plan) -> Iterator[Json]:
     platform = plan.fleet.platform
+    used = Counter(group.sits_in(node) for group in plan.groups for node in group.free)
     for name, each in platform.reservations.items():
-        _, refusal = phase_of(each, plan.now, plan.fleet.drain_lead, what_if=platform.what_if)
-        slots = plan.ledger.ceilings[each.spec.id]
-        unselected = None if each.spec.id in platform.by_reservation else "no pool can use it"
+        _, refusal = phase_of(each, plan.now, plan.fleet.settings.drain_lead, what_if=platform.what_if)
+        slots = plan.ledger.ceilings[each.place] + max(0, used[each.place] - plan.ledger.reserved_nodes[each.place])
+        unselected = None if each.place in platform.by_reservation else "no pool can use it"
         yield {
             "name": name,
             "instanceType": each.status.instance_type,
             "zone": each.zone,
-            "used": plan.ledger.reserved_nodes[each.spec.id],
+            "used": used[each.place],
             "slots": None if slots == math.inf else int(slots),
             "total": each.status.total,
             "endTime": each.status.dump().get("endTime"),
@@ -97,18 +108,24 @@ def _warnings(plan: Plan) -> Iterator[str]:
                     f" added cost; set spec.{field} on an InstanceType of that name"
                 )
     for name, reservation in platform.reservations.items():
-        if plan.ledger.ceilings[reservation.spec.id] == math.inf and reservation.status.state in (None, "Active"):
+        if plan.ledger.ceilings[reservation.place] == math.inf and reservation.status.state in (None, "Active"):
             yield (
                 f"reservation {name} has no status.total or status.available: it is taken to be large enough for"
                 " pools that are reserved only, and other pools do not use it"
             )
+    for group in plan.groups:
+        if group.lapsed and group.free:
+            yield f"{group.lapsed}: {plural(len(group.free), 'node')} of {group.name} now cost the on-demand price"
+        if group.backed_off:
+            yield str(group.backed_off)
+    yield from (f"{'/'.join(each.deployment)}: {each}" for each in stranded(plan))
     yield from (
         f"NodeOverlay {each.name} was not applied: Unsupported; use an InstanceType" for each in platform.overlays
     )
     for standing in plan.standings.values():
         demand = standing.demand
-        if standing.leaving or standing.outdated:
-            yield f"{demand.name}: {standing.why_unsettled}"
+        if turnover := standing.turnover:
+            yield f"{demand.name}: {turnover[1]}"
         if demand.problem and demand.key not in plan.unplaced:
             yield f"{demand.name}: {demand.problem[1]}"
         if demand.source.spec.template.spec.placement.min_clusters > demand.replicas > 0:

@@ -1,5 +1,6 @@
 """What a CapacityReservation allows at a given time, and which pools select it."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 
@@ -7,13 +8,12 @@ from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, Capacit
 from earmark.api.node_pool import ReservationSelectorTerm
 from earmark.planner.refusals import Refusal
 
-DEFAULT_DRAIN_LEAD = timedelta(minutes=30)
-
 
 class Phase(Enum):
     OPEN = "takes new work"
     CLOSED = "keeps its work and takes no more"
     DRAINING = "its work must move"
+    LAPSED = "its nodes run on, at the on-demand price"
     UNKNOWN = "left exactly as it is"
 
 
@@ -26,13 +26,16 @@ def is_reclaimed(reservation: CapacityReservation) -> bool:
     return bool(reservation.spec.is_block or reservation.status.reclaim_time or reservation.status.interruptible)
 
 
-def _drains(reservation: CapacityReservation, now: datetime, lead: timedelta) -> bool:
+def drains_at(reservation: CapacityReservation, lead: timedelta) -> datetime | None:
+    """When its drain window opens. None if its end takes no nodes away."""
     status = reservation.status
     if status.reclaim_time:
-        return status.reclaim_time - now <= lead
-    if status.end_time and reservation.spec.is_block:
-        return status.end_time - now <= lead + BLOCK_RECLAIMED_BEFORE_END
-    return False
+        time, before = status.reclaim_time, lead
+    elif status.end_time and reservation.spec.is_block:
+        time, before = status.end_time, lead + BLOCK_RECLAIMED_BEFORE_END
+    else:
+        return None
+    return max(time, datetime.min.replace(tzinfo=UTC) + before) - before
 
 
 def _started_since_read(reservation: CapacityReservation, now: datetime) -> bool:
@@ -46,6 +49,8 @@ def phase_of(
     """A live plan waits for the cloud to say that a reservation has started; a what-if goes by the dates."""
     name, status = reservation.name, reservation.status
     ends = f" at {stamp(status.end_time)}" if status.end_time else ""
+    if status.state == "NotFound" and reservation.deleting:  # The user has confirmed it.
+        return Phase.DRAINING, Refusal("reservation deleted", name)
     if status.state == "NotFound":
         return Phase.UNKNOWN, Refusal("reservation not found in the cloud", name)
     if status.unusable and status.state != "Expired":
@@ -53,8 +58,8 @@ def phase_of(
     if status.state == "Unknown" or (status.state is None and not what_if):
         return Phase.UNKNOWN, Refusal("reservation not read from the cloud", name)
     if status.state == "Expired" or (status.end_time and status.end_time <= now):
-        return Phase.DRAINING, Refusal("reservation ended", name + ends)
-    if _drains(reservation, now, lead):
+        return Phase.DRAINING if is_reclaimed(reservation) else Phase.LAPSED, Refusal("reservation ended", name + ends)
+    if (drains := drains_at(reservation, lead)) and drains <= now:
         return Phase.DRAINING, Refusal("reservation in its drain window", f"{name} ends{ends or ' soon'}")
     if status.state == "Scheduled" and not (what_if and _started_since_read(reservation, now)):
         starts = f" starts at {stamp(status.start_time)}" if status.start_time else ""
@@ -69,6 +74,13 @@ def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> i
         return status.total
     slots = status.available + (launched if status.used is None else status.used)
     return slots if status.total is None else min(slots, status.total)
+
+
+def namespaces_allowed(aliases: Iterable[CapacityReservation]) -> set[str] | None:
+    """None means all. A second object that points at the same reservation is no way round an access list."""
+    lists = [each.spec.access.namespaces for each in aliases if each.spec.access]
+    stated = [set(each) for each in lists if each is not None]
+    return set.intersection(*stated) if stated else None
 
 
 def is_selected(reservation: CapacityReservation, term: ReservationSelectorTerm) -> bool:

@@ -12,6 +12,12 @@ from earmark.planner.ledger import Ledger
 from earmark.planner.refusals import Refusal, counted, plural
 from earmark.planner.replicas import Replica
 
+_BY_CHOICE = {
+    "Cheaper": Refusal("cheaper elsewhere"),
+    "MakingRoom": Refusal("making room on a reservation for dearer work"),
+    "NoSpareCapacity": Refusal("being replaced"),
+}
+
 
 @dataclass(eq=False, slots=True)
 class Standing:
@@ -28,6 +34,8 @@ class Standing:
     """On a pool but on no node that is known: written by Modelplane, or given to `plan` without their NodeGroups."""
     lost: list[Replica] = field(default_factory=list)
     """Their node was withdrawn, or taken by another pod, before they started."""
+    replacements: dict[Replica, Replica] = field(default_factory=dict)
+    """Of the leaving replicas that move by choice."""
 
     @property
     def kept(self) -> list[Replica]:
@@ -42,18 +50,31 @@ class Standing:
         return not (self.missing or self.outdated or self.leaving or self.unseated or self.lost)
 
     @property
-    def why_unsettled(self) -> str:
+    def turnover(self) -> tuple[str, str] | None:
+        """A condition's reason and message, while replicas are being replaced."""
+        if any(each.move and each.move.reason == "NoSpareCapacity" and not each.ready for each in self.staying):
+            left = plural(len(self.leaving) + len(self.outdated), "more replica")
+            how = "so replicas are replaced one at a time, each stopped before its replacement starts"
+            return "ReplacingInPlace", f"There is no spare capacity, {how}; {left} to go."
         if self.leaving:
             why = counted((each, 1) for each in self.leaving.values())
-            return f"{plural(len(self.leaving), 'replica')} must move, and will once a replacement serves: {why}."
-        return f"{plural(len(self.outdated), 'replica')} of an older template will be replaced as room allows."
+            return "Moving", f"{plural(len(self.leaving), 'replica')} will move once a replacement serves: {why}."
+        if self.outdated:
+            old = plural(len(self.outdated), "replica")
+            return "RollingOut", f"{old} of an older template will be replaced as room allows."
+        return None
+
+    def begin_move(self, old: Replica, new: Replica) -> None:
+        assert new.move
+        self.staying.remove(old)
+        self.replacements[old], self.leaving[old] = new, _BY_CHOICE[new.move.reason]
 
     @property
     def clusters(self) -> Counter[str]:
         return Counter(each.cluster for each in (*self.staying, *self.outdated))
 
 
-def take_stock(fleet: Fleet, ledger: Ledger) -> tuple[list[Standing], list[Replica]]:
+def take_stock(fleet: Fleet, ledger: Ledger, moving: dict[Replica, Replica]) -> tuple[list[Standing], list[Replica]]:
     """Also returns the replicas whose deployment is absent or unreadable, which are left alone."""
     standings = {each.key: Standing(each) for each in sorted(fleet.demands, key=lambda each: each.key)}
     strays = []
@@ -76,6 +97,15 @@ def take_stock(fleet: Fleet, ledger: Ledger) -> tuple[list[Standing], list[Repli
             release(ledger, replica)
         if overcommitted:
             _give_way(ledger, standing, overcommitted)
+    for old, new in sorted(moving.items(), key=lambda pair: pair[0].name):
+        standing = standings.get((old.namespace, old.deployment))
+        if standing and old in standing.staying and new in standing.staying:
+            if (old.do_not_disrupt or standing.demand.do_not_disrupt) and is_movable(ledger, new):  # Called off.
+                standing.staying.remove(new)
+                standing.lost.append(new)
+                release(ledger, new)
+            else:
+                standing.begin_move(old, new)
     return list(standings.values()), sorted(strays, key=lambda each: (each.namespace, each.name))
 
 
@@ -91,7 +121,7 @@ def _charge_if_plain(ledger: Ledger, replica: Replica, permitted: int) -> bool:
     group, node, engine = ledger.groups.get(seat.group or ""), seat.nodes[0], replica.engines[0]
     if not (group and (offering := group.offering) and permitted & offering.bit and node in group.free):
         return False
-    if group.draining or group.surplus or offering.pool.spec.taints or group.machine.misfit(engine):
+    if group.draining or group.lapsed or group.doors or offering.pool.spec.taints or group.machine.misfit(engine):
         return False
     group.free[node] = tuple(map(sub, group.free[node], group.machine.needs(engine)[0]))
     return True
@@ -142,7 +172,9 @@ def _sort_out(ledger: Ledger, standing: Standing) -> None:
             elif not permitted & offering.bit:
                 refused = hard_rules.refusals(platform, demand.policy, running=True)
                 refusal = next(why for mask, why in refused if mask & offering.bit)
-            elif group.surplus and group.surplus.intersection(seat.nodes):
+            elif group.lapsed and (demand.policy.reservation or demand.policy.capacity == "RequireReserved"):
+                refusal = group.lapsed
+            elif group.doors.keys() & seat.nodes:
                 refusal = Refusal("pool over its maximum", f"{offering.pool.name} may have {offering.pool.maximum}")
             elif not replica.started and not replica.ready and (misfit := group.machine.misfit(engine)):
                 refusal = misfit

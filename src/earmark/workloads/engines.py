@@ -176,7 +176,7 @@ def _placement(member: ReplicaMember, hint: str | None, own_nodes: bool) -> Json
         "affinity": {kind: {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100} | term]}},
         "topologySpreadConstraints": [no_spread],
         "tolerations": [
-            *({"key": key, "operator": "Exists"} for key in labels.ACCELERATOR_TAINTS),
+            *({"key": key, "operator": "Exists"} for key in (*labels.ACCELERATOR_TAINTS, labels.RESTRICTED)),
             *(each.dump() for each in member.tolerations),
         ],
     }

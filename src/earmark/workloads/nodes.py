@@ -30,9 +30,8 @@ def node_labels(group: NodeGroup, of_class: InferenceClass, *, block: bool = Fal
 
 def capacity_labels(group: NodeGroup, sits_in: str | None, present: Mapping[str, str]) -> dict[str, str | None]:
     """For a running machine, which can slip into an open reservation or outlive its own. None removes a label."""
-    rented = "spot" if group.spec.capacity_type == "spot" else "on-demand"
     return {
-        labels.CAPACITY_TYPE: "reserved" if sits_in else rented,
+        labels.CAPACITY_TYPE: "reserved" if sits_in else group.spec.rented_as,
         labels.RESERVATION_ID: sits_in and sits_in.rpartition("/")[2],
         labels.RESERVATION_TYPE: sits_in and present.get(labels.RESERVATION_TYPE, "default"),
     }
@@ -44,6 +43,8 @@ def node_taints(group: NodeGroup, of_class: InferenceClass) -> list[Json]:
     nvidia, amd, cpu = labels.ACCELERATOR_TAINTS
     key = amd if "gpu.amd.com" in drivers else nvidia if drivers else cpu
     own = [each.dump() for each in group.spec.taints]
+    if group.spec.restricted:
+        own.append({"key": labels.RESTRICTED, "value": "true", "effect": "NoSchedule"})
     if any((each["key"], each["effect"]) == (key, "NoSchedule") for each in own):
         return own
     return [*own, {"key": key, "value": "true", "effect": "NoSchedule"}]

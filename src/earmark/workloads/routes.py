@@ -12,9 +12,13 @@ from earmark.api.route_table import Backend, Entry, ModelRoute, split_address
 from earmark.workloads.engines import served_model
 
 
+def prefix_of(replica: Stored) -> str:
+    return f"/{replica.namespace}/{replica.name}/v1"
+
+
 def backend_of(replica: Stored, edge_address: str) -> Backend:
     host, port = split_address(edge_address)
-    return Backend(host=host, port=port, prefix=f"/{replica.namespace}/{replica.name}/v1", model=served_model(replica))
+    return Backend(host=host, port=port, prefix=prefix_of(replica), model=served_model(replica))
 
 
 def endpoint_of(replica: ModelReplica, cluster: InferenceCluster) -> Json:

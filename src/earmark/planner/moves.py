@@ -1,0 +1,22 @@
+"""Moves that were begun by choice. The new replica's annotations are their only record."""
+
+from collections.abc import Iterable
+
+from earmark.planner.replicas import Replica
+
+
+def under_way(replicas: list[Replica]) -> dict[Replica, Replica]:
+    """The replacement of each replica that has one."""
+    new = {(each.namespace, each.deployment, each.move.replaces): each for each in replicas if each.move}
+    pairs = ((each, new.get((each.namespace, each.deployment, each.name))) for each in replicas) if new else ()
+    return {old: heir for old, heir in pairs if heir and not old.deleting and not heir.deleting}
+
+
+def nodes_of(replicas: Iterable[Replica]) -> set[str]:
+    return {node for each in replicas for seat in each.seats for node in seat.nodes}
+
+
+def emptied_by(moving: dict[Replica, Replica], replicas: list[Replica]) -> set[str]:
+    """The nodes on which nothing else runs."""
+    others = (each for each in replicas if each not in moving and not each.deleting)
+    return nodes_of(moving) - nodes_of(others) if moving else set()

@@ -1,0 +1,233 @@
+"""What runs on each node, what may be moved by choice, and quick estimates of which moves are worth a trial."""
+
+import math
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from operator import add
+from typing import NamedTuple
+
+from earmark.planner import hard_rules
+from earmark.planner.groups import Group
+from earmark.planner.ledger import Ledger
+from earmark.planner.machines import holds
+from earmark.planner.moves import nodes_of
+from earmark.planner.pools import Offering
+from earmark.planner.replicas import Replica
+from earmark.planner.reservations import drains_at
+from earmark.planner.settings import Settings
+from earmark.planner.shapes import EngineShape
+from earmark.planner.standing import Standing
+
+_SHORTEST_STAY = timedelta(minutes=30)
+"""Nothing is moved by choice onto a reservation that it would have to leave sooner."""
+_OFFERINGS_TRIED = 3
+
+
+class Vacancy(NamedTuple):
+    """A rented node that could be emptied."""
+
+    node: str
+    replicas: list[Replica]
+    cost: float
+    """Of all the nodes that their going would empty."""
+    waste: float
+    """How much more that is than their devices cost at the best price on offer."""
+
+
+class _Kind:
+    """Replicas that fit the same places at the same price."""
+
+    def __init__(self, engines: tuple[EngineShape, ...], masks: tuple[int, ...], rent: float) -> None:
+        self.engines, self.masks, self.rent = engines, masks, rent
+        self.devices = sum(each.devices for each in engines)
+
+
+def why_held(standing: Standing, replica: Replica) -> str | None:
+    """What a user has done to keep it from being moved by choice."""
+    blocking = next((name for name, allowed in replica.budgets if allowed < 1), None)
+    if standing.demand.do_not_disrupt or replica.do_not_disrupt:
+        return "it is marked do-not-disrupt"
+    return f"PodDisruptionBudget {blocking.rpartition('/')[2]} allows no disruption" if blocking else None
+
+
+class Occupancy:
+    def __init__(
+        self, ledger: Ledger, standings: list[Standing], strays: list[Replica], settings: Settings, now: datetime
+    ) -> None:
+        self._ledger, platform, self.standings = ledger, ledger.platform, standings
+        self._reserved = platform.by_capacity_type.get("reserved", 0)
+        self._lasting = ledger.open
+        for each in platform.reservations.values():
+            if (drains := drains_at(each, settings.drain_lead)) and drains < now + _SHORTEST_STAY:
+                self._lasting &= ~platform.by_reservation.get(each.place, 0)
+        self.groups = {node: group for group in ledger.groups.values() for node in group.free}
+        self.movable: dict[Replica, Standing] = {}
+        self._occupants: dict[str, list[Replica]] = {}
+        self._kinds: dict[object, _Kind] = {}
+        self._kind: dict[Standing, _Kind] = {}
+        self._vacancies: list[Vacancy] | None = None
+        self._evictions: dict[Offering, list[tuple[float, str]]] | None = None
+        self.replicas = sum(each.demand.replicas for each in standings)
+        settled = now - settings.settling_time
+        for standing in standings:
+            heirs = standing.replacements.values()
+            at_rest = not (standing.missing or standing.outdated or standing.demand.problem)
+            at_rest &= platform.what_if or all(each.ready or each in heirs for each in standing.staying)
+            for replica in standing.kept:
+                self.arrive(replica)
+            for replica in standing.staying if at_rest else ():
+                is_settled = platform.what_if or (replica.ready and (replica.ready_since or settled) <= settled)
+                if is_settled and replica.readable and replica not in heirs and not why_held(standing, replica):
+                    self.movable[replica] = standing
+        for replica in strays:
+            self.arrive(replica)
+        for node, group in self.groups.items():
+            if group.frozen or node in group.doors:
+                self.pin(self._occupants.get(node, ()))
+        self.pin([each for each in self.movable if not each.seats or not self.groups.keys() >= nodes_of([each])])
+
+    def arrive(self, replica: Replica) -> None:
+        for seat in replica.seats:
+            for node in seat.nodes:
+                if replica not in (here := self._occupants.setdefault(node, [])):
+                    here.append(replica)
+
+    def depart(self, replica: Replica) -> None:
+        for node in nodes_of([replica]):
+            self._occupants[node].remove(replica)
+
+    def pin(self, replicas: Iterable[Replica]) -> None:
+        for each in replicas:
+            self.movable.pop(each, None)
+
+    def is_movable(self, replica: Replica) -> bool:
+        return replica in self.movable
+
+    def masks(self, standing: Standing) -> tuple[int, ...]:
+        return self._kind_for(standing).masks
+
+    def _kind_for(self, standing: Standing) -> _Kind:
+        if (kind := self._kind.get(standing)) is None:
+            platform, engines = self._ledger.platform, standing.demand.engines
+            masks = tuple(hard_rules.allowed(platform, standing.demand.policy, e) & self._lasting for e in engines)
+            key = engines, masks, standing if standing.demand.min_clusters > 1 else None
+            if key not in self._kinds:
+                self._kinds[key] = _Kind(engines, masks, sum(map(self._rent, engines, masks)))
+            kind = self._kind[standing] = self._kinds[key]
+        return kind
+
+    def _rent(self, engine: EngineShape, mask: int) -> float:
+        """For its share of the node that gives the most for the money."""
+        tiers = (tier for tier, within in self._ledger.platform.by_tier.items() if within & mask & ~self._reserved)
+        return min(
+            (cost * machine.total(engine)[0] / machine.capacity[0] for machine, cost, _ in tiers), default=math.inf
+        )
+
+    def _kind_of(self, replica: Replica) -> _Kind:
+        return self._kind_for(self.movable[replica])
+
+    def kind_of(self, vacancy: Vacancy) -> object:
+        """Equal for vacancies of which all or none can be emptied."""
+        return self.groups[vacancy.node], vacancy.cost, *sorted(id(self._kind_of(each)) for each in vacancy.replicas)
+
+    def emptied_by(self, replicas: list[Replica]) -> list[str]:
+        """The rented nodes."""
+        nodes = (node for node in sorted(nodes_of(replicas)) if self.groups[node].is_rented(node))
+        return [node for node in nodes if all(each in replicas for each in self._occupants[node])]
+
+    def vacancies(self) -> Iterator[Vacancy]:
+        """The dearest for its devices first. One that has changed since the round began is left out."""
+        if self._vacancies is None:
+            found = (self._vacancy(node) for node, group in self.groups.items() if group.is_rented(node))
+            self._vacancies = sorted(filter(None, found), key=self._rank)
+        for each in self._vacancies:
+            if self._occupants[each.node] == each.replicas and all(map(self.is_movable, each.replicas)):
+                yield each
+
+    def _rank(self, vacancy: Vacancy) -> tuple[float, int, str]:
+        devices = sum(self._kind_of(each).devices for each in vacancy.replicas)
+        return -vacancy.cost / max(1, devices), len(vacancy.replicas), vacancy.node
+
+    def _vacancy(self, node: str) -> Vacancy | None:
+        replicas = self._occupants.get(node)
+        if not replicas or not all(map(self.is_movable, replicas)):
+            return None
+        replicas.sort(key=lambda each: (each.namespace, each.name))
+        alone = all(len(each.seats) == len(each.seats[0].nodes) == 1 for each in replicas)
+        cost = sum(self.groups[each].cost for each in ([node] if alone else self.emptied_by(replicas)))
+        return Vacancy(node, replicas.copy(), cost, cost - sum(self._kind_of(each).rent for each in replicas))
+
+    def could_be_free(self, vacancy: Vacancy) -> bool:
+        """Whether something that is paid for might take any of its replicas."""
+        ledger, offering = self._ledger, self.groups[vacancy.node].offering
+        paid_for = ledger.growable & (self._reserved | ledger.below_minimum)
+        if offering and not ledger.pool_headroom(offering.pool):  # It will have room once the node is leaving.
+            paid_for |= self._reserved & ledger.platform.by_pool[offering.pool]
+        return any(
+            mask & (paid_for | ledger.with_room(engine.fewest_devices))
+            for kind in map(self._kind_of, vacancy.replicas)
+            for engine, mask in zip(kind.engines, kind.masks, strict=True)
+        )
+
+    def blockers_of(self, vacancy: Vacancy) -> Iterator[list[Replica]]:
+        """Sets of replicas on reserved nodes whose going might let the vacancy's own in, for less than it costs."""
+        kinds = list(map(self._kind_of, vacancy.replicas))
+        if any(len(each.engines) > 1 for each in kinds):
+            return
+        allowed, options = self._reserved & self._ledger.occupied, []
+        for kind in kinds:
+            allowed &= kind.masks[0]
+        devices, rooms = sum(each.devices for each in kinds), self._ledger.with_room(1)
+        for offering, nodes in self._cheapest_to_clear().items():
+            if offering.bit & allowed and (offering.bit & rooms or nodes[0][0] * devices < vacancy.cost - 1e-6):
+                found = self._clear(self._ledger.group(offering), [node for _, node in nodes], kinds)
+                if found and (price := sum(map(self._price_to_move, found))) < vacancy.cost - 1e-6:
+                    options.append((price, len(found), offering.bit, found))
+        yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
+
+    def _price_to_move(self, replica: Replica) -> float:
+        """At best. A part-filled node may be where it already is."""
+        kind, ledger = self._kind_of(replica), self._ledger
+        group, node = self.groups[replica.seats[0].nodes[0]], replica.seats[0].nodes[0]
+        only_here = (
+            group.offering and group.rooms.keys() == {group.free[node]} and len(group.rooms[group.free[node]]) == 1
+        )
+        room = ledger.with_room(kind.engines[0].fewest_devices) & ~(
+            group.offering.bit if only_here and group.offering else 0
+        )
+        return 0 if kind.masks[0] & (room | (ledger.growable & self._reserved)) else kind.rent
+
+    def _cheapest_to_clear(self) -> dict[Offering, list[tuple[float, str]]]:
+        """Each reserved offering's nodes, by the least that a device of theirs costs to free."""
+        if self._evictions is None:
+            self._evictions = {}
+            for node, group in self.groups.items():
+                if group.offering and group.reservation_id and node in group.free:
+                    movable = [each for each in self._occupants.get(node, ()) if each in self.movable]
+                    prices = [self._price_to_move(each) / max(1, self._kind_of(each).devices) for each in movable]
+                    if prices:
+                        self._evictions.setdefault(group.offering, []).append((min(prices), node))
+            for offering, nodes in self._evictions.items():
+                nodes.sort(key=lambda each: (each[0], -self._ledger.group(offering).free[each[1]][0], each[1]))
+        return self._evictions
+
+    def _clear(self, group: Group, nodes: list[str], kinds: list[_Kind]) -> list[Replica] | None:
+        """Takes replicas off the nodes in turn, the cheapest first, until every pod would fit."""
+        machine, blockers = group.machine, list[Replica]()
+        pods = sorted(need for each in kinds for need in machine.needs(each.engines[0]) * each.engines[0].copies)
+        for node in (each for each in nodes if each in group.free and each not in group.doors):
+            free, taken = group.free[node], list[Replica]()
+            movable = [each for each in self._occupants[node] if each in self.movable and each not in blockers]
+            movable.sort(key=lambda r: (self._price_to_move(r) / max(1, self._kind_of(r).devices), r.namespace, r.name))
+            while pods and (holds(free, pods[-1]) or movable):
+                if holds(free, pods[-1]):
+                    free = tuple(have - need for have, need in zip(free, pods.pop(), strict=True))
+                    blockers, taken = blockers + taken, []
+                    continue
+                taken.append(replica := movable.pop(0))
+                for seat, engine in zip(replica.seats, replica.engines, strict=True):
+                    for on, need in zip(seat.nodes, machine.needs(engine) * engine.copies, strict=False):
+                        free = tuple(map(add, free, need)) if on == node else free
+            if not pods:
+                return blockers
+        return None

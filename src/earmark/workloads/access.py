@@ -1,0 +1,46 @@
+"""The admission policy that keeps other namespaces' pods off the nodes of a reservation with an access list.
+
+It judges the binding of a pod to a node, so it holds whatever the pod tolerates or selects.
+"""
+
+from collections.abc import Mapping
+
+import orjson
+
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.workloads import admission
+from earmark.workloads.device_drivers import NAMESPACE
+
+NAME = "reservation-access.earmark.dev"
+
+# Where clouds and Earmark keep the agents that every node needs.
+_SYSTEM = f"^(kube-system|{labels.SYSTEM_NAMESPACE}|{NAMESPACE}|(gke|gmp|amazon|aws)-.*)$"
+
+
+def _literal(names: set[str]) -> str:
+    return orjson.dumps(sorted(names)).decode()
+
+
+def access_policy(restricted: Mapping[str, tuple[set[str], set[str]]]) -> list[Json]:
+    """From the nodes and the allowed namespaces of each reservation."""
+    node = "has(object.target) ? object.target.name : has(object.spec.nodeName) ? object.spec.nodeName : ''"
+    validations = [
+        {
+            "expression": f"!(variables.node in {_literal(nodes)})"
+            f" || request.namespace in {_literal(namespaces | set(map(labels.workload_namespace, namespaces)))}",
+            "message": f"the node is in reservation {name}, whose spec.access.namespaces does not list this namespace",
+            "reason": "Forbidden",
+        }
+        for name, (nodes, namespaces) in sorted(restricted.items())
+    ]
+    spec = {
+        "matchConstraints": {
+            "resourceRules": [admission.on_create("pods", "pods/binding", "bindings")],
+            "namespaceSelector": {"matchExpressions": [{"key": labels.NODE_AGENTS, "operator": "DoesNotExist"}]},
+        },
+        "matchConditions": [{"name": "not-system", "expression": f"!request.namespace.matches('{_SYSTEM}')"}],
+        "variables": [{"name": "node", "expression": node}],
+        "validations": validations,
+    }
+    return admission.bound("v1", "ValidatingAdmissionPolicy", NAME, spec, validationActions=["Deny"])

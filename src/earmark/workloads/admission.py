@@ -1,0 +1,16 @@
+"""The parts that admission policies share."""
+
+from earmark.api.base import Json
+
+
+def on_create(*resources: str) -> Json:
+    return {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": list(resources)}
+
+
+def bound(version: str, kind: str, name: str, spec: Json, **binding: object) -> list[Json]:
+    """A policy, and the binding that puts it in force."""
+    head = {"apiVersion": f"admissionregistration.k8s.io/{version}", "metadata": {"name": name}}
+    return [
+        head | {"kind": kind, "spec": spec},
+        head | {"kind": f"{kind}Binding", "spec": {"policyName": name} | binding},
+    ]
