@@ -113,9 +113,7 @@ class Replay:
         for group in result.groups:
             free = sorted(each[0] for each in group.free.values())
             inside = (
-                self.slots.get(group.offering.pool.instance_type, 0)
-                if self.blind
-                else group.reservation_id and len(free)
+                self.slots.get(group.offering.instance_type, 0) if self.blind else group.reservation_id and len(free)
             )
             cost += group.cost * len(free[inside or 0 :])
             idle -= sum(group.machine.capacity[0] - each for each in free[: inside or 0])

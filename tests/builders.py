@@ -114,6 +114,48 @@ def gateway(name="public", cluster="east", **spec):
     return manifest("InferenceGateway", name, {"clusterName": cluster} | spec)
 
 
+def sized(name="c5.large", cpu=2, gib=4, price=0.085, labels=None, **extended):
+    return instance_type(name, price, capacity={"cpu": cpu, "memory": f"{gib}Gi"} | extended, labels=labels or {})
+
+
+def choosing(name="any", most=100, requirements=None, **fields):
+    """A pool with requirements."""
+    needs = requirements or [{"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]}]
+    return {"name": name, "requirements": needs, "maxNodeCount": most} | fields
+
+
+def overlay(name="overlay", **spec):
+    return manifest("NodeOverlay", name, spec, group="earmark.dev")
+
+
+def pod(name="pod", cpu=1, memory="1Gi", namespace="team", labels=None, annotations=None, extended=None, **spec):
+    resources = {"requests": {"cpu": cpu, "memory": memory}, "limits": extended or {}}
+    marks = {"labels": {"modelplane.ai/cluster": "east"} | (labels or {}), "annotations": annotations or {}}
+    spec = {"containers": [{"name": "main", "image": "any", "resources": resources}]} | spec
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": namespace} | marks, "spec": spec}
+
+
+def pods(count, name="pod", **options):
+    return [pod(f"{name}-{index}", **options) for index in range(count)]
+
+
+def apart(app, key="kubernetes.io/hostname"):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}
+    return {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+
+
+def spread(app, key="topology.kubernetes.io/zone", skew=1):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}, "maxSkew": skew}
+    return {"topologySpreadConstraints": [term | {"whenUnsatisfiable": "DoNotSchedule"}]}
+
+
+def on_nodes(*terms):
+    """Each term is a list of (key, operator, values)."""
+    expressions = ([{"key": k, "operator": o, "values": v} for k, o, v in each] for each in terms)
+    required = {"nodeSelectorTerms": [{"matchExpressions": each} for each in expressions]}
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
+
+
 def flattened(documents):
     for each in documents:
         yield from flattened(each) if isinstance(each, list | tuple) else [each]

@@ -50,11 +50,15 @@ class LocalFleet:
     def run(self, *args, **options):
         return earmark(*args, home=self.home, **options)
 
-    def buy(self, *purchases, failing=()):
+    def buy(self, *purchases, failing=(), missing=()):
         self._bought |= {each["id"]: each for each in purchases}
-        cloud = {"reservations": list(self._bought.values()), "launchFailures": failing}
+        cloud = {"reservations": self.bought, "launchFailures": failing, "missingResources": missing}
         (self.home / "bought.json").write_text(json.dumps(cloud))
         self.run("up", "--cloud", self.home / "bought.json")
+
+    @property
+    def bought(self):
+        return list(self._bought.values())
 
     def kubectl(self, *args, input=None, check=True):
         """What `earmark kubectl` runs, without starting Python each time."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import timedelta
 
+from earmark.cli.pods import read_pods
 from earmark.files.manifests import Manifests
 from earmark.planner import manifests
 from earmark.planner.fleet import Snapshots
@@ -22,7 +23,8 @@ class Planned:
         for each in self.given.values():
             read.add("test", _running(each) if live and each["kind"] == "InferenceCluster" else each)
         self.errors = read.errors
-        self.plan = plan(Snapshots(what_if=not live, settings=settings).take(read.objects.values()), now, save=save)
+        fleet = Snapshots(what_if=not live, settings=settings).take(read.objects.values(), *read_pods(read))
+        self.plan = plan(fleet, now, save=save)
         self.report = report(self.plan)
         self.nodes = {each["name"]: each for each in self.report["nodes"]}
         self.cost = self.report["addedHourlyCost"]
@@ -34,6 +36,23 @@ class Planned:
         """Replicas, counted by a field of their first pod's node."""
         replicas = (each for each in self.report["replicas"] if deployment in (None, each["deployment"]))
         return Counter(self.nodes[each["pods"][0]["node"]][field] for each in replicas)
+
+    def hosts(self, field, prefix=""):
+        """Ordinary pods, counted by a field of their node."""
+        return Counter(
+            self.nodes[each["node"]][field] for each in self.report["pods"] if each["name"].startswith(prefix)
+        )
+
+    @property
+    def types(self):
+        return Counter(each["instanceType"] for each in self.report["nodes"])
+
+    def bound(self):
+        """Its pods, once the scheduler has done as it says, each with an owner."""
+        for each in self.report["pods"]:
+            pod = self.given["Pod", each["namespace"], each["name"]]
+            metadata = {"ownerReferences": [{"kind": "ReplicaSet"}]} | pod["metadata"]
+            yield pod | {"metadata": metadata, "spec": pod["spec"] | {"nodeName": each["node"]}}
 
     @property
     def seats(self):

@@ -17,7 +17,8 @@ def is_ready(document: Json) -> bool:
 
 
 def is_finished(pod: Json) -> bool:
-    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    status = pod.get("status")
+    return isinstance(status, dict) and status.get("phase") in ("Succeeded", "Failed")
 
 
 def labels_of(document: Json) -> dict[str, str]:

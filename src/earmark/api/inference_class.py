@@ -6,6 +6,7 @@ from earmark.api.base import Column, Keyed, Model, Name, Names, NonEmpty, Quanti
 from earmark.api.rules import Rule, block_rules, exactly_one
 
 CPU_DRIVER = "dra.cpu"
+NVIDIA = "gpu.nvidia.com"
 
 Provider = Literal["GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
 

@@ -26,6 +26,7 @@ Version = Annotated[str, StringConstraints(min_length=1, max_length=32)]
 CloudName = Annotated[str, StringConstraints(max_length=100, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_]*$")]
 
 DEFAULT_CREDENTIALS = "default"
+MAX_CATALOGUE = 1000
 
 _ADOPT = "Adopt this cluster and make none. Earmark manages its own node groups there, and never deletes the cluster."
 
@@ -209,7 +210,7 @@ class InferenceClusterStatus(Status):
     simulated: bool | None = Field(None, description="The cloud and machines behind this cluster are simulated.")
     cloud_name: str | None = Field(None, description="Its name in the cloud, once the cloud has been reached.")
     catalogue: dict[str, InstanceTypeSpec] = Field(
-        {}, max_length=256, description="What the cloud says of the instance types that the pools use."
+        {}, max_length=MAX_CATALOGUE, description="What the cloud says of the instance types that the pools use."
     )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, StringConstraints
 
-from earmark.api.base import Column, LabelValue, Model, Names, Price, Quantity, Resource
+from earmark.api.base import Column, LabelValue, Model, Names, Price, Quantity, Resource, Status
 from earmark.api.node_pool import CapacityType, Requirement
 from earmark.api.rules import Rule, key_syntax
 
@@ -65,9 +65,18 @@ class NodeOverlaySpec(Model):
     weight: int | None = Field(None, ge=1, le=10_000, description="The highest weight wins.")
 
 
+class NodeOverlayStatus(Status):
+    matched_types: int | None = None
+
+
 class NodeOverlay(Resource):
     """Patches every instance type that its requirements match."""
 
-    names = Names("nodeoverlays", "earmark.dev", columns=(Column("Weight", ".spec.weight", "integer"),))
+    names = Names(
+        "nodeoverlays",
+        "earmark.dev",
+        columns=(Column("Weight", ".spec.weight", "integer"), Column("Types", ".status.matchedTypes", "integer")),
+    )
 
     spec: NodeOverlaySpec
+    status: NodeOverlayStatus = Field(default_factory=NodeOverlayStatus)

@@ -28,9 +28,14 @@ NODE_GROUP = "earmark.dev/node-group"
 PROXY = "earmark.dev/proxy"
 NODE_AGENTS = "earmark.dev/node-agents"
 """On a namespace of a workload cluster: its pods may run on every reservation."""
+RECLAIMED = "earmark.dev/reclaimed"
+"""On a node that the end of its reservation takes away."""
 RESTRICTED = "earmark.dev/restricted"
 """Taint: the node's reservation has an access list."""
 
+RUNTIME_POLICY = "earmark.dev/runtime-policy"
+FROM_CATALOGUE = "earmark.dev/from-catalogue"
+"""Annotation: this InstanceType is a saved copy of the cloud's entry, so overlays change it."""
 REVISION = "earmark.dev/revision"
 """Annotation: a digest of the template that a replica was made from."""
 OWNER = "earmark.dev/owner"
@@ -61,15 +66,22 @@ DISCOVERY_TAG = "karpenter.sh/discovery"
 HOSTNAME = "kubernetes.io/hostname"
 INSTANCE_FACT = "karpenter.k8s.aws/instance-"
 """Followed by family, cpu, gpu-name and the like."""
+GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 NODE_POOL = "karpenter.sh/nodepool"
+NVIDIA_GPU = "nvidia.com/gpu"
+OS = "kubernetes.io/os"
 NVIDIA_PRESENT = "nvidia.com/gpu.present"
 REGION = "topology.kubernetes.io/region"
 RESERVATION_ID = "karpenter.k8s.aws/capacity-reservation-id"
+RESERVATION_INTERRUPTIBLE = "karpenter.k8s.aws/capacity-reservation-interruptible"
 RESERVATION_TYPE = "karpenter.k8s.aws/capacity-reservation-type"
 ZONE = "topology.kubernetes.io/zone"
 
-ACCELERATOR_TAINTS = ("nvidia.com/gpu", "amd.com/gpu", "modelplane.ai/cpu")
+OF_RESERVATION = (RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE, RECLAIMED)
+
+SYSTEM_TAINT = "CriticalAddonsOnly"
+ACCELERATOR_TAINTS = (NVIDIA_GPU, "amd.com/gpu", "modelplane.ai/cpu")
 """Taints that every engine pod tolerates."""
 
 

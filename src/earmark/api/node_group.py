@@ -1,8 +1,9 @@
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from earmark.api.base import Column, Keyed, Model, Name, Names, Observed, Resource, Status, Time
+from earmark.api.base import Column, Keyed, Model, Name, Names, Observed, Quantity, Resource, Status, Time
 from earmark.api.node_pool import MAX_POOL_NODES, CapacityType, NodeCount, Taints
 from earmark.api.rules import Rule, immutable
 
@@ -10,6 +11,7 @@ from earmark.api.rules import Rule, immutable
 class GroupReservation(Model):
     name: Name = Field(description="The CapacityReservation.")
     id: Name = Field(description="Its identity in the cloud.")
+    reclaimed: bool | None = Field(None, description="Its end takes the nodes away.")
 
 
 class NodeGroupSpec(Model):
@@ -21,7 +23,7 @@ class NodeGroupSpec(Model):
 
     cluster_name: Name
     pool_name: Name
-    class_name: Name
+    class_name: Name | None = Field(None, description="Absent for a type that no InferenceClass describes.")
     instance_type: Name | None = None
     zone: Name | None = None
     capacity_type: CapacityType
@@ -29,6 +31,8 @@ class NodeGroupSpec(Model):
     open_reservations: Literal["Consume", "Ignore"] = "Consume"
     fabric: Literal["EFA"] | None = None
     labels: dict[str, str] = {}
+    type_labels: dict[str, str] = Field({}, description="The instance type's. Put on each Node once it registers.")
+    capacity: dict[str, Quantity] = Field({}, description="What the plan expects of each node.")
     taints: Taints = []
     restricted: bool | None = Field(None, description="Its reservation has an access list, so its nodes are tainted.")
     size: NodeCount
@@ -61,6 +65,7 @@ class NodeStatus(Observed):
     ready: bool = False
     reservation_id: str | None = Field(None, alias="reservationID", description="Where the machine really sits.")
     unready_since: Time | None = None
+    has_pods: bool | None = Field(None, description="Ordinary pods run on it.")
 
 
 class LaunchFailure(Observed):
@@ -70,10 +75,16 @@ class LaunchFailure(Observed):
     retry_time: Time = Field(description="Until then, the planner adds no node to the group.")
 
 
+class Unadvertised(Observed):
+    resources: list[str]
+    retry_time: Time = Field(description="Until then, no node is launched for these on the strength of a promise.")
+
+
 class NodeGroupStatus(Status):
     nodes: list[NodeStatus] = []
     ready: int = 0
     launch_failure: LaunchFailure | None = None
+    unadvertised: Unadvertised | None = None
 
 
 class NodeGroup(Resource):
@@ -95,3 +106,10 @@ class NodeGroup(Resource):
 
     spec: NodeGroupSpec
     status: NodeGroupStatus = Field(default_factory=NodeGroupStatus)
+
+    def unadvertised(self, now: datetime) -> list[str]:
+        """Resources that its nodes were promised and did not have."""
+        found = self.status.unadvertised
+        return (
+            [each for each in found.resources if each in self.spec.capacity] if found and now < found.retry_time else []
+        )

@@ -5,6 +5,7 @@ import fnmatch
 
 import yaml
 
+from earmark.api import labels
 from earmark.api.instance_type import InstanceType
 from earmark.cli.output import complain, print_json
 from earmark.clouds.drivers import open_driver
@@ -22,7 +23,11 @@ def run(provider: str, region: str, project: str | None, patterns: list[str], ou
             raise BadInputError(f"no instance type in {region} matches {pattern!r}")
     names = sorted({name for pattern in patterns or ["*"] for name in fnmatch.filter(catalogue, pattern)})
     head = {"apiVersion": InstanceType.names.api_version, "kind": "InstanceType"}
-    documents = [head | {"metadata": {"name": name}, "spec": catalogue[name].dump()} for name in names]
+    documents = [
+        head
+        | {"metadata": {"name": name, "annotations": {labels.FROM_CATALOGUE: "true"}}, "spec": catalogue[name].dump()}
+        for name in names
+    ]
     if output == "json":
         print_json({"apiVersion": "v1", "kind": "List", "items": documents})
     else:

@@ -183,9 +183,10 @@ def controller(
 ) -> None:
     """Run the controllers. Run one at a time."""
     from earmark import processes
+    from earmark.api.inference_class import NVIDIA
     from earmark.controllers.manager import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
-    from earmark.workloads.device_drivers import CHARTS, EFA, NVIDIA, Chart
+    from earmark.workloads.device_drivers import CHARTS, EFA, Chart
 
     config = load_or_in_cluster(kubeconfig)
     charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}

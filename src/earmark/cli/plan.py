@@ -10,6 +10,7 @@ import yaml
 
 from earmark.api.base import Json
 from earmark.cli.output import capacity, complain, print_json, print_table, say
+from earmark.cli.pods import read_pods
 from earmark.errors import BadInputError
 from earmark.files.manifests import Manifests, read_manifests
 from earmark.planner import manifests
@@ -20,7 +21,6 @@ from earmark.planner.report import report
 from earmark.planner.settings import Settings
 
 _HOURS_PER_MONTH = 730
-_PODS_UNSUPPORTED = "Unsupported: nodes are not yet planned for ordinary pods, only for ModelDeployments."
 
 
 def parse_time(text: str | None) -> datetime:
@@ -38,7 +38,7 @@ def plan_files(paths: list[Path], now: datetime, settings: Settings) -> tuple[Ma
     try:
         given = read_manifests(paths)
         started = time.perf_counter()
-        result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values()), now)
+        result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values(), *read_pods(given)), now)
         return given, result, time.perf_counter() - started
     finally:
         gc.enable()
@@ -48,10 +48,6 @@ def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> i
     given, result, seconds = plan_files(paths, parse_time(at), settings)
     data: Json = report(result) | {"errors": given.errors, "solveSeconds": round(seconds, 6)}
     data["warnings"] = given.warnings + data["warnings"]
-    data["unplaced"] += [
-        {"namespace": namespace, "name": name, "count": 1, "reason": _PODS_UNSUPPORTED}
-        for namespace, name in sorted(given.pending_pods)
-    ]
     if not given.objects and not given.errors:
         data["warnings"].append("the input holds no object of Earmark's kinds")
     if output == "json":
@@ -103,6 +99,14 @@ def _print_tables(data: Json) -> None:
         ("model", "cluster", "pool", "capacity", "replicas", "new"),
         ((*row, count, new[row]) for row, count in placed.items()),
     )
+    pods = Counter(
+        (each["cluster"], each["namespace"], *(nodes[each["node"]][f] for f in ("pool", "capacityType", "reservation")))
+        for each in data["pods"]
+    )
+    print_table(
+        ("pods of namespace", "cluster", "pool", "capacity", "pods"),
+        ((namespace, cluster, pool, capacity(*on), count) for (cluster, namespace, pool, *on), count in pods.items()),
+    )
     alike = {(each["nodeGroup"], each["reservation"]): each for each in data["nodes"]}
     sizes = Counter((each["nodeGroup"], each["reservation"]) for each in data["nodes"])
     print_table(
@@ -124,8 +128,11 @@ def _print_tables(data: Json) -> None:
             for each in data["reservations"]
         ),
     )
+    by_reason: dict[str, list[str]] = {}
     for each in data["unplaced"]:
-        say(f"Does not fit: {each['namespace']}/{each['name']}: {each['reason']}")
+        by_reason.setdefault(each["reason"], []).append(f"{each['namespace']}/{each['name']}")
+    for reason, names in by_reason.items():
+        say(f"Does not fit: {', '.join(names[:5])}{f' and {len(names) - 5} more' if names[5:] else ''}: {reason}")
     removed = Counter((f"{each['namespace']}/{each['deployment']}", each["reason"]) for each in data["removed"])
     for (model, reason), count in removed.items():
         say(f"Goes: {plural(count, 'running replica')} of {model}: {reason}")

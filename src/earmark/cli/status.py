@@ -15,7 +15,15 @@ from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.cli.output import capacity, print_table, say
 
-_NOTEWORTHY = ("Deleting", "ReplicasCurrent", "CapacityAhead", "AccessEnforced", "ReservationsListed", "CatalogueRead")
+_NOTEWORTHY = (
+    "Deleting",
+    "ReplicasCurrent",
+    "CapacityAhead",
+    "AccessEnforced",
+    "ReservationsListed",
+    "CatalogueRead",
+    "ResourcesAdvertised",
+)
 
 
 def summarise(objects: list[Stored], *, local: bool) -> Json:

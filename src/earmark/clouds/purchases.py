@@ -104,6 +104,8 @@ class Purchases(Model):
     format_version: Literal[1] = 1
     reservations: list[Purchase] = Field([], max_length=1000)
     launch_failures: list[LaunchFault] = Field([], max_length=1000)
+    missing_resources: list[Name] = Field([], max_length=1000)
+    """Machines never advertise these, whatever an overlay promises."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:

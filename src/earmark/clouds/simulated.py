@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal, Protocol
 
 from earmark.api import labels
-from earmark.api.base import Json, Model
+from earmark.api.base import Json, Model, Quantity
 from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus
 from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -23,6 +23,7 @@ class MachineTemplate(Model):
     labels: dict[str, str] = {}
     taints: list[Json] = []
     devices: list[Device] = []
+    capacity: dict[str, Quantity] = {}
 
 
 class SimulatedGroup(Model):
@@ -157,7 +158,9 @@ class SimulatedCloud:
         place = {labels.REGION: region, labels.ZONE: zone, labels.INSTANCE_TYPE: spec.instance_type or ""}
         template = MachineTemplate(
             instance_type=spec.instance_type or "",
-            labels=node_labels(group, of_class, block=purchase is not None and purchase.type == "CapacityBlock")
+            capacity={k: v for k, v in spec.capacity.items() if k not in self._purchases().missing_resources},
+            labels=spec.type_labels
+            | node_labels(group, of_class, block=purchase is not None and purchase.type == "CapacityBlock")
             | place,
             taints=node_taints(group, of_class),
             devices=of_class.spec.devices,

@@ -6,7 +6,7 @@ from earmark.api.core import is_deleting, is_ready, labels_of, why_not_ready
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import EdgeStatus, InferenceCluster, PoolStatus
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Stored
+from earmark.api.kinds import Stored, only
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.route_table import ProxyRole, join_address
@@ -19,7 +19,7 @@ from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
 from earmark.controllers.device_drivers import DeviceDrivers
 from earmark.controllers.discovery import discover
 from earmark.controllers.in_use import cluster_users, deletion_blocked
-from earmark.controllers.policies import remove_policies
+from earmark.controllers.policies import ensure_runtime_policy, remove_policies
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import KubeError
@@ -47,7 +47,7 @@ class Clusters(Loop):
 
     def watch(self) -> None:
         self._planned: object = None
-        self._catalogues, self._drivers = Catalogues(), DeviceDrivers(self.context.charts)
+        self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.context.charts)
         self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
         self.store.on([ModelReplica, InferenceGateway], self._user_changed)
         self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
@@ -84,16 +84,20 @@ class Clusters(Loop):
         # Before the cluster is ready, so that its first replicas already find its reservations.
         notes = await discover(self.context, cluster, cloud)
         running = await connect(self.context, cluster)
-        classes = list(filter(None, (self.store.get(InferenceClass, each.class_name or "") for each in cluster.pools)))
+        groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name))
+        names = {each.class_name for each in cluster.pools} | {each.spec.class_name for each in groups}
+        classes = [each for each in self.store.all(InferenceClass) if each.name in names]
         found: Json = {"schedulable_pools": self._pools(cluster), "simulated": True if cloud and not real else None}
         if real and running.reason not in _NEVER_REACHED:
-            catalogue, read = await self._catalogues.read(real, cluster, classes)
+            catalogue, read = await self._catalogues.read(real, cluster, groups)
             found, notes = found | {"cloud_name": cluster_name(cluster), "catalogue": catalogue}, [*notes, read]
         installed = [condition("BackendReady", False, "WaitingForCluster")]
         if running.holds and (connection := self.connections.get(cluster.name)):
+            if cloud:
+                await ensure_runtime_policy(connection)
             installed = [await self._install_edge(connection)]
             installed[:0] = [await self._drivers.ensure(connection.client, cluster, classes)] if real else []
-            notes += connection.policy_conditions
+            notes += [each for _, each in sorted(connection.policy_conditions.items())]
             if address := connection.proxy_address("edge"):
                 found["gateway"] = EdgeStatus(address=join_address(*address))
         conditions = with_ready(running, self._pools_ready(cluster, found["schedulable_pools"]), *installed) + notes

@@ -17,22 +17,32 @@ from earmark.kube.apis import Api, api_for, key_of
 from earmark.kube.client import Client
 from earmark.kube.informer import Informer
 from earmark.kube.kubeconfig import Kubeconfig
+from earmark.planner.pods.population import slimmed
 from earmark.workloads.proxies import address_of
 
-_OURS = (apis.PODS, apis.DEPLOYMENTS, apis.RESOURCE_CLAIM_TEMPLATES, apis.SERVICES, apis.CONFIG_MAPS, apis.NAMESPACES)
+_OURS = (apis.DEPLOYMENTS, apis.SERVICES, apis.CONFIG_MAPS, apis.NAMESPACES)
+_EVERYONES = (
+    apis.PODS,
+    apis.NODES,
+    apis.DAEMON_SETS,
+    apis.DISRUPTION_BUDGETS,
+    apis.RESOURCE_SLICES,
+    apis.RESOURCE_CLAIMS,
+    apis.RESOURCE_CLAIM_TEMPLATES,
+)
 
 
 class Connection:
     def __init__(self, config: Kubeconfig) -> None:
         self.client = Client(config)
         self.informers = {api: Informer(self.client, api, labelSelector=labels.MANAGED) for api in _OURS}
-        self.informers[apis.NODES] = Informer(self.client, apis.NODES, labelSelector=labels.POOL)
-        self.informers[apis.RESOURCE_SLICES] = Informer(self.client, apis.RESOURCE_SLICES)
-        self.informers[apis.DISRUPTION_BUDGETS] = Informer(self.client, apis.DISRUPTION_BUDGETS)
+        self.informers |= {api: Informer(self.client, api) for api in _EVERYONES}
+        self.informers[apis.PODS].trim = slimmed
+        self.informers[apis.RESOURCE_CLAIMS].trim = lambda claim: claim | {"status": {}}
         self.reachable = False
-        self.policies: dict[str, list[Json]] = {}
-        """The admission policies as last written, by name."""
-        self.policy_conditions: list[Condition] = []
+        self.restricted: object = None
+        """What the access policy was last written from."""
+        self.policy_conditions: dict[str, Condition] = {}
         self._tasks = [asyncio.create_task(each.run()) for each in self.informers.values()]
 
     async def close(self) -> None:

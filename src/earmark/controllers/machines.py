@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from earmark.api.node_group import LaunchFailure, NodeGroup
+from earmark.api.node_group import LaunchFailure, NodeGroup, Unadvertised
 from earmark.clouds.cloud import Instance
 
 JOIN_TIME = timedelta(minutes=20)
@@ -10,6 +10,7 @@ JOIN_TIME = timedelta(minutes=20)
 
 _FIRST_BACK_OFF = timedelta(minutes=1)
 _LONGEST_BACK_OFF = timedelta(minutes=30)
+_DISTRUST = timedelta(hours=1)
 
 
 def bind(group: NodeGroup, instances: list[Instance], busy: set[str]) -> tuple[dict[str, Instance], list[Instance]]:
@@ -37,6 +38,14 @@ def overdue(group: NodeGroup, unready: set[str], registered: dict[str, bool], no
         unready = unready - registered.keys()
     since = {each.node_name: each.unready_since for each in group.status.nodes}
     return {name for name in unready if now - (since.get(name) or now) > JOIN_TIME}
+
+
+def unadvertised_after(last: Unadvertised | None, lacking: list[str] | None, now: datetime) -> Unadvertised | None:
+    """It outlives the node that showed it, or the next plan would launch another."""
+    current = last if last and now < last.retry_time else None
+    if lacking is None or (current and current.resources == lacking):
+        return current
+    return Unadvertised(resources=lacking, retry_time=now.replace(microsecond=0) + _DISTRUST) if lacking else None
 
 
 def failure_after(last: LaunchFailure | None, reason: str, message: str, now: datetime) -> LaunchFailure:

@@ -13,7 +13,9 @@ from earmark.controllers.gateways import Gateways
 from earmark.controllers.node_groups import NodeGroups
 from earmark.controllers.notices import Notices
 from earmark.controllers.outlook import Outlook
+from earmark.controllers.overlays import Overlays
 from earmark.controllers.planning import Planning
+from earmark.controllers.pods import Pods
 from earmark.controllers.policies import Policies
 from earmark.controllers.replicas import Replicas
 from earmark.controllers.reservations import Reservations
@@ -33,6 +35,8 @@ _LOOPS = (
     Planning,
     Outlook,
     NodeGroups,
+    Overlays,
+    Pods,
     Policies,
     Replicas,
     Deployments,

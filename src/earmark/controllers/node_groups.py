@@ -1,22 +1,24 @@
 """NodeGroups: one machine for each node that the plan names, and no machine removed from under a replica."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
-from earmark.api.core import annotations_of, is_finished, is_ready, labels_of
+from earmark.api.core import is_ready, labels_of
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Stored
+from earmark.api.kinds import Stored, only
 from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus
 from earmark.clouds.cloud import Cloud, CloudError, Instance
+from earmark.controllers import nodes
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop
-from earmark.controllers.machines import JOIN_TIME, bind, failure_after, overdue
+from earmark.controllers.machines import JOIN_TIME, bind, failure_after, overdue, unadvertised_after
 from earmark.kube import apis
 from earmark.kube.apis import Key
-from earmark.workloads.nodes import capacity_labels
+from earmark.workloads.nodes import plain_class
 
 _NOT_THE_LAUNCH = ("NoCredentials", "DriverNotInstalled")
 
@@ -25,9 +27,13 @@ _NOT_THE_LAUNCH = ("NoCredentials", "DriverNotInstalled")
 class _Found:
     bound: dict[str, Instance] = field(default_factory=dict)
     leaving: list[Instance] = field(default_factory=list)
-    """Spare machines that still run an engine."""
+    """Spare machines that still run a pod."""
     trouble: Condition | None = None
     failure: LaunchFailure | None = None
+
+    @property
+    def node_names(self) -> set[str]:
+        return {each.node_name for each in self.bound.values()}
 
 
 class NodeGroups(Loop):
@@ -57,7 +63,7 @@ class NodeGroups(Loop):
 
     def _changed_on_node(self, cluster: str, document: Json) -> None:
         connection = self.connections.get(cluster)
-        if connection and (node := connection.get(apis.NODES, ("", document["spec"].get("nodeName", "")))):
+        if connection and (node := connection.get(apis.NODES, ("", document["spec"].get("nodeName") or ""))):
             # Each look costs calls to the cloud, and pods come and go all day.
             self._node_changed(cluster, node, unless_settled=document["kind"] == "Pod")
 
@@ -79,7 +85,7 @@ class NodeGroups(Loop):
                     each["metadata"]["name"]
                     for each in connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
                 ]
-                found = _Found(bind(group, [Instance(name, name) for name in names], _busy(connection))[0])
+                found = _Found(bind(group, [Instance(name, name) for name in names], nodes.busy(connection))[0])
             if group.deleting and not (group.spec.nodes or found.leaving):
                 if cloud and not await cloud.delete_group(cluster, group):
                     return cloud.poll_seconds
@@ -96,10 +102,10 @@ class NodeGroups(Loop):
     ) -> _Found:
         found = _Found(failure=group.status.launch_failure)
         error = await self._launch(cloud, cluster, group, found, now)
-        found.bound, spare = bind(group, await cloud.instances(cluster, group), _busy(connection))
+        found.bound, spare = bind(group, await cloud.instances(cluster, group), nodes.busy(connection))
         if error and len(found.bound) < group.spec.size and self._is_final(error, group):
             found.failure = failure_after(found.failure, error.kind, str(error), now)
-        unready = {each.node_name for each in found.bound.values()} - _usable(connection, found.bound)
+        unready = found.node_names - nodes.usable(connection, group, found.node_names)
         registered = {name: is_ready(node) for (_, name), node in connection.informers[apis.NODES].objects.items()}
         broken = overdue(group, unready, registered, now)
         for name, instance in list(found.bound.items()):
@@ -108,23 +114,28 @@ class NodeGroups(Loop):
                 message = f"machine {instance.id} was no ready Node with devices for {JOIN_TIME.seconds // 60} minutes"
                 found.failure = failure_after(found.failure, "NodeNotReady", message, now)
             else:
-                await _mark(connection, group, instance, cordoned=False)
+                await nodes.mark(connection, group, instance, cordoned=False)
         for instance in spare:
-            await _mark(connection, group, instance, cordoned=True)
-            # Ask the API server, now that nothing more can be scheduled there: the cache may be behind.
-            on_node = f"spec.nodeName={instance.node_name}"
-            pods, _ = await connection.client.list(apis.PODS, labelSelector=labels.MANAGED, fieldSelector=on_node)
-            if any(map(_is_engine, pods)):
-                found.leaving.append(instance)
-            else:
+            await nodes.mark(connection, group, instance, cordoned=True)
+            if await nodes.empty(connection, instance.node_name, self._has_somewhere(cluster.name)):
                 await cloud.remove_instance(cluster, group, instance)
+            else:
+                found.leaving.append(instance)
         return found
+
+    def _has_somewhere(self, cluster: str) -> Callable[[Key], bool]:
+        """Whether the node that the plan has in mind for a pod is ready."""
+        groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster))
+        ready = {node.name for each in groups for node in each.status.nodes if node.ready}
+        nominated = self.context.plan.nominated.get(cluster, {}) if self.context.plan else {}
+        return {pod.key for pod, node in nominated.items() if node in ready}.__contains__
 
     async def _launch(
         self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, found: _Found, now: datetime
     ) -> CloudError | None:
         """A failure to grow must not hide the machines that there are, or stop others from being removed."""
-        of_class = self.store.get(InferenceClass, group.spec.class_name)
+        name, source = group.spec.class_name, cluster.spec.cluster.source
+        of_class = self.store.get(InferenceClass, name) if name else plain_class(group, source)
         if of_class is None:
             message = f"InferenceClass {group.spec.class_name} cannot be read"
             found.trouble = condition("Ready", False, "WaitingForClass", message)
@@ -157,7 +168,7 @@ class NodeGroups(Loop):
 
     async def _report(self, group: NodeGroup, connection: Connection, found: _Found, now: datetime) -> None:
         bound, before = found.bound, {each.node_name: each for each in group.status.nodes}
-        usable = _usable(connection, bound)
+        usable, lodged = nodes.usable(connection, group, found.node_names), nodes.with_ordinary_pods(connection)
 
         def status(name: str, instance: Instance) -> NodeStatus:
             last, ready = before.get(instance.node_name), instance.node_name in usable
@@ -168,12 +179,13 @@ class NodeGroups(Loop):
                 ready=ready,
                 reservation_id=instance.reservation_id,
                 unready_since=since,
+                has_pods=instance.node_name in lodged or None,
             )
 
-        nodes = [status(name, bound[name]) for name in group.spec.nodes if name in bound]
-        nodes += [status(before[n].name if (n := each.node_name) in before else n, each) for each in found.leaving]
-        ready, size, failure = sum(each.ready for each in nodes), group.spec.size, found.failure
-        fields: Json = {"nodes": [each.dump() for each in nodes], "ready": ready}
+        statuses = [status(name, bound[name]) for name in group.spec.nodes if name in bound]
+        statuses += [status(before[n].name if (n := each.node_name) in before else n, each) for each in found.leaving]
+        ready, size, failure = sum(each.ready for each in statuses), group.spec.size, found.failure
+        fields: Json = {"nodes": [each.dump() for each in statuses], "ready": ready}
         message = f"{ready} of {size} nodes are ready with their devices published"
         summary = condition("Ready", ready == size, "Available" if ready == size else "WaitingForNodes", message)
         if failure and now < failure.retry_time:
@@ -187,42 +199,13 @@ class NodeGroups(Loop):
             now < failure.retry_time or ready <= group.status.ready
         ):  # A new node ends the run of failures.
             fields["launchFailure"] = failure.dump()
-        await self.store.report(group, [found.trouble or summary], fields)
-
-
-def _is_engine(pod: Json) -> bool:
-    return labels.MODEL_REPLICA in labels_of(pod) and not is_finished(pod)
-
-
-def _busy(connection: Connection) -> set[str]:
-    return {
-        pod["spec"].get("nodeName", "") for pod in connection.informers[apis.PODS].objects.values() if _is_engine(pod)
-    }
-
-
-def _usable(connection: Connection, bound: dict[str, Instance]) -> set[str]:
-    """The Nodes that take pods and have published devices."""
-    slices = connection.informers[apis.RESOURCE_SLICES].objects.values()
-    with_devices = {each["spec"].get("nodeName") for each in slices if each["spec"].get("devices")}
-    names = (each.node_name for each in bound.values() if each.node_name in with_devices)
-    return {name for name in names if (node := connection.get(apis.NODES, ("", name))) and _takes_pods(node)}
-
-
-def _takes_pods(node: Json) -> bool:
-    # A new node is tainted not-ready for a moment after it is Ready, and a pod made then would go to another node.
-    waiting = any(each["key"] == "node.kubernetes.io/not-ready" for each in node["spec"].get("taints", []))
-    return is_ready(node) and not waiting and labels.CORDONED not in annotations_of(node)
-
-
-async def _mark(connection: Connection, group: NodeGroup, instance: Instance, *, cordoned: bool) -> None:
-    """Its capacity labels follow where the machine really sits."""
-    key = "", instance.node_name
-    if (node := connection.get(apis.NODES, key)) is None:
-        return
-    wanted = capacity_labels(group, instance.reservation_id, labels_of(node))
-    patch: Json = {"metadata": {"labels": {k: v for k, v in wanted.items() if labels_of(node).get(k) != v}}}
-    if (labels.CORDONED in annotations_of(node)) != cordoned:
-        patch["metadata"]["annotations"] = {labels.CORDONED: "true" if cordoned else None}
-        patch["spec"] = {"unschedulable": cordoned}
-    if patch["metadata"]["labels"] or "spec" in patch:
-        connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, key, patch))
+        lacking = nodes.lacking(connection, group, usable, now - self.context.settings.settling_time)
+        conditions = [found.trouble or summary]
+        if unadvertised := unadvertised_after(group.status.unadvertised, lacking, now):
+            fields["unadvertised"] = unadvertised.dump()
+            message = (
+                f"its nodes do not advertise {', '.join(unadvertised.resources)}, so none is launched for that until"
+                f" {unadvertised.retry_time:%H:%M} UTC; install its device plugin, and delete this NodeGroup once empty"
+            )
+            conditions.append(condition("ResourcesAdvertised", False, "NotAdvertised", message))
+        await self.store.report(group, conditions, fields)

@@ -3,7 +3,7 @@
 import logging
 
 from earmark.api.base import condition
-from earmark.api.instance_type import InstanceType, NodeOverlay
+from earmark.api.instance_type import InstanceType
 from earmark.api.kinds import KINDS, Stored, Unreadable, kind_of
 from earmark.api.model_cache import ModelCache
 from earmark.controllers.context import Loop
@@ -13,7 +13,6 @@ log = logging.getLogger(__name__)
 
 _NOTICES = {
     InstanceType: condition("Ready", True, "Available"),
-    NodeOverlay: condition("Ready", False, "Unsupported", "overlays are not built; use an InstanceType for each type"),
     ModelCache: condition("Ready", False, "Unsupported", "caches are not built; engines download their own weights"),
 }
 

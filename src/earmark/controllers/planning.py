@@ -10,11 +10,13 @@ from datetime import UTC, datetime
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup, NodeGroupSpec
 from earmark.controllers.context import Loop
+from earmark.controllers.populations import Populations
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError, KubeError
 from earmark.planner import manifests
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 _FLEET = ("", "fleet")
 _GATHER_SECONDS = 0.2
 """Lets the objects of one `kubectl apply` arrive before any of them is planned."""
+_GATHER_PODS_SECONDS = 1.0
+"""Pods that are planned together get fewer and larger nodes."""
 _FIRST_READ_SECONDS = 10.0
 _WRITES_AT_ONCE = 8
 
@@ -38,6 +42,8 @@ class Planning(Loop):
     def watch(self) -> None:
         self._snapshots = Snapshots(what_if=False, settings=self.context.settings)
         self._save_after = 0.0
+        self._populations = Populations(self.context, lambda: self.queue.add_after(_FLEET, _GATHER_PODS_SECONDS))
+        self._started = time.monotonic()
         self._refused: dict[Key, tuple[int, Json, str]] = {}
         """By deployment: its generation, a replica that the API server would not take, and why."""
         self._unread_since: dict[str, float] = {}
@@ -47,7 +53,9 @@ class Planning(Loop):
         if self._awaiting_first_read():
             return _GATHER_SECONDS
         await self._retry_refused()
-        fleet = self._without_refused(self._snapshots.take(self.store.everything(*FLEET_KINDS)))
+        fleet = self._without_refused(
+            self._snapshots.take(self.store.everything(*FLEET_KINDS), *self._populations.take())
+        )
         save = self._is_time_to_save()
         result = await asyncio.to_thread(plan, fleet, datetime.now(UTC), save=save)
         complete = await self._carry_out(result)
@@ -68,6 +76,10 @@ class Planning(Loop):
     def _awaiting_first_read(self) -> bool:
         """Until a new reservation's tags are known no pool selects it, and its work would go to rented nodes."""
         now = time.monotonic()
+        if now - self._started < _FIRST_READ_SECONDS:  # Nodes that are starting for pods not yet seen would look idle.
+            running = (each for each in self.store.all(InferenceCluster) if each.is_ready())
+            if not all(self.connections.get(each.name) for each in running):
+                return True
         unread = [each.uid for each in self.store.all(CapacityReservation) if each.status.state is None]
         self._unread_since = {uid: self._unread_since.get(uid, now) for uid in unread}
         return any(now - since < _FIRST_READ_SECONDS for since in self._unread_since.values())

@@ -1,7 +1,7 @@
 """The admission policies on each workload cluster."""
 
 from earmark.api import labels
-from earmark.api.base import Json, condition
+from earmark.api.base import condition
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
@@ -13,12 +13,33 @@ from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError
 from earmark.planner.reservations import namespaces_allowed
 from earmark.workloads.access import access_policy
+from earmark.workloads.runtime_policy import VERSIONS, runtime_policy
 
 _RETRY_SECONDS = 30.0
+_RUNTIME, _ACCESS = "RuntimePolicyEnforced", "AccessEnforced"
+_NOT_SERVED = (
+    f"the cluster does not serve MutatingAdmissionPolicy, so its scheduler ignores {labels.RUNTIME_POLICY}; Earmark"
+    " honours it only when it adds nodes. Write the node affinity into the pods, or upgrade the cluster"
+)
 
 
 async def remove_policies(connection: Connection) -> None:
-    await connection.delete(access_policy({}))
+    await connection.delete([*access_policy({}), *(each for version in VERSIONS for each in runtime_policy(version))])
+
+
+async def ensure_runtime_policy(connection: Connection) -> None:
+    """One that the cluster does not serve is tried again when the controller next connects."""
+    if _RUNTIME in connection.policy_conditions and connection.policy_conditions[_RUNTIME].reason != "PolicyRefused":
+        return
+    outcome = condition(_RUNTIME, False, "Unsupported", _NOT_SERVED)
+    for version in VERSIONS:
+        try:
+            await connection.apply(runtime_policy(version))
+            outcome = condition(_RUNTIME, True, "PolicyInstalled")
+            break
+        except ApiError as error:
+            outcome = outcome if error.code == 404 else condition(_RUNTIME, False, "PolicyRefused", str(error))
+    connection.policy_conditions[_RUNTIME] = outcome
 
 
 class Policies(Loop):
@@ -34,24 +55,20 @@ class Policies(Loop):
 
     async def reconcile(self, key: Key) -> float | None:
         cluster, connection = self.store.get(InferenceCluster, key), self.connections.get(key[1])
-        if cluster is None or connection is None or (cluster.deleting and not connection.informers[apis.NODES].objects):
+        if cluster is None or connection is None or cluster.deleting:
             return None
         if (restricted := self._restricted(cluster, connection)) is None:
             return None
-        documents = access_policy(restricted)
+        documents, outcome = access_policy(restricted), condition(_ACCESS, True, "PolicyInstalled")
         try:
-            await self._keep(connection, documents, wanted=bool(restricted))
-            outcome = [condition("AccessEnforced", True, "PolicyInstalled")] if restricted else []
+            if connection.restricted != restricted:
+                await (connection.apply(documents) if restricted else connection.delete(documents))
+                connection.restricted = restricted
         except ApiError as error:
-            outcome = [condition("AccessEnforced", False, "PolicyRefused", str(error))] if restricted else []
-        connection.policy_conditions = outcome
-        return None if all(each.holds for each in outcome) else _RETRY_SECONDS
-
-    async def _keep(self, connection: Connection, documents: list[Json], *, wanted: bool) -> None:
-        name = documents[0]["metadata"]["name"]
-        if connection.policies.get(name) != (state := documents if wanted else []):
-            await (connection.apply(documents) if wanted else connection.delete(documents))
-            connection.policies[name] = state
+            outcome = condition(_ACCESS, False, "PolicyRefused", str(error))
+        connection.policy_conditions.pop(_ACCESS, None)
+        connection.policy_conditions |= {_ACCESS: outcome} if restricted else {}
+        return None if outcome.holds else _RETRY_SECONDS
 
     def _restricted(
         self, cluster: InferenceCluster, connection: Connection

@@ -9,7 +9,6 @@ from typing import Any
 
 from earmark.api import labels
 from earmark.api.base import Json, Resource
-from earmark.api.core import is_finished
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import KINDS, InvalidError, Stored, Unreadable, parse
 from earmark.files.documents import Document, read_file, read_stream
@@ -18,12 +17,19 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 _BY_NAME = {kind.__name__: kind for kind in KINDS}
 _OUR_GROUPS = {kind.names.group for kind in KINDS}
 _MAX_LIST_DEPTH = 3
+_WORKLOADS = {
+    "Pod": "",
+    "DaemonSet": "apps",
+    "ResourceClaim": "resource.k8s.io",
+    "ResourceClaimTemplate": "resource.k8s.io",
+}
 
 
 @dataclass
 class Manifests:
     objects: dict[tuple[str, str, str], Stored] = field(default_factory=dict)
-    pending_pods: dict[tuple[str, str], Json] = field(default_factory=dict)
+    workloads: dict[tuple[str, str, str, str], tuple[str, Json]] = field(default_factory=dict)
+    """What bears on ordinary pods, and where each was read. By kind, namespace, name and cluster."""
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _sources: dict[tuple[str, str, str], tuple[str, Json]] = field(default_factory=dict)
@@ -38,8 +44,8 @@ class Manifests:
             self.errors.append(f"{where}: not a Kubernetes object: it needs apiVersion, kind and metadata")
         elif kind := self._kind(where, content):
             self._add_object(where, kind, content)
-        elif content["kind"] == "Pod" and content.get("apiVersion") == "v1":
-            self._add_pod(content)
+        elif _WORKLOADS.get(content["kind"]) == str(content.get("apiVersion")).rpartition("/")[0]:
+            self._add_workload(where, content)
 
     def document(self, kind: str, namespace: str, name: str) -> Json:
         return self._sources[kind, namespace, name][1]
@@ -81,11 +87,16 @@ class Manifests:
             marks = {name: value for name, value in _mapping(metadata, "labels").items() if isinstance(value, str)}
             self.objects[key] = Unreadable(kind, *key[1:], marks, content | {"metadata": metadata}, str(error))
 
-    def _add_pod(self, pod: Json) -> None:
-        metadata = _mapping(pod, "metadata")
-        waiting = not _mapping(pod, "spec").get("nodeName") and not is_finished({"status": _mapping(pod, "status")})
-        if waiting and labels.CLUSTER in _mapping(metadata, "labels"):
-            self.pending_pods[str(metadata.get("namespace", "default")), str(metadata.get("name", ""))] = pod
+    def _add_workload(self, where: str, content: Json) -> None:
+        metadata = _mapping(content, "metadata")
+        cluster = str(_mapping(metadata, "labels").get(labels.CLUSTER) or "")
+        key = content["kind"], str(metadata.get("namespace") or "default"), str(metadata.get("name") or ""), cluster
+        if not key[2] and (cluster or key[0] != "Pod"):
+            self.errors.append(f"{where}: {_title(content)}: metadata.name: required")
+        elif key[2]:
+            if key in self.workloads and self.workloads[key][1] != content:
+                self.warnings.append(f"{_title(content)} is given twice: {where} replaces the earlier one")
+            self.workloads[key] = f"{where}: {_title(content)}", content
 
 
 def _mapping(holder: Json, name: str) -> Json:

@@ -31,6 +31,8 @@ class Informer:
         self.synced = asyncio.Event()
         """Set while the cache can be trusted: after a list, and until contact is lost."""
         self.error: KubeError | None = None
+        self.trim: Callable[[Json], Json] = lambda document: document
+        """Drops what nobody reads, before an object is cached."""
         self._client = client
         self._namespace = namespace
         self._selectors = selectors
@@ -110,7 +112,7 @@ class Informer:
         cached = self.objects.get(key_of(document))
         if cached is None or _version(cached) < _version(document):
             document["metadata"].pop("managedFields", None)
-            self._replace(key_of(document), document)
+            self._replace(key_of(document), self.trim(document))
 
     def _replace(self, key: Key, new: Json | None) -> None:
         old = self.objects.pop(key, None)

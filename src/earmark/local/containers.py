@@ -5,7 +5,9 @@ import os
 import re
 import sys
 
+from earmark.api import labels
 from earmark.api.base import Json
+from earmark.api.core import labels_of
 from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.client import Client
@@ -22,6 +24,12 @@ def main_container(pod: Json) -> Json:
 
 def is_earmark(container: Json) -> bool:
     return bool(container["image"] == EARMARK_IMAGE)
+
+
+def needs_a_process(pod: Json) -> bool:
+    """Any other pod is only said to run."""
+    container = main_container(pod)
+    return labels.MODEL_REPLICA in labels_of(pod) or is_earmark(container) or "llama.cpp" in container["image"]
 
 
 def _expand(text: str, env: dict[str, str]) -> str:

@@ -112,7 +112,9 @@ async def running_api_server(site: Site, etcd: Etcd) -> AsyncIterator[Kubeconfig
         f"--service-account-key-file={pki.token_key}",
         f"--service-account-signing-key-file={pki.token_key}",
         "--service-cluster-ip-range=10.96.0.0/16",
-        f"--feature-gates={_FEATURES}",
+        f"--feature-gates={_FEATURES},MutatingAdmissionPolicy=true",
+        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        "--enable-admission-plugins=ExtendedResourceToleration",  # As on EKS and GKE.
         "--shutdown-watch-termination-grace-period=1s",
     ]
     config = Kubeconfig(

@@ -21,19 +21,21 @@ SYSTEM_NODE = "system"
 
 _SIMULATED = "earmark.dev/simulated"
 _LEASE_SECONDS = 10
-# Far more than any real machine has: only devices are scarce here.
-_CAPACITY = {"cpu": "4096", "memory": "64Ti", "ephemeral-storage": "1Pi", "pods": "250"}
+# A size that nobody has stated does not constrain.
+_CAPACITY = {"cpu": "4096", "memory": "64Ti", "ephemeral-storage": "1Pi", "pods": "10000"}
+# Or it would hold every pod, and none would ever wait for a node.
+_SYSTEM = {SYSTEM_NODE: MachineTemplate(taints=[{"key": labels.SYSTEM_TAINT, "value": "true", "effect": "NoSchedule"}])}
 
 
 class Nodes:
     def __init__(self) -> None:
-        self.machines = {SYSTEM_NODE: MachineTemplate()}
+        self.machines = dict(_SYSTEM)
         self.on_removed: Callable[[], object] = lambda: None
         self._queue: WorkQueue[str] = WorkQueue("nodes")
         self._registered: dict[str, tuple[str, MachineTemplate]] = {}
 
     def set_machines(self, machines: dict[str, MachineTemplate]) -> None:
-        before, self.machines = self.machines, {SYSTEM_NODE: MachineTemplate()} | machines
+        before, self.machines = self.machines, _SYSTEM | machines
         for name in before.keys() | self.machines.keys():
             if before.get(name) != self.machines.get(name):
                 self._queue.add(name)
@@ -65,7 +67,7 @@ class Nodes:
     async def _register(self, client: Client, name: str, machine: MachineTemplate) -> Json:
         wanted = apis.NODES.new(("", name), spec={"taints": machine.taints})
         platform = {labels.HOSTNAME: name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
-        wanted["metadata"]["labels"] = machine.labels | platform | {_SIMULATED: "true"}
+        wanted["metadata"]["labels"] = platform | machine.labels | {_SIMULATED: "true"}
         node = await client.apply(wanted)
         for index, device in enumerate(machine.devices):
             if device.claim == "DRA" and device.device_class_name:
@@ -82,9 +84,10 @@ class Nodes:
             "lastHeartbeatTime": now,
             "lastTransitionTime": now,
         }
+        capacity = dict.fromkeys(node.get("status", {}).get("capacity", ())) | _CAPACITY | machine.capacity
         status = {
-            "capacity": _CAPACITY,
-            "allocatable": _CAPACITY,
+            "capacity": capacity,
+            "allocatable": capacity,
             "conditions": [ready],
             "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
             "nodeInfo": {"kubeletVersion": "simulated"},

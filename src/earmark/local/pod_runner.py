@@ -40,6 +40,9 @@ class PodRunner:
 
     async def run(self) -> None:
         failures = 0
+        if not containers.needs_a_process(self._pod):
+            await self.report({"running": {"startedAt": _now()}}, ready=True)
+            await asyncio.Future()
         try:
             while True:
                 started = time.monotonic()

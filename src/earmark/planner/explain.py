@@ -86,10 +86,8 @@ def _passed_over(
 
 
 def _could_hold(plan: Plan, reservation: CapacityReservation, engine: EngineShape) -> bool:
-    pools = plan.fleet.platform.pools.values()
-    machines = {
-        each.machine for each in pools if each.instance_type and each.instance_type == reservation.status.instance_type
-    }
+    pools, wanted = plan.fleet.platform.pools.values(), reservation.status.instance_type or ""
+    machines = {each.machine for pool in pools for each in pool.offerings if each.instance_type == wanted}
     return not machines or not all(each.misfit(engine) for each in machines)
 
 
@@ -155,11 +153,21 @@ def explain_cluster(plan: Plan, cluster: InferenceCluster) -> Json:
         details.append(f"pool {pool.spec.name} may have {pool.minimum} to {pool.maximum} nodes")
         if pool.problem:
             details[-1] += f": {pool.problem[1]}"
-        for each in pool.offerings:
+        if pool.spec.requirements:
+            details[-1] += f", of {plural(len({each.instance_type for each in pool.offerings}), 'instance type')}"
+        for each in (o for o in pool.offerings if pool.spec.class_name or o.reservation or o.bit & ledger.occupied):
             closed = next((refusal for mask, refusal in ledger.closures() if mask & each.bit), None)
             limit = closed or (ledger.why_no_room(each, 1) if not ledger.headroom(each) else None)
             what = " ".join(
-                filter(None, (each.capacity_type, each.reservation.name if each.reservation else "", each.zone))
+                filter(
+                    None,
+                    (
+                        each.instance_type,
+                        each.capacity_type,
+                        each.reservation.name if each.reservation else "",
+                        each.zone,
+                    ),
+                )
             )
             room = str(limit) if limit else f"room for {ledger.headroom(each)} more"
             details.append(f"pool {pool.spec.name}, {what}: {plural(len(ledger.group(each).free), 'node')}; {room}")

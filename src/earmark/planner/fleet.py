@@ -1,6 +1,6 @@
 """Everything that a plan is made from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,7 +10,8 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.planner.demand import Demand, demand_of
-from earmark.planner.platform import PLATFORM_KINDS, Platform
+from earmark.planner.platform import PLATFORM_KINDS, Daemons, Platform
+from earmark.planner.pods.population import Population
 from earmark.planner.replicas import Replica, replica_of
 from earmark.planner.settings import Settings
 
@@ -27,6 +28,8 @@ class Fleet:
     settings: Settings
     by_dates: bool
     """A reservation counts as started from its start time, before the cloud has said so."""
+    populations: Mapping[str, Population]
+    """By cluster."""
 
 
 class Snapshots:
@@ -39,11 +42,14 @@ class Snapshots:
         self._what_if, self._settings = what_if, settings or Settings()
         self._objects: dict[int, Stored] = {}
         self._platform = Platform([], what_if=what_if)
+        self._daemons: Daemons = ()
         self._demands: dict[int, Demand] = {}
         self._replicas: dict[int, Replica] = {}
         self._others: dict[int, Stored] = {}
 
-    def take(self, objects: Iterable[Stored]) -> Fleet:
+    def take(
+        self, objects: Iterable[Stored], populations: Mapping[str, Population] | None = None, daemons: Daemons = ()
+    ) -> Fleet:
         before, self._objects = self._objects, {id(each): each for each in objects}
         gone = [before[each] for each in before.keys() - self._objects.keys()]
         new = [each for key, each in self._objects.items() if key not in before]
@@ -58,8 +64,9 @@ class Snapshots:
         by_type: dict[type, list[Any]] = {}
         for each in self._others.values():
             by_type.setdefault(type(each), []).append(each)
-        if any(map(_is_platform, (*gone, *new))):
-            self._platform = Platform(filter(_is_platform, self._others.values()), what_if=self._what_if)
+        if daemons != self._daemons or any(map(_is_platform, (*gone, *new))):
+            self._platform = Platform(filter(_is_platform, self._others.values()), daemons, what_if=self._what_if)
+            self._daemons = daemons
         caches = {each.key: each for each in by_type.get(ModelCache, [])}
         stale = self._objects.values() if only(ModelCache, (*gone, *new)) else new
         for deployment in only(ModelDeployment, stale):
@@ -74,6 +81,7 @@ class Snapshots:
             by_type.get(Unreadable, []),
             self._settings,
             by_dates=self._what_if,
+            populations=populations or {},
         )
 
 

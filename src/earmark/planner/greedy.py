@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from earmark.planner.draft import Draft, Placed, Want
 from earmark.planner.ledger import Ledger
-from earmark.planner.pools import Offering
+from earmark.planner.offerings import Offering
 from earmark.planner.replicas import Seat
 from earmark.planner.shapes import EngineShape
 

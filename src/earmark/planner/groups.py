@@ -6,7 +6,7 @@ from enum import Enum
 
 from earmark.api.node_group import NodeGroup
 from earmark.planner.machines import Amounts, Machine, holds
-from earmark.planner.pools import Offering
+from earmark.planner.offerings import Offering
 from earmark.planner.refusals import Refusal
 
 

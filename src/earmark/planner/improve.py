@@ -22,7 +22,7 @@ def improve(draft: Draft) -> None:
 
 def _dearest(ledger: Ledger, placed: Placed) -> float:
     offerings = (ledger.groups[seat.group or ""].offering for seat in placed.seats)
-    return max(each.cost / each.pool.machine.capacity[0] for each in offerings if each)
+    return max(each.cost / each.machine.capacity[0] for each in offerings if each)
 
 
 def _is_rented(ledger: Ledger, placed: Placed) -> bool:

@@ -7,8 +7,8 @@ from operator import add, sub
 
 from earmark.planner.groups import Door, Group
 from earmark.planner.machines import Amounts, holds
+from earmark.planner.offerings import GROUP_QUOTAS, Offering, Pool
 from earmark.planner.platform import Platform
-from earmark.planner.pools import GROUP_QUOTAS, Offering, Pool
 from earmark.planner.refusals import Refusal, plural
 from earmark.planner.replicas import Seat
 from earmark.planner.shapes import EngineShape
@@ -63,7 +63,7 @@ class Ledger:
 
     def group(self, offering: Offering) -> Group:
         if (group := self._by_offering.get(offering)) is None:
-            group = self._by_offering[offering] = Group(offering.group_name, offering.pool.machine, offering, None)
+            group = self._by_offering[offering] = Group(offering.group_name, offering.machine, offering, None)
             self.groups[group.name] = group
         return group
 
@@ -149,6 +149,13 @@ class Ledger:
             if node in group.free:
                 self._change(group, node, tuple(map(add, group.free[node], need)))
                 self._remove_if_idle(group, node)
+
+    def adjust(self, group: Group, node: str, by: Amounts) -> None:
+        """Changes what is free on a node, which is added if it is new."""
+        self._change(group, node, tuple(map(add, group.free.get(node, group.machine.capacity), by)))
+
+    def drop(self, group: Group, node: str) -> None:
+        self._change(group, node, None)
 
     def remove_idle_nodes(self) -> None:
         for group in self.groups.values():

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from operator import ge
 from typing import NamedTuple
 
-from earmark.api import quantity
-from earmark.api.inference_class import CPU_DRIVER, Device
+from earmark.api import labels, quantity
+from earmark.api.inference_class import CPU_DRIVER, NVIDIA, Device
 from earmark.matching.devices import SelectorError, selects
 from earmark.planner.refusals import Refusal
 from earmark.planner.shapes import EngineShape, PodShape, Request
@@ -15,6 +17,10 @@ from earmark.planner.shapes import EngineShape, PodShape, Request
 Amounts = tuple[int, ...]
 """All devices, then pods, then each device entry of the class, then each resource whose size is stated."""
 
+Size = tuple[int, ...]
+"""Amounts in dimensions that the caller names, so that different machines can be compared."""
+
+PODS = "pods"
 UNSTATED = 2**20
 SELECTOR_FAILED = "selector failed"
 
@@ -31,14 +37,43 @@ def holds(free: Amounts, need: Amounts) -> bool:
     return all(map(ge, free, need))
 
 
+def is_extended(resource: str) -> bool:
+    """A node has none of it unless that is stated. For the rest, a size that nobody has stated does not constrain."""
+    return resource not in (PODS, "cpu", "memory", "ephemeral-storage")
+
+
+@lru_cache(maxsize=16384)
+def demand_of(pod: PodShape) -> dict[str, int]:
+    """By dimension: a resource, or a device class. All but pods are in thousandths."""
+    amounts = Counter({name: amount for name, amount in pod.resources if amount} | {PODS: 1})
+    for each in pod.requests:
+        cores = math.ceil(pod.engine_millicores / 1000) if each.device_class == CPU_DRIVER else 1
+        amounts[f"devices of {each.device_class}"] += 1000 * each.devices * cores
+    return dict(amounts)
+
+
 class Machine:
-    def __init__(self, class_name: str, devices: Sequence[Device], resources: Mapping[str, int | str]) -> None:
+    def __init__(
+        self,
+        class_name: str,
+        devices: Sequence[Device],
+        resources: Mapping[str, int | str],
+        overhead: Mapping[str, int],
+    ) -> None:
+        """The overhead is what DaemonSets take of each node."""
         self.class_name = class_name
         self._devices = tuple(devices)
-        self._resources = {name: quantity.millis(value) for name, value in sorted(resources.items()) if name != "pods"}
+        self._resources = {
+            name: max(0, quantity.millis(value) - overhead.get(name, 0))
+            for name, value in sorted(resources.items())
+            if name != PODS
+        }
+        gpus = (index for index, each in enumerate(devices) if (each.driver, each.claim) == (NVIDIA, "DRA"))
+        self._gpus = next(gpus, None)
+        """The entry whose devices a request for nvidia.com/gpu takes too."""
         counts = [_units(each) for each in devices]
         claimable = sum(count for count, each in zip(counts, devices, strict=True) if each.claim == "DRA")
-        pods = int(quantity.parse(resources.get("pods", UNSTATED)))
+        pods = max(0, int(quantity.parse(resources.get(PODS, UNSTATED))) - overhead.get(PODS, 0))
         self.capacity: Amounts = (claimable, pods, *counts, *self._resources.values())
         self._fits: dict[PodShape, Fit | Refusal] = {}
         self._misfits: dict[EngineShape, Refusal | None] = {}
@@ -49,6 +84,17 @@ class Machine:
         if pod not in self._fits:
             self._fits[pod] = self._fit(pod)
         return self._fits[pod]
+
+    def takes(self, pod: PodShape) -> bool:
+        return isinstance(self.fit(pod), Fit)
+
+    def room(self, free: Amounts, dimensions: Sequence[str]) -> Size:
+        by_name = Counter(dict(zip(self._resources, free[2 + len(self._devices) :], strict=True)) | {PODS: free[1]})
+        for each, count in zip(self._devices, free[2:], strict=False):
+            by_name[f"devices of {each.device_class_name}"] += 1000 * count * (each.claim == "DRA")
+        if self._gpus is not None and labels.NVIDIA_GPU in by_name:
+            by_name[labels.NVIDIA_GPU] = min(by_name[labels.NVIDIA_GPU], 1000 * free[2 + self._gpus])
+        return tuple(max(0, by_name.get(each, 0 if is_extended(each) else 2**70)) for each in dimensions)
 
     def misfit(self, engine: EngineShape) -> Refusal | None:
         if engine not in self._misfits:
@@ -66,7 +112,7 @@ class Machine:
     def needs(self, engine: EngineShape) -> tuple[Amounts, ...]:
         """What each pod of one copy takes, even if the class has since changed so that it would not be placed here."""
         if (needs := self._needs.get(engine)) is None:
-            needs = self._needs[engine] = tuple(map(self._held_by, engine.pods))
+            needs = self._needs[engine] = tuple(map(self.held_by, engine.pods))
         return needs
 
     def total(self, engine: EngineShape) -> Amounts:
@@ -81,7 +127,7 @@ class Machine:
         )
         return max(len(needs), -(-len(needs) * engine.copies // per_node), *by_amount)
 
-    def _held_by(self, pod: PodShape) -> Amounts:
+    def held_by(self, pod: PodShape) -> Amounts:
         if isinstance(fit := self.fit(pod), Fit):
             return fit.need
         by_class = {each.device_class_name: index for index, each in enumerate(self._devices)}
@@ -130,6 +176,8 @@ class Machine:
                 shared = device.driver == CPU_DRIVER
                 counts[index] += request.devices * (math.ceil(pod.engine_millicores / 1000) if shared else 1)
         resources = dict(pod.resources)
+        if self._gpus is not None:
+            counts[self._gpus] += resources.get(labels.NVIDIA_GPU, 0) // 1000
         return (sum(counts), 1, *counts, *(resources.get(name, 0) for name in self._resources))
 
     def _shortage(self, pod: PodShape, claims: list[tuple[Request, int]], need: Amounts) -> Refusal | None:

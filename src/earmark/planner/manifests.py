@@ -2,15 +2,17 @@
 
 from earmark.api import labels
 from earmark.api.base import Json
+from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.model_deployment import Engine, Member
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.planner.demand import Demand
 from earmark.planner.groups import Group
 from earmark.planner.machines import Fit, Machine
+from earmark.planner.offerings import Offering
 from earmark.planner.plan import Plan
-from earmark.planner.pools import Offering
 from earmark.planner.replicas import Replica, Seat
+from earmark.planner.reservations import is_reclaimed
 from earmark.planner.shapes import pod_shape
 
 
@@ -29,18 +31,26 @@ def _group_spec(offering: Offering) -> Json:
     spec = {
         "clusterName": offering.cluster,
         "poolName": pool.spec.name,
-        "className": pool.spec.class_name,
-        "instanceType": pool.instance_type,
+        "className": offering.of_class.name if offering.of_class else None,
+        "instanceType": offering.instance_type,
         "zone": offering.zone,
         "capacityType": offering.capacity_type,
-        "reservation": {"name": reservation.name, "id": reservation.spec.id} if reservation else None,
+        "reservation": reservation and _pointer(reservation),
         "openReservations": pool.cluster.spec.open_reservations,
         "fabric": pool.fabric,
         "labels": pool.spec.labels,
         "taints": [each.dump() for each in pool.spec.taints],
-        "restricted": offering.restricted or None,
+        "typeLabels": offering.listed.spec.labels,
+        "capacity": offering.capacity,
+        "restricted": True if offering.namespaces is not None else None,
     }
     return {key: value for key, value in spec.items() if value is not None}
+
+
+def _pointer(reservation: CapacityReservation) -> Json:
+    return {"name": reservation.name, "id": reservation.spec.id} | (
+        {"reclaimed": True} if is_reclaimed(reservation) else {}
+    )
 
 
 def replica_labels(plan: Plan, demand: Demand, replica: Replica) -> dict[str, str]:

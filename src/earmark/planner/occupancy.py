@@ -11,7 +11,7 @@ from earmark.planner.groups import Group
 from earmark.planner.ledger import Ledger
 from earmark.planner.machines import holds
 from earmark.planner.moves import nodes_of
-from earmark.planner.pools import Offering
+from earmark.planner.offerings import Offering
 from earmark.planner.replicas import Replica
 from earmark.planner.reservations import drains_at
 from earmark.planner.settings import Settings
@@ -52,9 +52,16 @@ def why_held(standing: Standing, replica: Replica) -> str | None:
 
 class Occupancy:
     def __init__(
-        self, ledger: Ledger, standings: list[Standing], strays: list[Replica], settings: Settings, now: datetime
+        self,
+        ledger: Ledger,
+        standings: list[Standing],
+        strays: list[Replica],
+        lodged: set[str],
+        settings: Settings,
+        now: datetime,
     ) -> None:
-        self._ledger, platform, self.standings = ledger, ledger.platform, standings
+        """The lodged nodes run ordinary pods, so moving their replicas would not empty them."""
+        self._ledger, platform, self.standings, self._lodged = ledger, ledger.platform, standings, lodged
         self._reserved = platform.by_capacity_type.get("reserved", 0)
         self._lasting = ledger.open
         for each in platform.reservations.values():
@@ -132,7 +139,7 @@ class Occupancy:
 
     def emptied_by(self, replicas: list[Replica]) -> list[str]:
         """The rented nodes."""
-        nodes = (node for node in sorted(nodes_of(replicas)) if self.groups[node].is_rented(node))
+        nodes = (node for node in sorted(nodes_of(replicas) - self._lodged) if self.groups[node].is_rented(node))
         return [node for node in nodes if all(each in replicas for each in self._occupants[node])]
 
     def vacancies(self) -> Iterator[Vacancy]:
@@ -150,7 +157,7 @@ class Occupancy:
 
     def _vacancy(self, node: str) -> Vacancy | None:
         replicas = self._occupants.get(node)
-        if not replicas or not all(map(self.is_movable, replicas)):
+        if not replicas or node in self._lodged or not all(map(self.is_movable, replicas)):
             return None
         replicas.sort(key=lambda each: (each.namespace, each.name))
         alone = all(len(each.seats) == len(each.seats[0].nodes) == 1 for each in replicas)

@@ -8,8 +8,8 @@ from earmark.api.node_group import NodeGroup
 from earmark.planner.fleet import Fleet
 from earmark.planner.groups import Door, Group
 from earmark.planner.ledger import Ledger
+from earmark.planner.offerings import NO_MACHINE, Pool
 from earmark.planner.platform import Platform
-from earmark.planner.pools import NO_MACHINE, Pool
 from earmark.planner.refusals import Refusal
 from earmark.planner.reservations import Phase, ceiling, phase_of, stamp
 
@@ -41,7 +41,7 @@ def _group(platform: Platform, stored: NodeGroup, phases: Phases, now: datetime)
     spec, offering = stored.spec, platform.by_identity.get(stored.spec.identity)
     if offering and offering.group_name != stored.name:
         offering = None
-    group = Group(stored.name, offering.pool.machine if offering else NO_MACHINE, offering, stored)
+    group = Group(stored.name, offering.machine if offering else NO_MACHINE, offering, stored)
     group.reservation_id = place_of(spec.reservation.id if spec.reservation else None)
     phase, refusal = (
         phases[offering.reservation.name] if offering and offering.reservation else phase_at(group.reservation_id)
@@ -58,7 +58,10 @@ def _group(platform: Platform, stored: NodeGroup, phases: Phases, now: datetime)
             f"{spec.cluster_name}/{spec.pool_name} {spec.reservation.name if spec.reservation else spec.capacity_type}"
         )
         group.backed_off = Refusal("launch failed", f"{what}: {failure.message}; next try {stamp(failure.retry_time)}")
-    if platform.is_unknown(spec.cluster_name, spec.pool_name) or phase is Phase.UNKNOWN:
+    if (
+        platform.is_unknown(spec.cluster_name, spec.pool_name, None if offering else spec.instance_type)
+        or phase is Phase.UNKNOWN
+    ):
         group.frozen = True
     elif stored.deleting:
         group.draining = Refusal("node group being deleted", stored.name)

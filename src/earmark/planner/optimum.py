@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from earmark.planner.draft import Want
 from earmark.planner.ledger import Ledger
 from earmark.planner.machines import Amounts, Machine, holds
-from earmark.planner.pools import Pool
+from earmark.planner.offerings import Pool
 from earmark.planner.program import INFINITY, Program
 from earmark.planner.shapes import EngineShape
 from earmark.planner.supply import Lot, Source, lots_of

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from earmark.planner.draft import Draft, Placed, Want
+from earmark.planner.offerings import Offering
 from earmark.planner.optimum import Allocation
-from earmark.planner.pools import Offering
 from earmark.planner.replicas import Seat
 from earmark.planner.shapes import EngineShape
 from earmark.planner.supply import Lot

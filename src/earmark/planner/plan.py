@@ -10,6 +10,9 @@ from earmark.planner.moves import emptied_by, nodes_of, under_way
 from earmark.planner.occupancy import Occupancy
 from earmark.planner.opening import open_ledger
 from earmark.planner.placing import place
+from earmark.planner.pods.housing import Housing, groups_by_cluster
+from earmark.planner.pods.lodging import Lodging
+from earmark.planner.pods.population import Pod, Population
 from earmark.planner.reasons import why_unplaced
 from earmark.planner.refusals import Refusal
 from earmark.planner.replicas import Replica
@@ -40,6 +43,9 @@ class Plan:
     written: dict[Replica, Standing]
     removed: dict[Replica, Refusal]
     unplaced: dict[tuple[str, str], Unplaced]
+    nominated: dict[str, dict[Pod, str]]
+    """By cluster: the node for each ordinary pod that waits, or whose own node is going."""
+    unplaced_pods: dict[str, dict[Pod, str]]
 
     @property
     def replicas(self) -> list[Replica]:
@@ -65,7 +71,10 @@ def plan(fleet: Fleet, now: datetime, *, save: bool = True) -> Plan:
     moving = under_way(fleet.replicas)
     emptying = emptied_by(moving, fleet.replicas)
     ledger = open_ledger(fleet, now, emptying)
+    housings = _housings(fleet, ledger, now)
     standings, strays = take_stock(fleet, ledger, moving)
+    for housing in housings:
+        housing.seat_on_running_nodes()
     if emptying:
         _shut_emptying(ledger, emptying & nodes_of(old for each in standings for old in each.replacements))
     unsettled = [each for each in standings if not each.is_settled]
@@ -79,21 +88,38 @@ def plan(fleet: Fleet, now: datetime, *, save: bool = True) -> Plan:
             unsettled = [each for each in unsettled if not each.is_settled]
         if not (save and fleet.settings.budget):
             break
-        occupancy = Occupancy(ledger, standings, strays, fleet.settings, now)
+        lodged = {node for each in housings for node in (*each.lodging.on, *each.lodging.unseen)}
+        occupancy = Occupancy(ledger, standings, strays, lodged, fleet.settings, now)
         if not Savings(ledger, turnover, occupancy, fleet.settings, now).run() or not fleet.platform.what_if:
             break
+    for housing in housings:
+        housing.finish(save=save)
     ledger.keep_minimums()
     return Plan(
         fleet,
         now,
         ledger,
-        _groups_to_keep(ledger),
+        _groups_to_keep(ledger, now),
         {each.demand.key: each for each in standings},
         strays,
         turnover.written,
         turnover.removed,
         _unplaced(ledger, unsettled),
+        {each.lodging.cluster: dict(each.lodging.nominations()) for each in housings},
+        {each.lodging.cluster: each.unplaced for each in housings},
     )
+
+
+def _housings(fleet: Fleet, ledger: Ledger, now: datetime) -> list[Housing]:
+    """For the clusters that have ordinary pods."""
+    names = {name for name, each in fleet.populations.items() if each.pods}
+    names |= {each.spec.cluster_name for each in fleet.groups if any(node.has_pods for node in each.status.nodes)}
+    groups = groups_by_cluster(ledger.groups.values()) if names else {}
+    lodgings = (
+        Lodging(ledger, each, groups.get(each, []), fleet.populations.get(each, Population()), now)
+        for each in sorted(names)
+    )
+    return [Housing(each, fleet.settings, now) for each in lodgings]
 
 
 def _shut_emptying(ledger: Ledger, nodes: set[str]) -> None:
@@ -122,12 +148,12 @@ def _advance(ledger: Ledger, turnover: Turnover, unsettled: list[Standing]) -> b
     return changed
 
 
-def _groups_to_keep(ledger: Ledger) -> list[Group]:
+def _groups_to_keep(ledger: Ledger, now: datetime) -> list[Group]:
     """An empty group stays while the quota allows, because a cloud takes minutes to make one."""
     kept = []
     spare = {name: 0 if each.deleting else ledger.spare_groups(name) for name, each in ledger.platform.clusters.items()}
     for _, group in sorted(ledger.groups.items()):
-        if group.free or group.frozen or group.backed_off:
+        if group.free or group.frozen or group.backed_off or (group.stored and group.stored.unadvertised(now)):
             kept.append(group)
         elif group.stored and not (group.draining or group.lapsed) and spare[group.cluster] > 0:
             spare[group.cluster] -= 1

@@ -1,111 +1,36 @@
-"""Pools and their offerings: every way to get a node."""
+"""From a cluster's `nodePools` to their offerings."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
-from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_class import CPU_DRIVER, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.kinds import Unreadable
-from earmark.api.node_group import NodeGroup, launch_options
-from earmark.api.node_pool import CapacityType, NodePool, ReservationSelectorTerm
-from earmark.planner.machines import Machine
-from earmark.planner.refusals import Refusal
+from earmark.api.node_group import NodeGroup
+from earmark.api.node_pool import NodePool, ReservationSelectorTerm
+from earmark.matching.requirements import meets_all, needs_of
+from earmark.planner.catalogue import Catalogue, Listed
+from earmark.planner.offerings import Offering, Pool
 from earmark.planner.reservations import is_selected, mismatch
 
-GROUP_QUOTAS = {"EKS": 29}
-"""EKS allows 30 managed node groups in a cluster, and the system group is one of them."""
+Types = dict[str | None, tuple[Listed, InferenceClass | None]]
 
-NO_MACHINE = Machine("", (), {})
-
-_UNLISTED = InstanceTypeSpec()
-
-
-@dataclass(eq=False)
-class Pool:
-    cluster: InferenceCluster
-    spec: NodePool
-    machine: Machine = NO_MACHINE
-    instance_type: str | None = None
-    offerings: list["Offering"] = field(default_factory=list)
-    problem: tuple[str, str] | None = None
-    """A condition's reason and message."""
-    frozen: bool = False
-    """Something that it depends on is unknown, so nothing in it is added, moved or removed."""
-
-    @cached_property
-    def key(self) -> tuple[str, str]:
-        return self.cluster.name, self.spec.name
-
-    @cached_property
-    def name(self) -> str:
-        return "/".join(self.key)
-
-    @cached_property
-    def minimum(self) -> int:
-        return 0 if self.cluster.deleting else self.spec.bounds[0]
-
-    @cached_property
-    def maximum(self) -> int:
-        return self.spec.bounds[1]
-
-    @cached_property
-    def reserved_only(self) -> bool:
-        return self.spec.allowed_capacity_types == ["reserved"]
-
-    @property
-    def fabric(self) -> str | None:
-        return "EFA" if self.spec.fabric and self.spec.fabric.type == "EFA" else None
-
-    @property
-    def refusal(self) -> Refusal:
-        return Refusal("pool unusable", f"{self.name}: {self.problem[1] if self.problem else 'it has no offering'}")
-
-    def freeze(self, reason: str, message: str) -> "Pool":
-        self.problem, self.frozen, self.offerings = (reason, message), True, []
-        return self
+_OF_THE_OFFERING = (
+    labels.ZONE,
+    labels.REGION,
+    labels.CAPACITY_TYPE,
+    labels.NODE_POOL,
+    labels.POOL,
+    *labels.OF_RESERVATION,
+)
 
 
-@dataclass(eq=False, slots=True)
-class Offering:
-    pool: Pool
-    cluster: str
-    zone: str | None
-    capacity_type: CapacityType
-    reservation: CapacityReservation | None
-    reservation_id: str | None
-    price: float | None
-    """Added by each node, per hour."""
-    cost: float = 0
-    restricted: bool = False
-    """Its reservation has an access list."""
-    bit: int = 0
-    """Sets of offerings are bit masks."""
-    _group_name: str = ""
-
-    @property
-    def tier(self) -> tuple[Machine, float, CapacityType]:
-        """Offerings of one tier differ only in where they are and how far they can grow."""
-        return self.pool.machine, self.cost, self.capacity_type
-
-    @property
-    def identity(self) -> tuple[str | None, ...]:
-        pool = self.pool
-        options = launch_options(self.capacity_type, pool.cluster.spec.open_reservations, pool.fabric)
-        cloud_id = self.reservation.spec.id if self.reservation else None
-        return *pool.key, pool.instance_type, self.zone, self.capacity_type, cloud_id, *options
-
-    @property
-    def group_name(self) -> str:
-        if not self._group_name:
-            prefix = "-".join((*self.pool.key, self.capacity_type)).replace(".", "-")
-            identity = "/".join(each or "" for each in self.identity)
-            self._group_name = labels.derived_name(prefix, identity, limit=56, digits=8)
-        return self._group_name
+def could_choose(pool: NodePool, listed: Listed) -> bool:
+    """By the requirements that are about the instance type."""
+    own = (each for each in needs_of(pool.requirements or []) if each[0] not in _OF_THE_OFFERING)
+    return pool.requirements is not None and meets_all(listed.spec.labels | pool.labels, own)
 
 
 class PoolBuilder:
@@ -113,12 +38,18 @@ class PoolBuilder:
         self,
         classes: Iterable[InferenceClass],
         reservations: Iterable[CapacityReservation],
-        catalogue: Mapping[str, InstanceTypeSpec],
+        catalogue: Catalogue,
         unreadable: list[Unreadable],
         *,
         what_if: bool,
     ) -> None:
         self._classes = {each.name: each for each in classes}
+        self._describing = {
+            each.spec.instance_type: each
+            for each in reversed(self._classes.values())
+            if any(device.claim == "DRA" and device.driver != CPU_DRIVER for device in each.spec.devices)
+        }
+        """The class that says what devices an accelerated type has, for pools that name no class."""
         self._reservations = {each.name: each for each in reservations}
         self._by_region: dict[tuple[str, str | None], list[CapacityReservation]] = {}
         for each in self._reservations.values():
@@ -131,55 +62,68 @@ class PoolBuilder:
             if each.kind is NodeGroup
         }
         self._what_if = what_if
-        self._machines: dict[object, Machine] = {}
-
-    def listed(self, cluster: InferenceCluster | None, instance_type: str | None) -> InstanceTypeSpec:
-        """The cloud's catalogue comes first, and an InstanceType has the last word."""
-        declared = self._catalogue.get(instance_type or "", _UNLISTED)
-        clouds = cluster.status.catalogue.get(instance_type or "") if cluster else None
-        return declared.over(clouds) if clouds else declared
 
     def build(self, cluster: InferenceCluster, spec: NodePool) -> Pool:
-        pool, source = Pool(cluster, spec), cluster.spec.cluster.source
+        pool = Pool(cluster, spec)
         if cluster.unsupported:
             return pool.freeze("Unsupported", cluster.unsupported)
         if group := self._broken_groups.get(pool.key):
             return pool.freeze("InvalidNodeGroup", self._absence("NodeGroup", group))
-        if spec.class_name is None:
-            return pool.freeze("Unsupported", "requirements are not built; name an InferenceClass in className")
-        if (found := self._classes.get(spec.class_name)) is None:
-            return pool.freeze("WaitingForClass", self._absence("InferenceClass", spec.class_name))
-        provider = found.spec.provisioning.provider if found.spec.provisioning else "no cloud"
-        if source not in ("Existing", provider):
-            return pool.freeze("ClassMismatch", f"class {found.name} is for {provider}, but the cluster is on {source}")
-        pool.instance_type = found.spec.instance_type
-        if ("InstanceType", pool.instance_type) in self._unreadable:
-            return pool.freeze("WaitingForClass", f"InstanceType {pool.instance_type} is invalid")
-        listed = self.listed(cluster, pool.instance_type)
-        if (kind := (found.name, *sorted(listed.capacity.items()))) not in self._machines:
-            self._machines[kind] = Machine(found.name, found.spec.devices, listed.capacity)
-        pool.machine = self._machines[kind]
-        if "reserved" in spec.allowed_capacity_types:
-            self._offer_reserved(pool)
+        types = self._of_class(pool, spec.class_name) if spec.class_name else self._by_requirements(pool)
+        if types and "reserved" in spec.allowed_capacity_types:
+            self._offer_reserved(pool, types)
         if not pool.frozen:
-            self._offer_rented(pool, listed)
+            pool.offerings += self._rented(pool, types)
+        if spec.requirements and not pool.frozen:
+            needs = [each for each in needs_of(spec.requirements) if each[0] in _OF_THE_OFFERING]
+            pool.offerings = [each for each in pool.offerings if not needs or meets_all(each.labels, needs)]
+            if not pool.offerings:
+                return pool.freeze("NoInstanceTypes", "no zone and capacity type of the pool meets its requirements")
         if not pool.frozen and not cluster.is_ready(assumed=self._what_if):
             problem = pool.problem or ("WaitingForCluster", f"cluster {cluster.name} is not ready")
             return pool.freeze(*problem)
         return pool
 
+    def _of_class(self, pool: Pool, name: str) -> Types:
+        source, found = pool.cluster.spec.cluster.source, self._classes.get(name)
+        provider = found.spec.provisioning.provider if found and found.spec.provisioning else "no cloud"
+        if found is None:
+            pool.freeze("WaitingForClass", self._absence("InferenceClass", name))
+        elif source not in ("Existing", provider):
+            pool.freeze("ClassMismatch", f"class {name} is for {provider}, but the cluster is on {source}")
+        elif ("InstanceType", instance_type := found.spec.instance_type) in self._unreadable:
+            pool.freeze("WaitingForClass", f"InstanceType {instance_type} is invalid")
+        else:
+            pool.instance_type = instance_type
+            return {instance_type: (self._catalogue.listed(pool.cluster, instance_type), found)}
+        return {}
+
+    def _by_requirements(self, pool: Pool) -> Types:
+        if pool.cluster.spec.cluster.cloud is None:
+            pool.freeze("Unsupported", "requirements need a cloud to choose from; name an InferenceClass in className")
+            return {}
+        names = (each for each in self._catalogue.names(pool.cluster) if ("InstanceType", each) not in self._unreadable)
+        listed = (self._catalogue.listed(pool.cluster, each) for each in names)
+        types = {each.name: (each, self._describing.get(each.name)) for each in listed if could_choose(pool.spec, each)}
+        if not types:
+            pool.freeze("NoInstanceTypes", "no instance type of the cloud, and no InstanceType, meets its requirements")
+        return types
+
     def _absence(self, kind: str, name: str) -> str:
         return f"{kind} {name} {'is invalid' if (kind, name) in self._unreadable else 'does not exist'}"
 
-    def _offer_rented(self, pool: Pool, listed: InstanceTypeSpec) -> None:
-        existing = pool.cluster.spec.cluster.source == "Existing"
-        for capacity_type in pool.spec.allowed_capacity_types:
-            if capacity_type != "reserved":
-                price = listed.price_of(capacity_type)
-                for zone in [None] if existing or not pool.spec.zones else sorted(set(pool.spec.zones)):
-                    pool.offerings.append(Offering(pool, pool.cluster.name, zone, capacity_type, None, None, price))
+    def _rented(self, pool: Pool, types: Types) -> Iterator[Offering]:
+        required = (
+            each.values for each in pool.spec.requirements or [] if (each.key, each.operator) == (labels.ZONE, "In")
+        )
+        zones = [] if pool.cluster.spec.cluster.source == "Existing" else pool.spec.zones or next(required, [])
+        each_zone: list[str | None] = [*sorted(set(zones))] or [None]
+        for listed, of_class in types.values():
+            for capacity_type in pool.spec.allowed_capacity_types:
+                if capacity_type != "reserved":
+                    yield from (Offering(pool, listed, of_class, each, capacity_type) for each in each_zone)
 
-    def _offer_reserved(self, pool: Pool) -> None:
+    def _offer_reserved(self, pool: Pool, types: Types) -> None:
         spec, cluster = pool.spec, pool.cluster.spec.cluster
         terms = selector_terms(pool.cluster, spec)
         candidates = {each.name: each for each in self._by_region.get((cluster.source, cluster.region), [])}
@@ -197,12 +141,12 @@ class PoolBuilder:
                 named |= found.keys()
         offered: dict[str, CapacityReservation] = {}
         for name, each in sorted(candidates.items()):
-            state = each.status.state
-            if name not in named and each.status.instance_type not in (None, pool.instance_type):
+            state, reserved_type = each.status.state, pool.instance_type or each.status.instance_type
+            if name not in named and each.status.instance_type not in (None, *types):
                 continue
             if not any(is_selected(each, term) for term in terms):
                 continue
-            if problem := mismatch(each, cluster.source, cluster.region, spec.zones, pool.instance_type):
+            if problem := mismatch(each, cluster.source, cluster.region, spec.zones, reserved_type):
                 if name in named:
                     pool.problem = "ReservationMismatch", problem
             elif (state == "Unknown" and not each.status.unusable) or (state is None and not self._what_if):
@@ -210,9 +154,16 @@ class PoolBuilder:
                 return
             elif state == "NotFound":
                 pool.problem = "WaitingForReservation", f"reservation {name} was not found in the cloud"
+            elif reserved_type not in types:
+                what = (
+                    f"is for {reserved_type}, which the pool's requirements rule out"
+                    if reserved_type
+                    else "has no status.instanceType"
+                )
+                pool.problem = "ReservationMismatch", f"reservation {name} {what}"
             elif each.place not in offered:
                 offered[each.place] = each
-                pool.offerings.append(Offering(pool, pool.cluster.name, each.zone, "reserved", each, each.place, 0.0))
+                pool.offerings.append(Offering(pool, *types[reserved_type], each.zone, "reserved", each))
         if pool.reserved_only and offered and all(each.status.state == "Expired" for each in offered.values()):
             names = ", ".join(each.name for each in offered.values())
             pool.problem = "ReservationLost", f"reservation {names} has ended, and the pool never falls back"

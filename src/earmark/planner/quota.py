@@ -2,7 +2,7 @@
 
 from earmark.planner.draft import Want
 from earmark.planner.ledger import Ledger
-from earmark.planner.pools import Offering
+from earmark.planner.offerings import Offering
 
 
 def passed_over(ledger: Ledger, wants: list[Want], clusters: set[str]) -> int:
@@ -12,7 +12,7 @@ def passed_over(ledger: Ledger, wants: list[Want], clusters: set[str]) -> int:
     chosen_elsewhere: set[str | None] = set()
 
     def worth(offering: Offering) -> tuple[bool, int]:
-        devices = ledger.headroom(offering) * offering.pool.machine.capacity[0]
+        devices = ledger.headroom(offering) * offering.machine.capacity[0]
         return offering.reservation_id not in chosen_elsewhere, devices
 
     withheld = 0

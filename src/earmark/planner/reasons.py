@@ -9,7 +9,7 @@ from earmark.planner.draft import barred
 from earmark.planner.greedy import quote
 from earmark.planner.ledger import Ledger
 from earmark.planner.machines import SELECTOR_FAILED
-from earmark.planner.pools import Offering
+from earmark.planner.offerings import Offering
 from earmark.planner.refusals import Refusal, counted, plural
 from earmark.planner.shapes import EngineShape
 

@@ -25,10 +25,19 @@ def report(plan: Plan) -> Json:
             {"namespace": each.namespace, "deployment": each.deployment, "name": each.name, "reason": str(why)}
             for each, why in plan.removed.items()
         ],
-        "pods": [],
+        "pods": [
+            {"namespace": pod.namespace, "name": pod.name, "cluster": cluster, "node": node}
+            for cluster, nominated in plan.nominated.items()
+            for pod, node in sorted(nominated.items(), key=lambda each: each[0].key)
+        ],
         "unplaced": [
             {"namespace": namespace, "name": name, "count": each.replicas, "reason": each.message}
             for (namespace, name), each in plan.unplaced.items()
+        ]
+        + [
+            {"namespace": pod.namespace, "name": pod.name, "count": 1, "reason": reason, "kind": "Pod"}
+            for unplaced in plan.unplaced_pods.values()
+            for pod, reason in sorted(unplaced.items(), key=lambda each: each[0].key)
         ],
         "reservations": list(_reservations(plan)),
         "warnings": list(dict.fromkeys(_warnings(plan))),
@@ -101,10 +110,10 @@ def _warnings(plan: Plan) -> Iterator[str]:
         if pool.spec.capacity_block:
             yield f"pool {pool.name}: capacityBlock is an older spelling that still works; prefer reservationRef"
         for each in pool.offerings:
-            if each.price is None and pool.instance_type:
+            if each.price is None and each.instance_type and (pool.spec.class_name or each.bit & plan.ledger.occupied):
                 field = "spotPrice" if each.capacity_type == "spot" else "price"
                 yield (
-                    f"{pool.instance_type} has no {each.capacity_type} price, so it ranks last and is left out of the"
+                    f"{each.instance_type} has no {each.capacity_type} price, so it ranks last and is left out of the"
                     f" added cost; set spec.{field} on an InstanceType of that name"
                 )
     for name, reservation in platform.reservations.items():
@@ -119,9 +128,11 @@ def _warnings(plan: Plan) -> Iterator[str]:
         if group.backed_off:
             yield str(group.backed_off)
     yield from (f"{'/'.join(each.deployment)}: {each}" for each in stranded(plan))
-    yield from (
-        f"NodeOverlay {each.name} was not applied: Unsupported; use an InstanceType" for each in platform.overlays
-    )
+    for name, outcome in sorted(platform.overlays.items()):
+        if outcome.conflict or not outcome.types:
+            yield f"NodeOverlay {name} " + (
+                f"is dropped: Conflict: {outcome.conflict}" if outcome.types else "matches no instance type"
+            )
     for standing in plan.standings.values():
         demand = standing.demand
         if turnover := standing.turnover:

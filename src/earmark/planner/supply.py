@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from earmark.planner.ledger import Ledger
 from earmark.planner.machines import Amounts, Machine
-from earmark.planner.pools import Offering, Pool
+from earmark.planner.offerings import Offering, Pool
 
 
 @dataclass(eq=False)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
-from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 
 NAMESPACE = "earmark-drivers"
-NVIDIA, EFA = "gpu.nvidia.com", "efa.networking.k8s.aws"
+EFA = "efa.networking.k8s.aws"
 
 
 class Chart(NamedTuple):

@@ -15,6 +15,12 @@ _INTERNAL = {
     "service.beta.kubernetes.io/azure-load-balancer-internal": "true",
     "networking.gke.io/load-balancer-type": "Internal",
 }
+_NO_POOL = {"weight": 100, "preference": {"matchExpressions": [{"key": labels.POOL, "operator": "DoesNotExist"}]}}
+# A pool's nodes come and go, and a proxy's streams would go with them.
+_OFF_THE_POOLS = {
+    "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [_NO_POOL]}},
+    "tolerations": [{"key": labels.SYSTEM_TAINT, "operator": "Exists"}],
+}
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
     }
     template = {
         "metadata": {"labels": {labels.MANAGED: "true", labels.PROXY: role}},
-        "spec": {"serviceAccountName": proxy_name(role), "containers": [container]},
+        "spec": {"serviceAccountName": proxy_name(role), "containers": [container]} | _OFF_THE_POOLS,
     }
     spec = {"replicas": settings.replicas, "selector": {"matchLabels": {labels.PROXY: role}}, "template": template}
     return _object("apps/v1", "Deployment", role, spec=spec)

@@ -8,6 +8,7 @@ import orjson
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.instance_type import InstanceTypeSpec, price_text
+from earmark.api.node_marks import fact_labels, gpu_capacity, name_facts
 from earmark.clouds.aws.session import Region
 
 _PRICING_REGIONS = {"eu": "eu-central-1", "ap": "ap-south-1"}
@@ -23,10 +24,7 @@ _DAEMON_MILLICORES = 200
 
 def spec_of(shape: Json, price: float | None, spot_price: float | None) -> InstanceTypeSpec:
     name, cpus, mebibytes = shape["InstanceType"], shape["VCpuInfo"]["DefaultVCpus"], shape["MemoryInfo"]["SizeInMiB"]
-    family, _, size = name.partition(".")
-    category, generation = re.findall(r"^([a-z]*)\D*(\d*)", family)[0]
-    facts = {"category": category, "generation": generation, "family": family, "size": size}
-    facts |= {"cpu": cpus, "memory": mebibytes}
+    facts = name_facts(name) | {"cpu": cpus, "memory": mebibytes}
     for gpu in shape.get("GpuInfo", {}).get("Gpus", [])[:1]:
         facts |= {
             "gpu-name": re.sub(r"[^a-z0-9]+", "-", gpu.get("Name", "").lower()).strip("-"),
@@ -35,18 +33,20 @@ def spec_of(shape: Json, price: float | None, spot_price: float | None) -> Insta
             "gpu-memory": gpu.get("MemoryInfo", {}).get("SizeInMiB", ""),
         }
     arm = "arm64" in shape.get("ProcessorInfo", {}).get("SupportedArchitectures", [])
-    marks = {
-        labels.INSTANCE_FACT + key: str(value) for key, value in facts.items() if value and labels.is_value(str(value))
-    }
     pods = _most_pods(shape.get("NetworkInfo", {}), cpus)
     # What is left after the hypervisor, the kubelet's reservations and EKS's own daemons.
     millicores = cpus * 1000 - (70 + cpus * 5 // 2) - _DAEMON_MILLICORES
     usable = int(mebibytes * 0.925) - (355 + 11 * pods)
     return InstanceTypeSpec(
-        capacity={"cpu": f"{millicores}m", "memory": f"{max(0, usable)}Mi", "pods": max(0, pods - 3)},
+        capacity={
+            "cpu": f"{millicores}m",
+            "memory": f"{max(0, usable)}Mi",
+            "pods": max(0, pods - 3),
+            **gpu_capacity(facts),
+        },
         price=price_text(price),
         spot_price=price_text(spot_price),
-        labels=marks | {labels.ARCH: "arm64" if arm else "amd64"},
+        labels=fact_labels(facts) | {labels.ARCH: "arm64" if arm else "amd64"},
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.instance_type import InstanceTypeSpec, price_text
+from earmark.api.node_marks import fact_labels, gpu_capacity, name_facts
 from earmark.clouds.gcp.session import Session
 
 Rates = dict[tuple[str, str], float]
@@ -71,12 +72,10 @@ def _tiered(amount: float, tiers: Iterable[tuple[float, float]]) -> float:
 
 def spec_of(machine: Json, rates: Rates) -> InstanceTypeSpec:
     cpus, mebibytes = machine["guestCpus"], machine["memoryMb"]
-    family, _, size = machine["name"].partition("-")
-    category, generation = re.findall(r"^([a-z]*)(\d*)", family)[0]
-    facts = {"category": category, "generation": generation, "family": family, "size": size}
-    facts |= {"cpu": cpus, "memory": mebibytes}
+    facts = name_facts(machine["name"]) | {"cpu": cpus, "memory": mebibytes}
+    marks = {labels.ARCH: "arm64" if machine.get("architecture") == "ARM64" else "amd64"}
     for gpu in machine.get("accelerators", [])[:1]:
-        kind = gpu["guestAcceleratorType"]
+        kind = marks[labels.GKE_ACCELERATOR] = gpu["guestAcceleratorType"]
         facts |= {
             "gpu-name": re.sub(r"^nvidia-(tesla-)?|-\d+gb$", "", kind),
             "gpu-manufacturer": "nvidia" if kind.startswith("nvidia") else "",
@@ -92,11 +91,11 @@ def spec_of(machine: Json, rates: Rates) -> InstanceTypeSpec:
             "cpu": f"{int(cores * 1000) - _DAEMON_MILLICORES}m",
             "memory": f"{max(0, int(memory * 1024) - _DAEMON_MIB)}Mi",
             "pods": 100,
+            **gpu_capacity(facts),
         },
         price=price_text(_price(machine, rates, "OnDemand")),
         spot_price=price_text(_price(machine, rates, "Preemptible")),
-        labels={labels.INSTANCE_FACT + key: str(value) for key, value in facts.items() if value}
-        | {labels.ARCH: "arm64" if machine.get("architecture") == "ARM64" else "amd64"},
+        labels=fact_labels(facts) | marks,
     )
 
 
