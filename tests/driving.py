@@ -82,7 +82,7 @@ class LocalFleet:
     def items(self, *args):
         return (self.get(*args) or {"items": []})["items"]
 
-    def until(self, *args, type="Ready", status="True", reason=None):
+    def until(self, *args, type="Ready", status="True", reason=None, seconds=90):
         """Waits for a condition, and returns it."""
         seen = []
 
@@ -91,7 +91,7 @@ class LocalFleet:
             return seen[0]["reason"] == reason if reason else seen[0]["status"] == status
 
         try:
-            eventually(check)
+            eventually(check, seconds)
         except AssertionError:
             raise AssertionError(f"{args} stayed at {seen[0]}") from None
         return seen[0]

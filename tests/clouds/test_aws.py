@@ -209,6 +209,8 @@ async def test_the_documented_policy_covers_every_call_and_grants_no_more(aws, a
     await aws.remove(aws.group(on="block"), instance)
     await aws.launch(aws.group("rented", fabric="EFA", instanceType="p5.48xlarge", zone=None), 1)
     await aws.cloud.catalogue(aws.region)
+    if not adopted:
+        await aws.until(lambda: aws.cloud.ensure_storage(aws.cluster))
     await aws.delete()
     assert [call for call in aws.server.calls if not any(_allows(each, *call) for each in statements)] == []
     assert {action for each in statements for action in each["Action"]} == {action for action, _ in aws.server.calls}

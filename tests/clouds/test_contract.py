@@ -22,6 +22,16 @@ async def test_a_cluster_is_made_once_and_deleted_whole(rig):
     assert await rig.cloud.delete_cluster(rig.cluster)
 
 
+async def test_storage_is_set_up_once_and_goes_with_its_cluster(rig):
+    await rig.start()
+    driver, made = await rig.until(lambda: rig.cloud.ensure_storage(rig.cluster)), rig.server.inventory()
+    rig.restart()
+    assert (await rig.cloud.ensure_storage(rig.cluster), rig.server.inventory()) == (driver, made)
+    assert driver["provisioner"] in ("efs.csi.aws.com", "filestore.csi.storage.gke.io", "earmark.dev/simulated")
+    await rig.delete()
+    assert rig.server.inventory() == []
+
+
 async def test_reservations_are_read_over_several_pages(rig):
     for number in range(5):
         rig.reserve(f"r{number}", 4, others=number, opened=number == 3)

@@ -88,16 +88,12 @@ def test_a_bad_selector_fails_its_deployment_alone(fleet):
 
 
 def test_what_is_not_built_says_so(fleet):
-    cache = b.manifest(
-        "ModelCache", "weights", {"source": "HuggingFace", "huggingFace": {"repo": "a/b", "sizeGiB": 1}}, "team"
-    )
-    outside = b.manifest("ModelEndpoint", "outside", {"origin": "https://models.example"}, "team")
-    locked = b.gateway("locked", auth={"method": "APIKey", "apiKey": {"secretSelector": {"matchLabels": {"a": "b"}}}})
-    fleet.apply(b.deployment("gang", pods=2), cache, outside, locked, b.cluster("other", source="Civo"))
-    for name in ("md/gang", "mc/weights", "me/outside", "ig/locked", "ic/other"):
+    phases = [b.engine(each.lower()) | {"phase": each} for each in ("Prefill", "Decode")]
+    fleet.apply(b.deployment("split", engines=phases, spec={"serving": {"mode": "PrefillDecode"}}))
+    fleet.apply(b.cluster("other", source="Civo"))
+    for name in ("md/split", "ic/other"):
         assert "not built" in fleet.until("-n", "team", name, reason="Unsupported")["message"]
-    assert fleet.items("--context=east", "deployments", "-A", "-l", "earmark.dev/proxy=gateway") == []
-    fleet.kubectl("delete", "ig/locked", "ic/other")
+    fleet.kubectl("delete", "ic/other")
 
 
 def test_no_node_is_kept_for_a_replica_that_cannot_be_created(fleet):

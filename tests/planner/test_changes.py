@@ -141,7 +141,9 @@ def test_a_new_template_on_rented_nodes_starts_beside_the_old():
     assert (rolling.cost, rolling.plan.removed, rolling.then(started=True).cost) == (2, {}, 1)
 
 
-@pytest.mark.parametrize("broken", [{"memory": "1Ti"}, {"cel": "nonsense("}, {"pods": 2}])
+@pytest.mark.parametrize(
+    "broken", [{"memory": "1Ti"}, {"cel": "nonsense("}, {"spec": {"modelCacheRef": {"name": "absent"}}}]
+)
 def test_a_template_that_cannot_run_replaces_nothing(broken):
     before = running(SMALL, EAST, b.reservation(), b.deployment(replicas=2))
     assert before.then(b.deployment(replicas=2, **broken)).seats == before.seats

@@ -39,5 +39,7 @@ def why_not_ready(pod: Json) -> str:
         return f"not scheduled: {scheduled.get('message', 'waiting for the scheduler')}"
     for container in pod["status"].get("containerStatuses") or []:
         if stopped := container["state"].get("waiting") or container["state"].get("terminated"):
-            return ": ".join(filter(None, (container["name"], stopped.get("reason"), stopped.get("message"))))
+            return ": ".join(
+                filter(None, (container["name"], stopped.get("reason"), stopped.get("message", "").strip()[-500:]))
+            )
     return "starting"

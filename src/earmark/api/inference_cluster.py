@@ -45,7 +45,7 @@ class IdentityRef(Model):
 
 
 class CacheStorage(Model):
-    storage_class_name: Name | None = None
+    storage_class_name: Name | None = Field(None, description="A ReadWriteMany class for ModelCaches.")
 
 
 class ExistingCluster(Model):
@@ -75,6 +75,7 @@ class GkeCluster(CloudCluster):
     region: Region
     kubernetes_version: Version = "1.35"
     name: CloudName | None = Field(None, description=_ADOPT)
+    cache: CacheStorage | None = None
     zone: Region | None = Field(None, description="Where an adopted zonal cluster is.")
     project: GkeProject | None = Field(None, description="Defaults to the project of the credentials.")
 
@@ -88,6 +89,7 @@ class EksCluster(CloudCluster):
     region: Region
     kubernetes_version: Version = "1.36"
     name: CloudName | None = Field(None, description=_ADOPT)
+    cache: CacheStorage | None = None
     subnet_ids: list[CloudName] | None = Field(
         None, min_length=1, max_length=32, description="For the nodes of an adopted cluster. Defaults to its own."
     )
@@ -195,6 +197,10 @@ class EdgeStatus(Observed):
     address: str | None = None
 
 
+class CacheStatus(Observed):
+    storage_class_name: str | None = None
+
+
 class PoolStatus(Observed):
     name: str
     nodes: int = Field(0, description="The most nodes that the pool may have.")
@@ -206,6 +212,7 @@ class PoolStatus(Observed):
 
 class InferenceClusterStatus(Status):
     gateway: EdgeStatus | None = None
+    cache: CacheStatus | None = None
     schedulable_pools: list[PoolStatus] = Field([], max_length=32)
     simulated: bool | None = Field(None, description="The cloud and machines behind this cluster are simulated.")
     cloud_name: str | None = Field(None, description="Its name in the cloud, once the cloud has been reached.")
@@ -239,6 +246,16 @@ class InferenceCluster(Resource):
     def adopts(self) -> str | None:
         """The name of the cloud's cluster, if Earmark is not to make one."""
         return self.spec.cluster.cloud.name if self.spec.cluster.cloud else None
+
+    @property
+    def own_storage_class(self) -> str | None:
+        block = self.spec.cluster.cloud or self.spec.cluster.existing
+        return block.cache.storage_class_name if block and block.cache else None
+
+    @property
+    def has_cache_storage(self) -> bool:
+        """A cluster that Earmark made gets it when a ModelCache first needs it."""
+        return bool(self.own_storage_class or (self.spec.cluster.cloud and not self.adopts))
 
     @property
     def unsupported(self) -> str | None:

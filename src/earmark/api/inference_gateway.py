@@ -32,6 +32,7 @@ class InferenceGatewaySpec(Spec):
 
 class GatewayEndpoints(Observed):
     open_ai: str | None = Field(None, alias="openAI")
+    anthropic: str | None = None
 
 
 class InferenceGatewayStatus(Status):

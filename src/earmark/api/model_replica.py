@@ -36,6 +36,7 @@ class PodStatus(Observed):
     name: str
     engine: str
     copy_index: int = Field(0, alias="copy")
+    rank: int = Field(0, description="In its gang.")
     node: str = Field(description="The NodeGroup's node that the scheduler bound the pod to.")
     devices: dict[str, int] = Field({}, description="Devices held, by device class.")
     requests: dict[str, int] = Field({}, description="Resources held, in thousandths.")

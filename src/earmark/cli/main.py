@@ -178,6 +178,9 @@ def controller(
         int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
     ] = 10,
     poll: Annotated[float, Option(min=0.1, max=600, metavar="SECONDS", help="How often to ask the clouds.")] = 15,
+    public_edges: Annotated[
+        bool, Option(help="Put edges on the internet, for clusters with no common network.")
+    ] = False,
     nvidia_chart: Annotated[str | None, Option(help="Another copy of the NVIDIA DRA driver's chart.")] = None,
     efa_chart: Annotated[str | None, Option(help="Another copy of the EFA DRA driver's chart.")] = None,
 ) -> None:
@@ -187,35 +190,63 @@ def controller(
     from earmark.controllers.manager import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
     from earmark.workloads.device_drivers import CHARTS, EFA, Chart
+    from earmark.workloads.proxies import ProxySettings
 
     config = load_or_in_cluster(kubeconfig)
     charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
     processes.log_to_stderr()
     settings = Settings(timedelta(minutes=drain_lead), timedelta(seconds=settle), min_saving, disruption_budget / 100)
-    processes.run_until_signalled(serve(config, gateway_image, settings, charts, poll))
+    processes.run_until_signalled(
+        serve(config, ProxySettings(gateway_image, public_edges=public_edges), settings, charts, poll)
+    )
 
 
 @app.command(rich_help_panel=_PRODUCTION)
 def gateway(
     role: Annotated[Literal["gateway", "edge"], Option(help="The fleet's gateway, or one cluster's edge.")] = "gateway",
     listen: Annotated[str, Option(envvar="EARMARK_LISTEN", metavar="HOST:PORT")] = "127.0.0.1:8080",
+    metrics: Annotated[
+        str | None, Option(envvar="EARMARK_METRICS", metavar="HOST:PORT", help="Serve /metrics here.")
+    ] = None,
     kubeconfig: PodKubeconfig = None,
     pod: Annotated[str | None, Option(envvar="EARMARK_POD", help="The pod on which to note the routes loaded.")] = None,
     workers: Annotated[int, Option(envvar="EARMARK_WORKERS", min=1, max=256, help="Envoy's worker threads.")] = 2,
 ) -> None:
     """Run Envoy with the routes that its own cluster holds."""
     from earmark import processes
-    from earmark.api.route_table import split_address
     from earmark.gateway.watcher import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
 
-    try:
-        address = split_address(listen)
-    except ValueError:
-        raise BadInputError(f"--listen: {listen!r} is not HOST:PORT") from None
+    addresses = _address("--listen", listen), _address("--metrics", metrics) if metrics else None
     config = load_or_in_cluster(kubeconfig)
     processes.log_to_stderr()
-    processes.run_until_signalled(serve(role, config, address, pod, workers))
+    processes.run_until_signalled(serve(role, config, *addresses, pod, workers))
+
+
+def _address(flag: str, text: str) -> tuple[str, int]:
+    from earmark.api.route_table import split_address
+
+    try:
+        return split_address(text)
+    except ValueError:
+        raise BadInputError(f"{flag}: {text!r} is not HOST:PORT") from None
+
+
+@app.command(hidden=True)
+def stage(
+    repo: Annotated[str, Option()],
+    revision: Annotated[str, Option()],
+    size_gib: Annotated[int, Option()],
+    job: Annotated[str, Option(metavar="NAMESPACE/NAME")],
+    kubeconfig: PodKubeconfig = None,
+) -> None:
+    """Download a ModelCache's repository. Its Job runs this."""
+    import asyncio
+
+    from earmark.cli import stage
+    from earmark.kube.kubeconfig import load_or_in_cluster
+
+    asyncio.run(stage.run(repo, revision, size_gib, job, load_or_in_cluster(kubeconfig)))
 
 
 @app.command(rich_help_panel=_PRODUCTION)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -80,6 +81,9 @@ class Cloud(Protocol):
 
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
         """Everything that carries its ownership tag, so never an adopted cluster. Returns whether all of it is gone."""
+
+    async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
+        """The fields of a ReadWriteMany StorageClass on a cluster that Earmark made. None while it is being set up."""
 
     async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
         """Makes the group with no machines, or updates its labels and taints. Returns whether it can be resized."""

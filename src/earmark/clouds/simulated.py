@@ -17,6 +17,8 @@ from earmark.clouds.purchases import Purchase, Purchases
 from earmark.kube.kubeconfig import Kubeconfig
 from earmark.workloads.nodes import node_labels, node_taints
 
+PROVISIONER = "earmark.dev/simulated"
+
 
 class MachineTemplate(Model):
     instance_type: str = ""
@@ -141,6 +143,9 @@ class SimulatedCloud:
             self._save(Books(clusters=self._clusters))
         await self._datacenter.destroy_cluster(cluster.name)
         return True
+
+    async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
+        return {"provisioner": PROVISIONER}
 
     def _group(self, group: NodeGroup) -> SimulatedGroup | None:
         return self._clusters.get(group.spec.cluster_name, {}).get(group.name)

@@ -50,6 +50,7 @@ async def connect(context: Context, cluster: InferenceCluster, *, make: bool = T
 async def _probe(connection: Connection) -> Condition:
     try:
         await connection.client.ping()
+        await connection.look_for(apis.LEADER_WORKER_SETS)
     except KubeError as error:
         connection.reachable = False
         return _not_ready("Unreachable", error)

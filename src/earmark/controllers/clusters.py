@@ -4,12 +4,12 @@ from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import is_deleting, is_ready, labels_of, why_not_ready
 from earmark.api.inference_class import InferenceClass
-from earmark.api.inference_cluster import EdgeStatus, InferenceCluster, PoolStatus
+from earmark.api.inference_cluster import CacheStatus, EdgeStatus, InferenceCluster, PoolStatus
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored, only
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
-from earmark.api.route_table import ProxyRole, join_address
+from earmark.api.route_table import ProxyRole, RouteTable, join_address, table_in
 from earmark.clouds.cloud import Cloud, CloudError
 from earmark.clouds.ownership import cluster_name
 from earmark.controllers.catalogues import Catalogues
@@ -20,12 +20,14 @@ from earmark.controllers.device_drivers import DeviceDrivers
 from earmark.controllers.discovery import discover
 from earmark.controllers.in_use import cluster_users, deletion_blocked
 from earmark.controllers.policies import ensure_runtime_policy, remove_policies
+from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import KubeError
 from earmark.kube.helm import HelmError
 from earmark.planner.plan import Plan
 from earmark.workloads import proxies
+from earmark.workloads.caches import STORAGE_CLASS
 
 _PING_SECONDS = 5.0
 _NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
@@ -88,6 +90,8 @@ class Clusters(Loop):
         names = {each.class_name for each in cluster.pools} | {each.spec.class_name for each in groups}
         classes = [each for each in self.store.all(InferenceClass) if each.name in names]
         found: Json = {"schedulable_pools": self._pools(cluster), "simulated": True if cloud and not real else None}
+        storage = cluster.own_storage_class or STORAGE_CLASS
+        found["cache"] = CacheStatus(storage_class_name=storage) if cluster.has_cache_storage else None
         if real and running.reason not in _NEVER_REACHED:
             catalogue, read = await self._catalogues.read(real, cluster, groups)
             found, notes = found | {"cloud_name": cluster_name(cluster), "catalogue": catalogue}, [*notes, read]
@@ -116,7 +120,10 @@ class Clusters(Loop):
     async def _install_edge(self, connection: Connection) -> Condition:
         try:
             await connection.install([proxies.system_namespace(), *proxies.proxy("edge", self.context.proxies)])
-        except KubeError as error:
+            current = table_in(connection.table_secret("edge"))
+            identity = await self.context.identities.renewed("edge", current.identity if current else None)
+            await connection.apply([proxies.route_table("edge", RouteTable(identity=identity))])
+        except EarmarkError as error:
             return condition("BackendReady", False, "Installing", str(error))
         return proxy_condition(connection, "edge", "BackendReady", "BackendHealthy")
 
@@ -161,12 +168,20 @@ class Clusters(Loop):
             await connect(self.context, cluster, make=False)
             if connection := self.connections.get(cluster.name):
                 # First, since a load balancer outlives its cluster, and then keeps the network from being deleted.
-                await connection.delete(reversed(proxies.proxy("edge", self.context.proxies)))
+                await connection.delete(
+                    [*reversed(proxies.proxy("edge", self.context.proxies)), proxies.route_table("edge", RouteTable())]
+                )
                 balanced = await connection.client.list(
                     apis.SERVICES, labels.SYSTEM_NAMESPACE, labelSelector=labels.PROXY
                 )
                 if any(map(is_deleting, balanced[0])):
                     return "Deleting", "its load balancers are being removed"
+                # So does a cache's volume.
+                if claims := list(connection.informers[apis.VOLUME_CLAIMS].objects.values()):
+                    await connection.delete([*connection.informers[apis.JOBS].objects.values(), *claims])
+                volumes = (await connection.client.list(apis.VOLUMES))[0]
+                if claims or any(each["spec"].get("storageClassName") == STORAGE_CLASS for each in volumes):
+                    return "Deleting", "its caches' volumes are being removed"
                 await remove_policies(connection)
                 if cluster.adopts:
                     await self._drivers.remove(connection.client, cluster)

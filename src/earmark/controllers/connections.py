@@ -11,7 +11,7 @@ from earmark import processes
 from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_ready, routes_served
-from earmark.api.route_table import ProxyRole, proxy_name
+from earmark.api.route_table import ProxyRole, RouteTable, proxy_name, table_in
 from earmark.kube import apis
 from earmark.kube.apis import Api, api_for, key_of
 from earmark.kube.client import Client
@@ -20,7 +20,17 @@ from earmark.kube.kubeconfig import Kubeconfig
 from earmark.planner.pods.population import slimmed
 from earmark.workloads.proxies import address_of
 
-_OURS = (apis.DEPLOYMENTS, apis.SERVICES, apis.CONFIG_MAPS, apis.NAMESPACES)
+_NOTHING: Json = {"metadata": {}}
+_OURS = (
+    apis.DEPLOYMENTS,
+    apis.STATEFUL_SETS,
+    apis.JOBS,
+    apis.VOLUME_CLAIMS,
+    apis.SECRETS,
+    apis.SERVICES,
+    apis.CONFIG_MAPS,
+    apis.NAMESPACES,
+)
 _EVERYONES = (
     apis.PODS,
     apis.NODES,
@@ -33,7 +43,8 @@ _EVERYONES = (
 
 
 class Connection:
-    def __init__(self, config: Kubeconfig) -> None:
+    def __init__(self, config: Kubeconfig, handlers: Iterable[tuple[Api, Callable[[Json], object]]]) -> None:
+        self._handlers = list(handlers)
         self.client = Client(config)
         self.informers = {api: Informer(self.client, api, labelSelector=labels.MANAGED) for api in _OURS}
         self.informers |= {api: Informer(self.client, api) for api in _EVERYONES}
@@ -43,10 +54,35 @@ class Connection:
         self.restricted: object = None
         """What the access policy was last written from."""
         self.policy_conditions: dict[str, Condition] = {}
-        self._tasks = [asyncio.create_task(each.run()) for each in self.informers.values()]
+        self._tasks = {api: self._start(each) for api, each in self.informers.items()}
+        self._table: tuple[Json | None, RouteTable | None] = None, None
+
+    def _start(self, informer: Informer) -> asyncio.Task[None]:
+        for api, handler in self._handlers:
+            if api == informer.api:
+                informer.on_object(handler)
+        return asyncio.create_task(informer.run())
+
+    async def look_for(self, api: Api) -> None:
+        """Watches a kind that a cluster may lack, for as long as it is served."""
+        is_served = await self.client.serves(api)
+        if is_served and api not in self.informers:
+            self.informers[api] = Informer(self.client, api, labelSelector=labels.MANAGED)
+            self._tasks[api] = self._start(self.informers[api])
+        elif not is_served and api in self.informers:
+            del self.informers[api]
+            await processes.cancel(self._tasks.pop(api))
+
+    def table_secret(self, role: ProxyRole) -> Json | None:
+        return self.get(apis.SECRETS, (labels.SYSTEM_NAMESPACE, proxy_name(role)))
+
+    def gateway_table(self) -> RouteTable | None:
+        if (secret := self.table_secret("gateway")) is not self._table[0]:
+            self._table = secret, table_in(secret)
+        return self._table[1]
 
     async def close(self) -> None:
-        await processes.cancel(*self._tasks)
+        await processes.cancel(*self._tasks.values())
         await self.client.close()
 
     @property
@@ -57,7 +93,7 @@ class Connection:
         return self.informers[api].objects.get(key)
 
     def labelled(self, api: Api, label: str, value: str) -> list[Json]:
-        return self.informers[api].labelled(label, value)
+        return self.informers[api].labelled(label, value) if api in self.informers else []
 
     def proxy_address(self, role: ProxyRole) -> tuple[str, int] | None:
         service = self.get(apis.SERVICES, (labels.SYSTEM_NAMESPACE, proxy_name(role)))
@@ -71,6 +107,14 @@ class Connection:
         """Whether every ready pod of the proxy has loaded the route."""
         pods = list(filter(is_ready, self.proxy_pods(role)))
         return bool(pods) and all(route in routes_served(each) for each in pods)
+
+    def has_loaded_table(self) -> bool:
+        """Whether every ready pod of the gateway serves the table as it is now."""
+        pods, digest = (
+            filter(is_ready, self.proxy_pods("gateway")),
+            annotations_of(self.table_secret("gateway") or _NOTHING),
+        )
+        return all(annotations_of(each).get(labels.TABLE_LOADED) == digest.get(labels.DIGEST) for each in pods)
 
     def is_applied(self, document: Json) -> bool:
         informer = self.informers.get(api_for(document))
@@ -121,9 +165,7 @@ class Connections:
         if cluster in self._open and self._open[cluster].client.config != config:
             await self.close(cluster)
         if cluster not in self._open:
-            connection = self._open[cluster] = Connection(config)
-            for api, handler in self._handlers:
-                connection.informers[api].on_object(partial(handler, cluster))
+            self._open[cluster] = Connection(config, ((api, partial(each, cluster)) for api, each in self._handlers))
         return self._open[cluster]
 
     async def close(self, cluster: str) -> None:

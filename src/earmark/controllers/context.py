@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 from earmark.api.base import Condition, condition
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.clouds.cloud import Cloud
 from earmark.controllers.connections import Connections
+from earmark.controllers.identities import Identities
 from earmark.controllers.store import Store
 from earmark.kube.apis import Key
 from earmark.kube.informer import all_synced
@@ -30,6 +32,8 @@ class Context:
     proxies: ProxySettings
     settings: Settings = field(default_factory=Settings)
     charts: Mapping[str, Chart] = field(default_factory=lambda: CHARTS)
+    is_local: bool = False
+    """Everything is on loopback, outside backends included."""
     connections: Connections = field(default_factory=Connections)
     plan: Plan | None = None
     """The latest one that was carried out."""
@@ -37,6 +41,10 @@ class Context:
     stranded: list[Stranded] = field(default_factory=list)
     on_stranded: list[Callable[[Stranded], object]] = field(default_factory=list)
     """Told of each entry that comes or goes."""
+
+    @cached_property
+    def identities(self) -> Identities:
+        return Identities(self.store)
 
     @property
     def tick_seconds(self) -> float:
@@ -71,7 +79,7 @@ class Loop:
 
     async def run(self) -> None:
         async def when_synced(key: Key) -> float | None:
-            await all_synced(self.store.informers.values())  # "Missing" is said only after a real look.
+            await all_synced(self.store.caches)  # "Missing" is said only after a real look.
             return await self.reconcile(key)
 
         await self.queue.run(when_synced, self.workers)

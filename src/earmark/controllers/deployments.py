@@ -56,6 +56,11 @@ class Deployments(Loop):
                 condition("ReplicasServing", serving, "Serving" if serving else waiting),
             ]
         current: list[Condition] = [condition("ReplicasCurrent", *_current(standing))]
+        if deployment.spec.template.spec.model_cache_ref:
+            problem = (
+                standing.demand.problem if standing.demand.problem and "Cache" in standing.demand.problem[0] else None
+            )
+            current.append(condition("ModelCacheResolved", not problem, *problem or ["ModelCacheResolved"]))
         if ending := " ".join(str(each) for each in self.context.stranded if each.deployment == key):
             current.append(condition("CapacityAhead", False, "NowhereToGo", ending))
         await self.store.report(

@@ -7,11 +7,9 @@ from earmark.api.base import Json
 from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored
-from earmark.api.route_table import TABLE_KEY, proxy_name
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import Context
 from earmark.kube import apis
-from earmark.workloads.routes import prefix_of
 
 _UNROUTE_TIME = timedelta(seconds=30)
 """After this, a gateway that still sends it requests gets a 503 from the edge, and tries another replica."""
@@ -19,14 +17,11 @@ _DRAIN_TIME = timedelta(minutes=10)
 
 
 def _still_routes(connection: Connection | None, replica: Stored) -> bool:
-    table = connection and connection.get(apis.CONFIG_MAPS, (labels.SYSTEM_NAMESPACE, proxy_name("gateway")))
-    if not (connection and table):
+    if connection is None or (table := connection.gateway_table()) is None:
         return False
-    loaded = {
-        annotations_of(each).get(labels.TABLE_LOADED) for each in connection.proxy_pods("gateway") if is_ready(each)
-    }
-    listed = f'"{prefix_of(replica)}"' in table.get("data", {}).get(TABLE_KEY, "")
-    return listed or bool(loaded - {annotations_of(table).get(labels.DIGEST)})
+    theirs = (each for each in table.models if each.model.startswith(f"{replica.namespace}/"))
+    listed = any(each.name == replica.name for model in theirs for entry in model.entries for each in entry.backends)
+    return listed or not connection.has_loaded_table()
 
 
 async def drain(context: Context, connection: Connection, replica: Stored, pods: list[Json]) -> bool:

@@ -1,47 +1,90 @@
 """ModelEndpoints: which of them can be routed to."""
 
+import re
+
 from earmark.api import labels
-from earmark.api.base import condition
+from earmark.api.base import Condition, condition
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import is_owned_by
+from earmark.api.inference_gateway import InferenceGateway
+from earmark.api.kinds import Stored, is_owned_by
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
-from earmark.api.route_table import Backend
-from earmark.controllers.context import Loop, with_ready
+from earmark.api.origins import split_origin, why_forbidden
+from earmark.api.route_table import Backend, Outside, split_address
+from earmark.controllers.context import Context, Loop, with_ready
 from earmark.controllers.store import Store
-from earmark.kube.apis import Key
-from earmark.workloads.routes import backend_of
+from earmark.kube.apis import Key, key_of
+from earmark.workloads.routes import as_key, backend_of
 
 
-def _backend(store: Store, endpoint: ModelEndpoint) -> Backend | None:
-    """From the replica and its cluster. The endpoint's own spec is a team's to edit, and could point anywhere."""
-    replica = store.stored(ModelReplica, endpoint.key)
-    if replica is None or not is_owned_by(endpoint, replica) or endpoint.deleting:
-        return None
-    cluster = store.stored(InferenceCluster, replica.labels.get(labels.CLUSTER, ""))
+def _unusable(reason: str, message: str) -> Condition:
+    return condition("EndpointReady", False, reason, message)
+
+
+def _edge_address(store: Store, cluster: Stored | None) -> str | None:
     document = store.document(cluster) if cluster else None  # Even one that does not parse keeps its traffic.
-    address = (document or {}).get("status", {}).get("gateway", {}).get("address")
-    return backend_of(replica, address) if address else None
+    return (document or {}).get("status", {}).get("gateway", {}).get("address")  # type: ignore[no-any-return]
 
 
-def backends_by_namespace(store: Store) -> dict[str, list[tuple[ModelEndpoint, Backend]]]:
+def _backend(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
+    """A replica's comes from the replica and its cluster, since the endpoint's own spec is a team's to edit."""
+    store, replica = context.store, context.store.stored(ModelReplica, endpoint.key)
+    if endpoint.deleting:
+        return _unusable("Deleting", "")
+    if replica and is_owned_by(endpoint, replica):
+        address = _edge_address(store, store.stored(InferenceCluster, replica.labels.get(labels.CLUSTER, "")))
+        return backend_of(replica, address) if address else _unusable("WaitingForCluster", "its edge has no address")
+    return _outside(context, endpoint)
+
+
+def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
+    store, spec, key = context.store, endpoint.spec, None
+    try:
+        tls, host, port = split_origin(spec.origin)
+    except ValueError:
+        return _unusable("InvalidURL", "spec.origin is not a host with a port from 1 to 65535")
+    if not re.fullmatch(r"(/(?!\.\.?(/|$))[-\w.~%:@+=,]*)+", spec.api.prefix, re.ASCII):
+        return _unusable("InvalidURL", "spec.api.prefix must be a plain path, such as /openai/v1")
+    ours = [_edge_address(store, each) for each in store.everything(InferenceCluster)]
+    ours += [each.status.address for each in store.all(InferenceGateway)]
+    if what := why_forbidden(
+        host, port, [split_address(each) for each in ours if each], allows_loopback=context.is_local
+    ):
+        return _unusable("ForbiddenOrigin", f"spec.origin points at {what}")
+    if spec.credential and spec.credential.api_key:
+        named = spec.credential.api_key.secret_ref
+        if (key := as_key((store.secret(endpoint.namespace, named.name) or {}).get(named.key, ""))) is None:
+            return _unusable("CredentialMissing", f"Secret {named.name} in this namespace has no usable {named.key}")
+    outside = Outside(api_schema=spec.api.api_schema, prefix=spec.api.prefix, tls=tls, key=key)
+    return Backend(name=endpoint.name, host=host, port=port, model=spec.model or "", outside=outside)
+
+
+def backends_by_namespace(context: Context) -> dict[str, list[tuple[ModelEndpoint, Backend]]]:
     backends: dict[str, list[tuple[ModelEndpoint, Backend]]] = {}
-    for endpoint in store.all(ModelEndpoint):
-        if backend := _backend(store, endpoint):
+    for endpoint in context.store.all(ModelEndpoint):
+        if isinstance(backend := _backend(context, endpoint), Backend):
             backends.setdefault(endpoint.namespace, []).append((endpoint, backend))
     return backends
 
 
 class Endpoints(Loop):
     def watch(self) -> None:
+        self._outside: set[Key] = set()
         self.store.on([ModelEndpoint, ModelReplica], lambda each: self.queue.add(each.key))
+        self.store.on([InferenceCluster, InferenceGateway], lambda _: self._add_outside())
+        self.store.secrets.on_object(lambda each: self._add_outside(key_of(each)[0]))
+
+    def _add_outside(self, namespace: str | None = None) -> None:
+        for each in self._outside:
+            if namespace in (None, each[0]):
+                self.queue.add(each)
 
     async def reconcile(self, key: Key) -> None:
+        self._outside.discard(key)
         if (endpoint := self.store.get(ModelEndpoint, key)) is None:
             return
-        if _backend(self.store, endpoint):
-            usable = condition("EndpointReady", True, "EndpointUsable")
-        else:
-            message = "outside backends are not built; only a ModelDeployment's own endpoints get traffic"
-            usable = condition("EndpointReady", False, "Unsupported", message)
+        found = _backend(self.context, endpoint)
+        if isinstance(found, Condition) or found.outside:
+            self._outside.add(key)
+        usable = found if isinstance(found, Condition) else condition("EndpointReady", True, "EndpointUsable")
         await self.store.report(endpoint, with_ready(usable))

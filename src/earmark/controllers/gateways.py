@@ -1,33 +1,37 @@
 """InferenceGateways: the proxy on its cluster, and its route table."""
 
+from earmark import certificates
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Unreadable
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_service import ModelService
-from earmark.api.route_table import TABLE_KEY, ModelRoute, RouteTable, join_address, proxy_name
+from earmark.api.route_table import KeyPair, ModelRoute, RouteTable, join_address
 from earmark.controllers.clusters import proxy_condition
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
 from earmark.controllers.endpoints import backends_by_namespace
+from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.apis import Key
-from earmark.kube.errors import ApiError
 from earmark.workloads import proxies
-from earmark.workloads.routes import model_route
+from earmark.workloads.routes import callers_in, model_route
+
+_GATHER_SECONDS = 0.1
+_RENEW_CHECK_SECONDS = 3600.0
 
 
 class Gateways(Loop):
     def watch(self) -> None:
         self.store.on([InferenceGateway, InferenceCluster, ModelService, ModelEndpoint], lambda _: self._add_all())
-        self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.CONFIG_MAPS], self._workload_changed)
+        self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
+        self.store.secrets.on_object(lambda _: self._add_all())
 
     def _add_all(self) -> None:
         for each in self.store.everything(InferenceGateway):
-            self.queue.add(each.key)
+            self.queue.add_after(each.key, _GATHER_SECONDS)
 
     def _workload_changed(self, _: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "gateway":
@@ -51,55 +55,90 @@ class Gateways(Loop):
             await self._refuse(
                 gateway, "ClusterAlreadyHasGateway", f"cluster {name} hosts InferenceGateway {first.name}"
             )
-        elif gateway.spec.auth or gateway.spec.tls:
-            # Serving in the open what was meant to be protected would be worse than not serving.
-            if connection and connection.labelled(apis.DEPLOYMENTS, labels.PROXY, "gateway"):
-                await self._remove(connection)
-            message = "auth and tls are not built, so it does not serve; remove them and put your own proxy in front"
-            await self._refuse(gateway, "Unsupported", message)
         elif connection is None:
             message = f"InferenceCluster {name} {'cannot be reached' if cluster else 'does not exist'}"
             await self.store.report(gateway, with_ready(condition("GatewayReady", False, "WaitingForCluster", message)))
             return RECHECK_SECONDS
         else:
-            ready, fields = await self._install(gateway, connection), {}
+            ready, fields = await self._install(gateway, connection), Json()
             if address := connection.proxy_address("gateway"):
-                fields = {
-                    "address": join_address(*address),
-                    "endpoints": {"openAI": f"http://{join_address(*address)}/v1"},
-                }
+                fields["address"] = host = join_address(*address)
+                # With TLS, callers use the names on its certificates, which Earmark does not know to lead here.
+                urls = {"openAI": f"http://{host}/v1", "anthropic": f"http://{host}/anthropic"}
+                fields |= {} if gateway.spec.tls else {"endpoints": urls}
             await self.store.report(gateway, with_ready(ready), fields)
-            return 30.0 if ready.reason == "Refused" else None
+            return 30.0 if ready.reason == "Refused" else _RENEW_CHECK_SECONDS
         return None
 
     async def _refuse(self, gateway: InferenceGateway, reason: str, message: str) -> None:
         await self.store.report(gateway, with_ready(condition("GatewayReady", False, reason, message)), {})
 
     async def _remove(self, connection: Connection) -> None:
-        await connection.delete(
-            [*reversed(proxies.proxy("gateway", self.context.proxies)), proxies.route_table(RouteTable())]
-        )
+        parts = proxies.proxy("gateway", self.context.proxies)
+        await connection.delete([*reversed(parts), proxies.route_table("gateway", RouteTable())])
 
     async def _install(self, gateway: InferenceGateway, connection: Connection) -> Condition:
+        last = connection.gateway_table() or RouteTable()
+        (callers, no_callers), (pairs, no_pairs) = self._callers(gateway), self._certificates(gateway)
         try:
+            table = RouteTable(
+                models=self._routes(gateway, last),
+                identity=await self.context.identities.renewed("gateway", last.identity),
+                callers=callers,
+                certificates=pairs,
+                allows_loopback=self.context.is_local,
+            )
             await connection.install([proxies.system_namespace(), *proxies.proxy("gateway", self.context.proxies)])
-            await connection.apply([proxies.route_table(self._table(gateway, connection))])
-        except ApiError as error:
+            await connection.apply([proxies.route_table("gateway", table)])
+        except EarmarkError as error:
             return condition("GatewayReady", False, "Refused", str(error))
-        return proxy_condition(connection, "gateway", "GatewayReady", "GatewayProgrammed")
+        if callers == {} or no_pairs:
+            return condition("GatewayReady", False, "SecretsMissing", "; ".join(filter(None, (no_callers, no_pairs))))
+        running = proxy_condition(connection, "gateway", "GatewayReady", "GatewayProgrammed")
+        if running.holds and not connection.has_loaded_table() and not _only_routes_differ(gateway, last, table):
+            return condition("GatewayReady", False, "WaitingForGateway", "its pods are loading the new settings")
+        return running.model_copy(update={"message": no_callers}) if running.holds else running
 
-    def _table(self, gateway: InferenceGateway, connection: Connection) -> RouteTable:
-        backends, routes = backends_by_namespace(self.store), []
+    def _callers(self, gateway: InferenceGateway) -> tuple[dict[str, str] | None, str]:
+        """And what is wrong."""
+        if not (gateway.spec.auth and gateway.spec.auth.api_key):
+            return None, ""
+        selector, secrets = gateway.spec.auth.api_key.secret_selector, self.store.secrets.objects.items()
+        chosen = (
+            key for key, each in secrets if key[0] == labels.SYSTEM_NAMESPACE and selector.matches(labels_of(each))
+        )
+        callers, unusable = callers_in(self.store.secret(*each) or {} for each in chosen)
+        problems = [] if callers else [f"no Secret in {labels.SYSTEM_NAMESPACE} gives a key, so every call is refused"]
+        problems += (
+            [f"the keys of {', '.join(unusable[:10])} are malformed or shared, and are refused"] if unusable else []
+        )
+        return callers, "; ".join(problems)
+
+    def _certificates(self, gateway: InferenceGateway) -> tuple[list[KeyPair] | None, str]:
+        if gateway.spec.tls is None:
+            return None, ""
+        pairs, problems = [], []
+        for each in gateway.spec.tls.certificate_refs:
+            secret = self.store.secret(labels.SYSTEM_NAMESPACE, each.name) or {}
+            if certificates.is_pair(certificate := secret.get("tls.crt", ""), key := secret.get("tls.key", "")):
+                pairs.append(KeyPair(certificate=certificate, key=key))
+            else:
+                problems.append(f"Secret {labels.SYSTEM_NAMESPACE}/{each.name} has no matching tls.crt and tls.key")
+        return pairs, "; ".join(problems)
+
+    def _routes(self, gateway: InferenceGateway, last: RouteTable) -> list[ModelRoute]:
+        backends, routes = backends_by_namespace(self.context), []
         for service in sorted(self.store.everything(ModelService), key=lambda each: each.key):
             if gateway.selects(service.labels):
                 if isinstance(service, ModelService):
                     routes.append(model_route(service, backends.get(service.namespace, [])))
-                elif isinstance(service, Unreadable):
-                    routes += _as_last_written(connection, "/".join(service.key))
-        return RouteTable(models=routes)
+                else:
+                    routes += [each for each in last.models if each.model == "/".join(service.key)]
+        return routes
 
 
-def _as_last_written(connection: Connection, model: str) -> list[ModelRoute]:
-    written = connection.get(apis.CONFIG_MAPS, (labels.SYSTEM_NAMESPACE, proxy_name("gateway"))) or {}
-    table = RouteTable.model_validate_json(written.get("data", {}).get(TABLE_KEY, "{}"))
-    return [each for each in table.models if each.model == model]
+def _only_routes_differ(gateway: InferenceGateway, last: RouteTable, table: RouteTable) -> bool:
+    """Routes change all day, and a gateway that was ready stays so meanwhile."""
+    ready = gateway.status.condition("Ready")
+    was_ready = ready is not None and ready.holds and ready.observed_generation == gateway.generation
+    return was_ready and (last.callers, last.certificates) == (table.callers, table.certificates)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
+from earmark.controllers.caches import Caches
 from earmark.controllers.classes import Classes
 from earmark.controllers.clusters import Clusters
 from earmark.controllers.context import Context
@@ -10,6 +11,7 @@ from earmark.controllers.credentials import Drivers
 from earmark.controllers.deployments import Deployments
 from earmark.controllers.endpoints import Endpoints
 from earmark.controllers.gateways import Gateways
+from earmark.controllers.mirrors import Mirrors
 from earmark.controllers.node_groups import NodeGroups
 from earmark.controllers.notices import Notices
 from earmark.controllers.outlook import Outlook
@@ -38,6 +40,8 @@ _LOOPS = (
     Overlays,
     Pods,
     Policies,
+    Mirrors,
+    Caches,
     Replicas,
     Deployments,
     Endpoints,
@@ -50,7 +54,7 @@ async def run_controllers(context: Context) -> None:
     loops = [each(context) for each in _LOOPS]
     try:
         async with asyncio.TaskGroup() as tasks:
-            for informer in context.store.informers.values():
+            for informer in context.store.caches:
                 tasks.create_task(informer.run())
             for loop in loops:
                 tasks.create_task(loop.run())
@@ -59,8 +63,8 @@ async def run_controllers(context: Context) -> None:
 
 
 async def serve(
-    config: Kubeconfig, gateway_image: str, settings: Settings, charts: Mapping[str, Chart], poll_seconds: float
+    config: Kubeconfig, proxies: ProxySettings, settings: Settings, charts: Mapping[str, Chart], poll_seconds: float
 ) -> None:
     async with Client(config) as client:
         drivers = Drivers(client, poll_seconds)
-        await run_controllers(Context(Store(client), drivers, ProxySettings(gateway_image), settings, charts))
+        await run_controllers(Context(Store(client), drivers, proxies, settings, charts))

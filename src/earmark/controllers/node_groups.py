@@ -117,18 +117,18 @@ class NodeGroups(Loop):
                 await nodes.mark(connection, group, instance, cordoned=False)
         for instance in spare:
             await nodes.mark(connection, group, instance, cordoned=True)
-            if await nodes.empty(connection, instance.node_name, self._has_somewhere(cluster.name)):
+            if await nodes.empty(connection, instance.node_name, self._has_somewhere(cluster.name, instance.node_name)):
                 await cloud.remove_instance(cluster, group, instance)
             else:
                 found.leaving.append(instance)
         return found
 
-    def _has_somewhere(self, cluster: str) -> Callable[[Key], bool]:
-        """Whether the node that the plan has in mind for a pod is ready."""
+    def _has_somewhere(self, cluster: str, node_name: str) -> Callable[[Key], bool]:
+        """Whether the plan saw a pod on this Node and chose to move it, and the node that it has in mind is ready."""
         groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster))
         ready = {node.name for each in groups for node in each.status.nodes if node.ready}
         nominated = self.context.plan.nominated.get(cluster, {}) if self.context.plan else {}
-        return {pod.key for pod, node in nominated.items() if node in ready}.__contains__
+        return {pod.key for pod, node in nominated.items() if pod.node_name == node_name and node in ready}.__contains__
 
     async def _launch(
         self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, found: _Found, now: datetime

@@ -4,17 +4,11 @@ import logging
 
 from earmark.api.base import condition
 from earmark.api.instance_type import InstanceType
-from earmark.api.kinds import KINDS, Stored, Unreadable, kind_of
-from earmark.api.model_cache import ModelCache
+from earmark.api.kinds import KINDS, Stored, Unreadable
 from earmark.controllers.context import Loop
 from earmark.kube.apis import Key
 
 log = logging.getLogger(__name__)
-
-_NOTICES = {
-    InstanceType: condition("Ready", True, "Available"),
-    ModelCache: condition("Ready", False, "Unsupported", "caches are not built; engines download their own weights"),
-}
 
 
 class Notices(Loop):
@@ -23,7 +17,7 @@ class Notices(Loop):
         self.store.on(KINDS, self._changed)
 
     def _changed(self, stored: Stored) -> None:
-        if isinstance(stored, Unreadable) or kind_of(stored) in _NOTICES:
+        if isinstance(stored, Unreadable | InstanceType):
             self.queue.add(stored.key)
 
     async def reconcile(self, key: Key) -> None:
@@ -38,5 +32,5 @@ class Notices(Loop):
                         stored.problem,
                     )
                 await self.store.report(stored, [condition("Ready", False, "Invalid", stored.problem)])
-            elif notice := _NOTICES.get(kind_of(stored)):
-                await self.store.report(stored, [notice])
+            elif isinstance(stored, InstanceType):
+                await self.store.report(stored, [condition("Ready", True, "Available")])

@@ -5,29 +5,31 @@ from collections import Counter
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import annotations_of, is_deleting, is_finished, is_ready, labels_of, why_not_ready
-from earmark.api.model_replica import ModelReplica, PodStatus, ReplicaEngine
+from earmark.api.model_replica import ModelReplica, PodStatus
 from earmark.api.node_group import NodeGroup
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import with_ready
 from earmark.kube import apis
 from earmark.matching.requirements import selects
 from earmark.planner.shapes import pod_shape
-from earmark.workloads.engines import workload_name
+from earmark.workloads.engines import Copy, copies_of, rank_of
 
 
 def describe(
     replica: ModelReplica, groups: list[NodeGroup | None], pods: list[Json], accepted: Condition, *, routed: bool
 ) -> tuple[list[Condition], Json]:
-    live = {labels_of(each)[labels.WORKLOAD]: each for each in pods if not is_deleting(each) and not is_finished(each)}
-    copies = [
-        [live.get(workload_name(replica.name, engine.name, copy)) for copy in range(engine.copies)]
-        for engine in replica.spec.engines
-    ]
-    every = [pod for engine in copies for pod in engine]
+    live = {
+        (labels_of(e).get(labels.WORKLOAD), rank_of(e)): e for e in pods if not is_deleting(e) and not is_finished(e)
+    }
+    copies = [(copy, [live.get((copy.name, rank)) for rank in range(copy.size)]) for copy in copies_of(replica)]
+    every = [pod for _, own in copies for pod in own]
+    whole = {copy.engine.name for copy, own in copies if all(pod and is_ready(pod) for pod in own)}
     behind = [pod for pod in every if not (pod and is_ready(pod))]
-    why = "" if not behind else f"its pod is {why_not_ready(behind[0])}" if behind[0] else "its pod is not made yet"
+    # A leader that waits for a worker is only starting, so the more telling reason is preferred.
+    reasons = [f"its pod is {why_not_ready(each)}" if each else "its pod is not made yet" for each in behind]
+    why = max(reasons, key=len, default="")
     unbound = [pod for pod in every if not (pod and pod["spec"].get("nodeName"))]
-    if not all(any(pod and is_ready(pod) for pod in engine) for engine in copies):
+    if len(whole) < len(replica.spec.engines):
         serving = condition("ModelServing", False, "ModelStarting", why)
     elif not routed:
         serving = condition("ModelServing", False, "WaitingForRouting", "the cluster's edge has no route to it yet")
@@ -46,15 +48,15 @@ def describe(
         if serving.holds
         else serving.named("ModelReady"),
     )
-    fields: Json = {
-        "pods": [
-            status.dump()
-            for engine, group, of_engine in zip(replica.spec.engines, groups, copies, strict=True)
-            for copy, pod in enumerate(of_engine)
-            if pod and (status := _pod_status(engine, group, copy, pod))
-        ],
-    }
-    return conditions, {name: value for name, value in fields.items() if value}
+    by_engine = dict(zip((each.name for each in replica.spec.engines), groups, strict=True))
+    bound = (
+        _pod_status(copy, by_engine[copy.engine.name], rank, pod)
+        for copy, own in copies
+        for rank, pod in enumerate(own)
+        if pod
+    )
+    statuses = [each.dump() for each in bound if each]
+    return conditions, {"pods": statuses} if statuses else {}
 
 
 def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: Connection) -> Json:
@@ -81,20 +83,23 @@ def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: C
     return {name: value for name, value in fields.items() if value}
 
 
-def _pod_status(engine: ReplicaEngine, group: NodeGroup | None, copy: int, pod: Json) -> PodStatus | None:
-    member, node_name = engine.members[0], pod["spec"].get("nodeName")
-    if not node_name or not member.nodes:
+def _pod_status(copy: Copy, group: NodeGroup | None, rank: int, pod: Json) -> PodStatus | None:
+    member, node_name = copy.members[min(rank, 1)], pod["spec"].get("nodeName")
+    if not node_name or not (planned := copy.nodes(member)):
         return None
     nodes = [each.name for each in group.status.nodes if each.node_name == node_name] if group else []
-    node = next((each for each in nodes if group and each in group.spec.nodes), member.nodes[copy % len(member.nodes)])
+    node = next(
+        (each for each in nodes if group and each in group.spec.nodes), planned[max(0, rank - 1) % len(planned)]
+    )
     devices: Counter[str] = Counter()
     for request in member.device_requests or []:
         devices[request.device_class_name] += request.count
     requests = dict(pod_shape(member).resources)
     return PodStatus(
         name=pod["metadata"]["name"],
-        engine=engine.name,
-        copy_index=copy,
+        engine=copy.engine.name,
+        copy_index=copy.index,
+        rank=rank,
         node=node,
         devices=dict(devices),
         requests=requests,

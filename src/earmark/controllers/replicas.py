@@ -7,6 +7,7 @@ from earmark.api.base import Condition, Json, condition
 from earmark.api.core import annotations_of, is_deleting, labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, is_owned_by
+from earmark.api.model_cache import ModelCache
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
@@ -14,14 +15,18 @@ from earmark.controllers import replica_status
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop
 from earmark.controllers.draining import drain
+from earmark.controllers.gangs import keep_together
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import ApiError
 from earmark.planner.demand import unsupported
 from earmark.workloads import engines
+from earmark.workloads.engine_pod import owner_label
 from earmark.workloads.routes import endpoint_of
 
 _DRAIN_POLL_SECONDS = 0.5
+_RUNNERS = (apis.DEPLOYMENTS, apis.STATEFUL_SETS, apis.LEADER_WORKER_SETS)
+_WORKLOADS = (*_RUNNERS, apis.SERVICES, apis.RESOURCE_CLAIM_TEMPLATES)
 
 
 class Replicas(Loop):
@@ -33,9 +38,14 @@ class Replicas(Loop):
         self.store.on([ModelReplica, ModelEndpoint], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster], lambda each: self._add_all(each.name))
         self.store.on([NodeGroup], lambda each: self._add_all(each.labels.get(labels.CLUSTER, ""), only_waiting=True))
-        self.connections.on([apis.PODS, apis.DEPLOYMENTS, apis.RESOURCE_CLAIM_TEMPLATES], self._workload_changed)
+        self.connections.on([apis.PODS, *_WORKLOADS], self._workload_changed)
+        self.store.on([ModelCache], self._cache_changed)
         self.connections.on([apis.DISRUPTION_BUDGETS], self._budget_changed)
         self.connections.on([apis.NODES], self._node_changed)
+
+    def _cache_changed(self, cache: Stored) -> None:
+        for each in cache.status.clusters if isinstance(cache, ModelCache) else ():
+            self._add_all(each.name, only_waiting=True)
 
     def _add_owners(self, cluster: str, of: Callable[[Json], bool]) -> None:
         if connection := self.connections.get(cluster):
@@ -85,44 +95,75 @@ class Replicas(Loop):
             return RECHECK_SECONDS
         groups = [self.store.get(NodeGroup, each.members[0].node_group_name or "") for each in replica.spec.engines]
         accepted = await self._deploy(replica, cluster, connection, groups)
-        pods = _owned(connection, apis.PODS, replica)
+        pods = await self._standing_pods(replica, connection)
         routed = cluster.status.gateway and connection.serves("edge", "/".join(key))
         conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=bool(routed))
         fields |= replica_status.surroundings(groups, pods, connection)
         serving = next(each for each in conditions if each.type == "ModelServing")
         await self._publish(replica, cluster, serving)
         await self.store.report(replica, conditions, fields)
-        return 30.0 if accepted.reason == "Refused" else None
+        return None if conditions[-1].holds else 30.0
 
     async def _deploy(
         self, replica: ModelReplica, cluster: InferenceCluster, connection: Connection, groups: list[NodeGroup | None]
     ) -> Condition:
-        own_nodes = cluster.spec.cluster.source != "Existing"
-        present = {each["metadata"]["name"]: each for each in _owned(connection, apis.DEPLOYMENTS, replica)}
-        hints: dict[str, str | None] = {}
-        for engine, group in zip(replica.spec.engines, groups, strict=True):
-            planned = engine.members[0].nodes
+        own_nodes, documents = cluster.spec.cluster.source != "Existing", list[Json]()
+        running = [each for api in _RUNNERS for each in _owned(connection, api, replica)]
+        if not running and (waiting := self._cache_wait(replica)):
+            return condition("ModelAccepted", False, "WaitingForCache", waiting)
+        by_engine = dict(zip((each.name for each in replica.spec.engines), groups, strict=True))
+        for copy in engines.copies_of(replica):
+            present, group = (
+                [e for e in running if labels_of(e).get(labels.WORKLOAD) == copy.name],
+                by_engine[copy.engine.name],
+            )
             ready = {each.name: each.node_name for each in group.status.nodes if each.ready} if group else {}
-            for copy in range(engine.copies):
-                name = engines.workload_name(replica.name, engine.name, copy)
-                # A changed hint would restart the pod. A pod made before its node would take another's devices.
-                hints[name] = (
-                    engines.hint_of(present[name]) if name in present else ready.get("".join(planned[copy : copy + 1]))
-                )
-                if name not in present and hints[name] is None and (own_nodes or not planned):
-                    waiting = group.status.condition("Ready") if group else None
-                    why = f": {waiting.message}" if waiting and not waiting.holds else ""
-                    return condition("ModelAccepted", False, "WaitingForNodes", f"its node is not ready{why}")
-        documents = list(engines.workloads(replica, hints, own_nodes=own_nodes))
+            planned = {each.role: copy.nodes(each) for each in copy.members}
+            # A pod made before its node would take another's devices. A changed hint would restart the pod.
+            if not present and not all(
+                nodes and (ready.keys() >= set(nodes) or not own_nodes) for nodes in planned.values()
+            ):
+                state = group.status.condition("Ready") if group else None
+                why = f": {state.message}" if state and not state.holds else ""
+                return condition("ModelAccepted", False, "WaitingForNodes", f"its node is not ready{why}")
+            hints: engines.Hints = {
+                role: [ready[each] for each in nodes if each in ready] for role, nodes in planned.items()
+            }
+            as_set = (
+                present[0]["kind"] == "LeaderWorkerSet" if present else apis.LEADER_WORKER_SETS in connection.informers
+            )
+            documents += copy.workloads({**hints, **engines.hints_of(present)}, own_nodes=own_nodes, as_set=as_set)
         try:
             await connection.apply([engines.namespace_for(replica.namespace), *documents])
         except ApiError as error:
             if not (error.is_invalid or error.code == 403):
                 raise
             return condition("ModelAccepted", False, "Refused", f"the cluster refused its workload: {error}")
-        wanted = set(map(key_of, documents))
-        await connection.delete(each for each in _workloads(connection, replica) if key_of(each) not in wanted)
+        wanted = {(each["kind"], key_of(each)) for each in documents}
+        await connection.delete(e for e in _workloads(connection, replica) if (e["kind"], key_of(e)) not in wanted)
         return condition("ModelAccepted", True, "Accepted")
+
+    def _cache_wait(self, replica: ModelReplica) -> str | None:
+        if (named := replica.spec.model_cache_ref) is None:
+            return None
+        cache = self.store.get(ModelCache, (replica.namespace, named.name))
+        here = (
+            next((each for each in cache.status.clusters if each.name == replica.spec.cluster_name), None)
+            if cache
+            else None
+        )
+        state = ": ".join(filter(None, (here.phase, here.message))) if here else "not on its cluster yet"
+        return None if here and here.phase == "Ready" else f"ModelCache {named.name} is {state}"
+
+    async def _standing_pods(self, replica: ModelReplica, connection: Connection) -> list[Json]:
+        """Without those of a gang that is being restarted."""
+        pods = _owned(connection, apis.PODS, replica)
+        stateful = {labels_of(each)[labels.WORKLOAD] for each in _owned(connection, apis.STATEFUL_SETS, replica)}
+        for copy in (each for each in engines.copies_of(replica) if each.name in stateful) if stateful else ():
+            own = [each for each in pods if labels_of(each).get(labels.WORKLOAD) == copy.name]
+            if not await keep_together(connection, own, copy.size):
+                pods = [each for each in pods if each not in own]
+        return pods
 
     async def _publish(self, replica: ModelReplica, cluster: InferenceCluster, serving: Condition) -> None:
         present = self.store.stored(ModelEndpoint, replica.key)
@@ -162,9 +203,9 @@ def _given_up(cluster: Stored) -> bool:
 
 
 def _owned(connection: Connection, api: apis.Api, replica: Stored) -> list[Json]:
-    found = connection.labelled(api, labels.MODEL_REPLICA, engines.owner_label(*replica.key))
+    found = connection.labelled(api, labels.MODEL_REPLICA, owner_label(*replica.key))
     return [each for each in found if each["metadata"]["namespace"] == labels.workload_namespace(replica.namespace)]
 
 
 def _workloads(connection: Connection, replica: Stored) -> list[Json]:
-    return _owned(connection, apis.DEPLOYMENTS, replica) + _owned(connection, apis.RESOURCE_CLAIM_TEMPLATES, replica)
+    return [each for api in _WORKLOADS for each in _owned(connection, api, replica)]

@@ -11,6 +11,10 @@ from earmark.kube import apis
 from earmark.kube.apis import Key
 
 
+def _refuses_all(gateway: InferenceGateway) -> bool:
+    return any(each.reason == "SecretsMissing" for each in gateway.status.conditions)
+
+
 class Services(Loop):
     def watch(self) -> None:
         self.store.on([ModelService], lambda each: self.queue.add(each.key))
@@ -47,10 +51,15 @@ class Services(Loop):
             reason, message = "NoGatewayServesThisService", "no InferenceGateway selects it"
         elif not listening:
             reason, message = "WaitingForGateways", "no gateway that selects it has an address"
+        elif barred := next((each for each in listening if _refuses_all(each)), None):
+            reason, message = "WaitingForGateways", f"InferenceGateway {barred.name} lacks its keys or certificates"
         elif not resolved:
-            reason, message = "WaitingForRoutes", "no serving replica matches its selectors"
+            reason, message = "WaitingForRoutes", "no usable ModelEndpoint matches its selectors"
         elif carrying < len(listening):
-            reason, message = "WaitingForRoutes", f"{carrying} of {len(listening)} gateways carry its route"
+            reason, message = (
+                "WaitingForRoutes",
+                f"{carrying} of {len(listening)} gateways carry its route and reach a backend",
+            )
         else:
             reason, message = "RoutesAccepted", ""
         fields = {"model": service.model, "routes": {"total": len(selecting), "ready": carrying}}

@@ -1,5 +1,6 @@
 """The control plane's objects, parsed, and the few ways in which controllers change them."""
 
+import base64
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import partial
@@ -8,21 +9,37 @@ from typing import TypeVar
 from earmark.api import labels
 from earmark.api.base import Condition, Json, Resource
 from earmark.api.kinds import KINDS, Stored, Unreadable, kind_of, parse_stored
+from earmark.kube import apis
 from earmark.kube.apis import Key, api_of, key_of
 from earmark.kube.client import Client
 from earmark.kube.informer import Informer
 
 R = TypeVar("R", bound=Resource)
 
+_NOT_FOR_PODS = "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-token"
+
 
 class Store:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.informers = {kind: Informer(client, api_of(kind)) for kind in KINDS}
+        self.secrets = Informer(client, apis.SECRETS, fieldSelector=_NOT_FOR_PODS)
+        self.config_maps = Informer(client, apis.CONFIG_MAPS)
         self._parsed: dict[type[Resource], dict[Key, Stored]] = {kind: {} for kind in KINDS}
         self._handlers: dict[type[Resource], list[Callable[[Stored], object]]] = {kind: [] for kind in KINDS}
         for kind, informer in self.informers.items():
             informer.on_change(partial(self._changed, kind))
+
+    @property
+    def caches(self) -> list[Informer]:
+        return [*self.informers.values(), self.secrets, self.config_maps]
+
+    def secret(self, namespace: str, name: str) -> dict[str, str] | None:
+        """Its values as text."""
+        found = self.secrets.objects.get((namespace, name))
+        return found and {
+            key: base64.b64decode(each).decode(errors="replace") for key, each in (found.get("data") or {}).items()
+        }
 
     def _changed(self, kind: type[Resource], old: Json | None, new: Json | None) -> None:
         before = self._parsed[kind].pop(key_of(old), None) if old else None

@@ -5,20 +5,31 @@ import contextlib
 import shutil
 import tempfile
 from asyncio.subprocess import Process
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 import aiohttp
 import orjson
 
 from earmark import processes
+from earmark.api.base import Json
 from earmark.api.route_table import ProxyRole
 from earmark.errors import EarmarkError
 from earmark.files.atomic import write_atomically
 from earmark.gateway import xds
-from earmark.gateway.bootstrap import ADMIN_SOCKET, CLUSTERS_FILE, ROUTES_FILE, bootstrap
+from earmark.gateway.listeners import (
+    ADMIN_SOCKET,
+    CLUSTERS_FILE,
+    LISTENERS_FILE,
+    ROUTES_FILE,
+    Address,
+    bootstrap,
+    listener,
+)
 
 _LOAD_SECONDS = 30
+_OLD_LISTENER_SECONDS = 3600
+"""How long streams may run on after a certificate has changed."""
 _DRAIN_SECONDS = 25
 """Inside the 30 that Kubernetes gives a pod."""
 
@@ -34,75 +45,90 @@ def find_envoy() -> str:
 
 
 class Envoy:
-    def __init__(self, folder: Path, process: Process, admin: aiohttp.ClientSession) -> None:
-        self._folder, self.process, self._admin = folder, process, admin
+    def __init__(self, write: Callable[[xds.Config], None], process: Process, admin: aiohttp.ClientSession) -> None:
+        self._write, self.process, self.admin = write, process, admin
+        self._loaded: str | None = None
 
     async def load(self, config: xds.Config) -> None:
         """Returns once Envoy serves it. If Envoy refuses it, the old one serves on."""
-        _write(self._folder, config)
-        await self._await_loaded(config)
-
-    async def _await_loaded(self, config: xds.Config) -> None:
-        wanted = [config.version, config.version, 0]
-        names = (
-            "cluster_manager.cds.version_text",
-            "http.proxy.rds.routes.version_text",
-            "cluster_manager.warming_clusters",
-        )
+        if config.version == self._loaded:
+            return
+        self._write(config)
+        wanted: dict[str, object] = {
+            "cluster_manager.cds.version_text": config.version,
+            "listener_manager.lds.version_text": config.version,
+            "http.proxy.rds.routes.version_text": config.version,
+            "cluster_manager.warming_clusters": 0,
+            "listener_manager.total_listeners_warming": 0,
+            "listener_manager.workers_started": 1,
+        }
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LOAD_SECONDS):
                 while self.process.returncode is None:
-                    stats = await self._stats(*names, "listener_manager.workers_started")
-                    if [stats.get(each) for each in names] == wanted and stats.get("listener_manager.workers_started"):
+                    if await self.stats(*wanted) == wanted:
+                        self._loaded = config.version
                         return
                     await asyncio.sleep(0.02)
         raise EarmarkError("Envoy did not take the configuration; its log says why")
 
-    async def _stats(self, *names: str) -> dict[str, object]:
+    async def stats(self, *names: str) -> dict[str, object]:
         params = {"format": "json", "filter": f"^({'|'.join(names)})$"}
         with contextlib.suppress(aiohttp.ClientError):
-            async with self._admin.get("/stats", params=params) as response:
+            async with self.admin.get("/stats", params=params) as response:
                 return {each["name"]: each["value"] for each in (await response.json())["stats"] if "name" in each}
         return {}
 
-    async def busy(self, clusters: Iterable[str]) -> list[str]:
-        """Those that may have a request in flight."""
-        stats = await self._stats(r"cluster\..*\.upstream_rq_(pending_)?active")
-        counts = (
-            (name, f"cluster.{name}.upstream_rq_{each}") for name in clusters for each in ("active", "pending_active")
-        )
-        return sorted({name for name, count in counts if not stats or stats.get(count)})
+    async def _above_zero(self, clusters: Mapping[str, str], *gauges: str) -> list[str]:
+        """All of them, if Envoy does not answer."""
+        stats = await self.stats(*(rf"cluster\..*\.{each}" for each in gauges))
+        return [
+            key for key, name in clusters.items() if not stats or any(stats.get(f"cluster.{name}.{g}") for g in gauges)
+        ]
+
+    async def busy(self, clusters: Mapping[str, str]) -> list[str]:
+        return await self._above_zero(clusters, "upstream_rq_active", "upstream_rq_pending_active")
+
+    async def healthy(self, clusters: Mapping[str, str]) -> list[str]:
+        return await self._above_zero(clusters, "membership_healthy")
 
     async def drain(self) -> None:
         """Take no more connections, and let the streams in flight finish."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
-                (await self._admin.post("/drain_listeners")).release()
-                while any((await self._stats("http.proxy.downstream_rq_active")).values()):
+                (await self.admin.post("/drain_listeners")).release()
+                while any((await self.stats("http.proxy.downstream_rq_active")).values()):
                     await asyncio.sleep(0.1)
-
-
-def _write(folder: Path, config: xds.Config) -> None:
-    # Envoy notices a rename, and not a write in place.
-    write_atomically(folder / CLUSTERS_FILE, xds.cluster_file(config))
-    write_atomically(folder / ROUTES_FILE, xds.route_file(config))
 
 
 @contextlib.asynccontextmanager
 async def running_envoy(
-    role: ProxyRole, host: str, port: int, config: xds.Config, workers: int
+    role: ProxyRole,
+    listen: Address,
+    config: xds.Config,
+    workers: int,
+    metrics: Address | None = None,
+    log: Path | None = None,
 ) -> AsyncIterator[Envoy]:
     with tempfile.TemporaryDirectory(prefix="earmark-envoy-") as name:
         folder = Path(name)
-        _write(folder, config)
-        (folder / "bootstrap.json").write_bytes(orjson.dumps(bootstrap(role, host, port, folder)))
+
+        def write(config: xds.Config) -> None:
+            routes = xds.typed("config.route.v3.RouteConfiguration", **config.routes)
+            files: dict[str, list[Json]] = {CLUSTERS_FILE: config.clusters, ROUTES_FILE: [routes]}
+            # Envoy notices a rename, and not a write in place.
+            for file, resources in (files | {LISTENERS_FILE: [listener(role, listen, folder, config)]}).items():
+                write_atomically(folder / file, orjson.dumps({"version_info": config.version, "resources": resources}))
+
+        write(config)
+        (folder / "bootstrap.json").write_bytes(orjson.dumps(bootstrap(role, folder, metrics)))
         flags = ["--disable-hot-restart", "--log-level", "warn", "--concurrency", str(workers)]
-        process = await processes.spawn([find_envoy(), "--config-path", folder / "bootstrap.json", *flags], log=None)
+        flags += ["--drain-time-s", str(_OLD_LISTENER_SECONDS), "--file-flush-interval-msec", "1000"]
+        process = await processes.spawn([find_envoy(), "--config-path", folder / "bootstrap.json", *flags], log)
         connector = aiohttp.UnixConnector(str(folder / ADMIN_SOCKET))
         async with aiohttp.ClientSession("http://admin", connector=connector) as admin:
-            envoy = Envoy(folder, process, admin)
+            envoy = Envoy(write, process, admin)
             try:
-                await envoy._await_loaded(config)
+                await envoy.load(config)
                 yield envoy
             finally:
                 await envoy.drain()

@@ -2,7 +2,7 @@
 
 import hashlib
 import ipaddress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import resources
 
@@ -11,6 +11,7 @@ import orjson
 from earmark.api.base import Json
 
 MODEL_HEADER = "x-earmark-model"
+CALLER_HEADER = "x-modelplane-caller"
 
 _UNLIMITED = 1_000_000
 
@@ -18,15 +19,19 @@ _UNLIMITED = 1_000_000
 @dataclass(frozen=True)
 class Config:
     clusters: list[Json]
-    routes: list[Json]
-    served: list[str]
-    """The models or replicas that have a backend."""
-    draining: tuple[str, ...] = ()
+    routes: Json
+    """A RouteConfiguration."""
+    served: dict[str, str]
+    """The cluster of each model or replica that has a backend."""
+    tls: Json | None = None
+    """A DownstreamTlsContext. With one, plain HTTP gets only the answer in `otherwise`."""
+    otherwise: Json | None = None
+    draining: dict[str, str] = field(default_factory=dict)
     """The replicas that take no new request. Their clusters stay, to count those in flight."""
 
     @cached_property
     def version(self) -> str:
-        return hashlib.sha256(orjson.dumps([self.clusters, self.routes])).hexdigest()[:16]
+        return hashlib.sha256(orjson.dumps([self.clusters, self.routes, self.tls, self.otherwise])).hexdigest()[:16]
 
 
 def typed(type_name: str, **fields: object) -> Json:
@@ -38,8 +43,12 @@ def http_filter(name: str, type_name: str, **fields: object) -> Json:
     return {"name": f"envoy.filters.http.{name}", "typed_config": config}
 
 
-def lua_filter(script: str) -> Json:
-    source = resources.files(__package__).joinpath(script).read_text()
+OFF = typed("config.route.v3.FilterConfig", disabled=True)
+"""For one filter, on a route or a virtual host."""
+
+
+def lua_filter(*scripts: str) -> Json:
+    source = "\n".join(resources.files(__package__).joinpath(each).read_text() for each in scripts)
     return http_filter("lua", "Lua", default_source_code={"inline_string": source})
 
 
@@ -47,11 +56,11 @@ def duration(milliseconds: int) -> str:
     return f"{milliseconds / 1000:.3f}s"
 
 
-def endpoint(host: str, port: int) -> Json:
-    return {"endpoint": {"address": {"socket_address": {"address": host, "port_value": port}}}}
+def address(host: str, port: int) -> Json:
+    return {"socket_address": {"address": host, "port_value": port}}
 
 
-def _is_address(host: str) -> bool:
+def is_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -59,26 +68,31 @@ def _is_address(host: str) -> bool:
     return True
 
 
-def cluster(name: str, localities: list[Json], **fields: object) -> Json:
+def cluster(name: str, localities: list[Json], balancing: Json, **fields: object) -> Json:
     hosts = (
         each["endpoint"]["address"]["socket_address"]["address"] for at in localities for each in at["lb_endpoints"]
     )
     # The defaults allow three retries at a time, which defeats failover, and 1,024 streams.
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _UNLIMITED)
-    balancing = typed(
-        "extensions.load_balancing_policies.least_request.v3.LeastRequest",
-        selection_method="FULL_SCAN",
-        locality_lb_config={"locality_weighted_lb_config": {}},
-    )
+    ejection = {
+        "consecutive_5xx": 5,
+        "split_external_local_origin_errors": True,
+        "consecutive_local_origin_failure": 2,
+        "base_ejection_time": "30s",
+        "max_ejection_percent": 100,
+        "successful_active_health_check_uneject_host": False,
+    }
     return typed(
         "config.cluster.v3.Cluster",
         name=name,
-        type="STATIC" if all(map(_is_address, hosts)) else "STRICT_DNS",
+        type="STATIC" if all(map(is_address, hosts)) else "STRICT_DNS",
         dns_lookup_family="V4_PREFERRED",
         connect_timeout="2s",
         circuit_breakers={"thresholds": [limits]},
-        load_balancing_policy={"policies": [{"typed_extension_config": {"name": "least", "typed_config": balancing}}]},
-        outlier_detection={"consecutive_5xx": 5, "base_ejection_time": "30s", "max_ejection_percent": 100},
+        load_balancing_policy={"policies": [{"typed_extension_config": {"name": "policy", "typed_config": balancing}}]},
+        # Unhealthy backends are tried only when there is no other.
+        common_lb_config={"healthy_panic_threshold": {"value": 1}, "update_merge_window": "0s"},
+        outlier_detection=ejection,
         load_assignment={
             "cluster_name": name,
             "endpoints": localities,
@@ -88,13 +102,13 @@ def cluster(name: str, localities: list[Json], **fields: object) -> Json:
     )
 
 
-def retries(on: str, **fields: object) -> Json:
+def retries(on: str, times: int = 3, **fields: object) -> Json:
     others = typed("extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate")
     return {
         "retry_on": on,
-        "num_retries": 3,
+        "num_retries": times,
         "retry_host_predicate": [{"name": "envoy.retry_host_predicates.previous_hosts", "typed_config": others}],
-        "host_selection_retry_max_attempts": 10,
+        "host_selection_retry_max_attempts": 200,
         **fields,
     }
 
@@ -109,18 +123,12 @@ def reply(match: Json, status: int, body: str | Json) -> Json:
     return route
 
 
-def cluster_file(config: Config) -> bytes:
-    return orjson.dumps({"version_info": config.version, "resources": config.clusters})
+HEALTHY = reply({"path": "/healthz"}, 200, "ok\n")
 
 
-def route_file(config: Config) -> bytes:
-    host = {"name": "all", "domains": ["*"], "routes": [reply({"path": "/healthz"}, 200, "ok\n"), *config.routes]}
-    routes = typed(
-        "config.route.v3.RouteConfiguration",
-        name="routes",
-        virtual_hosts=[host],
-        max_direct_response_body_size_bytes=16 * 2**20,
-        # A caller's key for the gateway is no business of an engine's.
-        request_headers_to_remove=["authorization", "x-api-key"],
-    )
-    return orjson.dumps({"version_info": config.version, "resources": [routes]})
+def route_configuration(*hosts: Json, **fields: object) -> Json:
+    return {"name": "routes", "virtual_hosts": hosts, "max_direct_response_body_size_bytes": 16 * 2**20, **fields}
+
+
+def any_host(*routes: Json, **fields: object) -> Json:
+    return {"name": "all", "domains": ["*"], "routes": routes, **fields}

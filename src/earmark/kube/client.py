@@ -93,6 +93,10 @@ class Client:
         async with self._send("GET", "/readyz", timeout=aiohttp.ClientTimeout(total=5)) as response:
             await response.read()
 
+    async def serves(self, api: Api) -> bool:
+        listed = await self._unless_missing("GET", api.path().rpartition("/")[0]) or {}
+        return any(each["name"] == api.plural for each in listed.get("resources", []))
+
     async def get(self, api: Api, key: Key) -> Json | None:
         return await self._unless_missing("GET", api.path(*key))
 

@@ -4,12 +4,15 @@ import base64
 import os
 import re
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.core import labels_of
 from earmark.errors import EarmarkError
 from earmark.kube import apis
+from earmark.kube.apis import Key
 from earmark.kube.client import Client
 from earmark.processes import LOOPBACK
 
@@ -38,21 +41,33 @@ def _expand(text: str, env: dict[str, str]) -> str:
     )
 
 
+def mounted(pod: Json, env: dict[str, str], folder_of: Callable[[Key], Path]) -> dict[str, str]:
+    """A variable that names a claim's mount point gets the claim's folder."""
+    claims = {each["name"]: each.get("persistentVolumeClaim") for each in pod["spec"].get("volumes", [])}
+    for mount in main_container(pod).get("volumeMounts", []):
+        if claim := claims.get(mount["name"]):
+            folder = str(folder_of((pod["metadata"]["namespace"], claim["claimName"])))
+            env = {key: folder if each == mount["mountPath"] else each for key, each in env.items()}
+    return env
+
+
 def command(container: Json, env: dict[str, str], port: int) -> tuple[list[str], dict[str, str]]:
     """No image is pulled and no command of a manifest is run: each is one of three programs that Earmark has."""
     args = [_expand(each, env) for each in container.get("args", [])]
     python, own = (
         [sys.executable, "-P", "-m"],
-        {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")},
+        {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_") and key != "HF_TOKEN"},
     )
     if is_earmark(container):
-        theirs = {key: value for key, value in env.items() if key.startswith("EARMARK_")}
+        theirs = {key: value for key, value in env.items() if key.startswith(("EARMARK_", "HF_"))}
         return [*python, "earmark", *args], own | theirs | {
             "EARMARK_LISTEN": f"{LOOPBACK}:{port}",
             "EARMARK_WORKERS": "1",
         }
     if "llama.cpp" in container["image"]:
-        theirs = {key: value for key, value in env.items() if key.startswith("LLAMA_") or key == "HF_TOKEN"}
+        theirs = {
+            key: value for key, value in env.items() if key.startswith("LLAMA_") or key in ("HF_TOKEN", "HF_HUB_CACHE")
+        }
         return [*python, "earmark.local.llama", str(port), *args], own | theirs
     return [
         *python,
@@ -60,7 +75,7 @@ def command(container: Json, env: dict[str, str], port: int) -> tuple[list[str],
         str(port),
         container["image"],
         env.get("MODELPLANE_SERVED_MODEL_NAME", ""),
-    ], own
+    ], own | {key: value for key, value in env.items() if key.startswith("MODELPLANE_")}
 
 
 async def environment(client: Client, pod: Json, container: Json) -> dict[str, str]:
@@ -88,5 +103,10 @@ async def _referenced(client: Client, pod: Json, source: Json) -> str | None:
                 )
             return base64.b64decode(value).decode(errors="replace") if value and api is apis.SECRETS else value
     fields = {f"metadata.{name}": metadata[name] for name in ("name", "namespace", "uid")}
+    fields |= {
+        f"metadata.{kind}['{key}']": each
+        for kind in ("labels", "annotations")
+        for key, each in metadata.get(kind, {}).items()
+    }
     fields |= {"spec.nodeName": pod["spec"]["nodeName"], "status.podIP": LOOPBACK, "status.hostIP": LOOPBACK}
     return fields.get(source.get("fieldRef", {}).get("fieldPath"))

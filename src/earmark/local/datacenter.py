@@ -18,6 +18,7 @@ from earmark.local.home import Home
 from earmark.local.kubernetes import Etcd, Site
 from earmark.local.nodes import Nodes
 from earmark.local.pods import Pods
+from earmark.local.volumes import provide_volumes
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ async def running_cluster(site: Site, etcd: Etcd, nodes: Nodes) -> AsyncIterator
         kubernetes.running_scheduler(site),
         kubernetes.running_controller_manager(site),
         Pods(client, site, nodes).running(),
-        processes.background(nodes.run(client)),
+        processes.background(nodes.run(client), provide_volumes(client, site)),
     ):
         yield config
 

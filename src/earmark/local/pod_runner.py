@@ -6,6 +6,7 @@ import dataclasses
 import time
 from asyncio.subprocess import Process
 from datetime import UTC, datetime
+from functools import partial
 
 import aiohttp
 
@@ -20,6 +21,7 @@ from earmark.kube.errors import UnreachableError
 from earmark.kube.kubeconfig import kubeconfig_text
 from earmark.local import containers
 from earmark.local.kubernetes import Site
+from earmark.local.volumes import folder_of
 from earmark.processes import LOOPBACK
 
 _PROBE_SECONDS = 0.25
@@ -29,7 +31,7 @@ _TOKEN_SECONDS = 365 * 86400
 
 class PodRunner:
     def __init__(self, client: Client, site: Site, pod: Json, port: int) -> None:
-        self._client, self._pod, self._port = client, pod, port
+        self._client, self._site, self._pod, self._port = client, site, pod, port
         self._key = apis.key_of(pod)
         self._container = containers.main_container(pod)
         self._log = site.logs / "pods" / f"{'_'.join(self._key)[:240]}.log"
@@ -47,7 +49,13 @@ class PodRunner:
             while True:
                 started = time.monotonic()
                 try:
-                    reason, message = "CrashLoopBackOff", await self._run_once()
+                    status, said = await self._run_once()
+                    if self._pod["spec"]["restartPolicy"] == "Never":
+                        ended = {"exitCode": status, "reason": "Error" if status else "Completed", "message": said}
+                        return await self.report(
+                            {"terminated": ended}, ready=False, phase="Failed" if status else "Succeeded"
+                        )
+                    reason, message = "CrashLoopBackOff", f"exited with status {status}: {said}"
                 except (EarmarkError, OSError, ValueError) as error:
                     reason, message = "CreateContainerConfigError", str(error)
                 with contextlib.suppress(EarmarkError):
@@ -58,13 +66,17 @@ class PodRunner:
         finally:
             self._kubeconfig.unlink(missing_ok=True)
 
-    async def _run_once(self) -> str:
+    async def _run_once(self) -> tuple[int, str]:
         env = await containers.environment(self._client, self._pod, self._container)
-        if containers.is_earmark(self._container):
-            env["EARMARK_KUBECONFIG"] = await self._service_account()
-        await self._client.patch(
-            apis.PODS, self._key, {"metadata": {"annotations": {labels.HOST_PORT: str(self._port)}}}
+        env, ports = (
+            containers.mounted(self._pod, env, partial(folder_of, self._site)),
+            {labels.HOST_PORT: str(self._port)},
         )
+        if containers.is_earmark(self._container):
+            ports[labels.METRICS_PORT] = str(processes.free_port())
+            env["EARMARK_KUBECONFIG"] = await self._service_account()
+            env["EARMARK_METRICS"] = f"{LOOPBACK}:{ports[labels.METRICS_PORT]}"
+        await self._client.patch(apis.PODS, self._key, {"metadata": {"annotations": ports}})
         command, env = containers.command(self._container, env, self._port)
         process = await processes.spawn(command, self._log, env)
         try:
@@ -75,7 +87,7 @@ class PodRunner:
             status = await process.wait()
         finally:
             await processes.stop(process, self.grace)
-        return f"exited with status {status}: {processes.last_line(self._log)[:500]}"
+        return status, processes.last_line(self._log)[:500]
 
     async def _service_account(self) -> str:
         """The pod gets the permissions that it would have on a real cluster, and no more."""
@@ -87,6 +99,8 @@ class PodRunner:
 
     async def _becomes_ready(self, process: Process) -> bool:
         """Probes at once and often, whatever delay the pod asks for."""
+        if self._pod["spec"]["restartPolicy"] == "Never":
+            return True
         path = self._container.get("readinessProbe", {}).get("httpGet", {}).get("path", "/health")
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
             while process.returncode is None:
@@ -97,11 +111,11 @@ class PodRunner:
                 await asyncio.sleep(_PROBE_SECONDS)
         return False
 
-    async def report(self, state: Json, *, ready: bool) -> None:
+    async def report(self, state: Json, *, ready: bool, phase: str = "Running") -> None:
         holds = {"PodScheduled": True, "Initialized": True, "ContainersReady": ready, "Ready": ready}
         common = {"imageID": "", "ready": ready, "state": state, "restartCount": self._restarts}
         status = {
-            "phase": "Running",
+            "phase": phase,
             "podIP": LOOPBACK,
             "podIPs": [{"ip": LOOPBACK}],
             "conditions": [

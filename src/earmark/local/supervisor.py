@@ -70,7 +70,7 @@ async def supervise(home: Home, binaries: Path) -> None:
         async def simulated(_provider: str, _credentials: str) -> SimulatedCloud:
             return cloud
 
-        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS)
+        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS, is_local=True)
         await stack.enter_async_context(processes.background(run_controllers(context)))
         while not cloud.resume():
             await asyncio.sleep(0.1)

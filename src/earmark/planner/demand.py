@@ -21,6 +21,7 @@ class Policy(NamedTuple):
     tolerations: tuple[Toleration, ...]
     capacity: CapacityPolicy
     reservation: str | None
+    needs_cache: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,7 +50,11 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
     selectors = [spec.cluster_selector, cache.spec.cluster_selector if cache else None]
     cluster_labels = sorted({pair for each in selectors if each for pair in each.match_labels.items()})
     placement = spec.placement
-    not_built = None if what_if else unsupported(spec)
+    problem = _bad_selector(spec)
+    if not (problem or what_if) and (not_built := unsupported(spec)):
+        problem = "Unsupported", not_built
+    if not (problem or what_if) and spec.model_cache_ref and (cache is None or cache.deleting):
+        problem = "ModelCacheUnresolved", f"ModelCache {spec.model_cache_ref.name} is absent, invalid or being deleted"
     pods = filter(None, (member.template.metadata for engine in spec.engines for member in engine.members))
     return Demand(
         deployment.key,
@@ -62,10 +67,11 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
             tuple(spec.tolerations),
             placement.capacity,
             placement.reservation,
+            spec.model_cache_ref is not None,
         ),
         engine_shapes(spec.engines),
         _revision(spec),
-        _bad_selector(spec) or (("Unsupported", not_built) if not_built else None),
+        problem,
         any(map(labels.says_do_not_disrupt, (deployment.metadata.annotations, *(each.annotations for each in pods)))),
         deployment,
     )
@@ -77,10 +83,6 @@ def unsupported(spec: TemplateSpec | ModelReplicaSpec) -> str | None:
         return "PrefillDecode serving is not built; use mode Unified"
     if spec.serving and spec.serving.router:
         return "serving.router is not built; remove it, and the gateway balances by least request"
-    if any(len(engine.members) > 1 for engine in spec.engines):
-        return "engines with a Leader and Workers are not built; use a Standalone member on a node that holds the model"
-    if spec.model_cache_ref:
-        return "ModelCache is not built; remove modelCacheRef, and the engine downloads its own weights"
     return None
 
 

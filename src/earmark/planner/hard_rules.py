@@ -63,6 +63,12 @@ def _pin(platform: Platform, name: str | None) -> Refused:
         yield platform.everything & ~mask, Refusal("not the pinned reservation", detail)
 
 
+def _cache_storage(platform: Platform, needed: bool) -> Refused:
+    for name, mask in platform.by_cluster.items():
+        if needed and not platform.clusters[name].has_cache_storage:
+            yield mask, Refusal("no cache storage", f"cluster {name} needs cache.storageClassName")
+
+
 def _devices(platform: Platform, engine: EngineShape) -> Refused:
     for machine, mask in platform.by_machine.items():
         if refusal := machine.misfit(engine):
@@ -74,6 +80,7 @@ def _questions(policy: Policy, engine: EngineShape | None, running: bool) -> Ite
     if engine:
         yield _devices, engine
     yield _taints, (policy.tolerations, running)
+    yield _cache_storage, policy.needs_cache and not running
     yield _pin, policy.reservation
     yield _capacity_policy, policy.capacity
     yield _access, policy.namespace

@@ -75,7 +75,7 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
     replica.cluster = stored.spec.cluster_name
     replica.revision = stored.metadata.annotations.get(labels.REVISION)
     replica.engines = engine_shapes(stored.spec.engines)
-    bound = {(pod.engine, pod.copy_index): pod.node for pod in stored.status.pods}
+    bound = {(pod.engine, pod.copy_index, pod.rank): pod.node for pod in stored.status.pods}
     replica.seats = tuple(_seat(engine, bound) for engine in stored.spec.engines)
     replica.tolerations = tuple(stored.spec.engines[0].members[0].tolerations)
     if (ready := stored.status.condition("Ready")) and ready.holds:
@@ -90,16 +90,18 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
     return replica
 
 
-def _seat(engine: ReplicaEngine, bound: dict[tuple[str, int], str]) -> Seat:
+def _seat(engine: ReplicaEngine, bound: dict[tuple[str, int, int], str]) -> Seat:
     first = engine.members[0]
     if any(len(each.nodes) != engine.copies * each.pod_count for each in engine.members):
         return Seat(first.node_pool_name, None, ())
     nodes: list[str] = []
     for copy in range(engine.copies):
         for member in engine.members:
-            nodes += member.nodes[copy * member.pod_count : (copy + 1) * member.pod_count]
-        if len(engine.members) == 1:  # The plan's node is a preference, and the scheduler has the last word.
-            nodes[-1] = bound.get((engine.name, copy), nodes[-1])
+            planned = member.nodes[copy * member.pod_count : (copy + 1) * member.pod_count]
+            # The plan's node is a preference, and the scheduler has the last word.
+            nodes += [
+                bound.get((engine.name, copy, rank), each) for rank, each in enumerate(planned, member.role == "Worker")
+            ]
     return Seat(first.node_pool_name, first.node_group_name, tuple(nodes))
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from earmark.api import labels
 from earmark.api.base import Json
-from earmark.api.route_table import TABLE_KEY, ProxyRole, RouteTable, proxy_name
+from earmark.api.route_table import ProxyRole, RouteTable, proxy_name
 
-PROXY_PORT = 8080
+PROXY_PORT, METRICS_PORT = 8080, 9090
 
-# An edge has no authentication, so it must not face the internet.
+_PORTS = {"gateway": {"http": 80, "https": 443}, "edge": {"https": 443}}
 _INTERNAL = {
     "service.beta.kubernetes.io/aws-load-balancer-scheme": "internal",
     "service.beta.kubernetes.io/aws-load-balancer-internal": "true",
@@ -27,6 +27,7 @@ _OFF_THE_POOLS = {
 class ProxySettings:
     image: str
     replicas: int = 2
+    public_edges: bool = False
 
 
 def _object(api_version: str, kind: str, role: ProxyRole, *, namespaced: bool = True, **body: object) -> Json:
@@ -40,8 +41,8 @@ def system_namespace() -> Json:
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": labels.SYSTEM_NAMESPACE}}
 
 
-def route_table(table: RouteTable) -> Json:
-    return _object("v1", "ConfigMap", "gateway", data={TABLE_KEY: table.model_dump_json()})
+def route_table(role: ProxyRole, table: RouteTable) -> Json:
+    return _object("v1", "Secret", role, data=table.as_data())
 
 
 def proxy(role: ProxyRole, settings: ProxySettings) -> list[Json]:
@@ -52,18 +53,17 @@ def proxy(role: ProxyRole, settings: ProxySettings) -> list[Json]:
         spec={
             "type": "LoadBalancer",
             "selector": {labels.PROXY: role},
-            "ports": [{"name": "http", "port": 80, "targetPort": PROXY_PORT}],
+            "ports": [{"name": name, "port": port, "targetPort": PROXY_PORT} for name, port in _PORTS[role].items()],
         },
     )
-    if role == "edge":
+    if role == "edge" and not settings.public_edges:
         service["metadata"]["annotations"] = _INTERNAL
     return [_object("v1", "ServiceAccount", role), *_permissions(role), service, _deployment(role, settings)]
 
 
 def _permissions(role: ProxyRole) -> list[Json]:
-    def granted(kind: str, rules: list[tuple[str, list[str]]]) -> list[Json]:
+    def granted(kind: str, allowed: list[Json]) -> list[Json]:
         group, namespaced = "rbac.authorization.k8s.io", kind == "Role"
-        allowed = [{"apiGroups": [""], "resources": [resource], "verbs": verbs} for resource, verbs in rules]
         subject = {"kind": "ServiceAccount", "name": proxy_name(role), "namespace": labels.SYSTEM_NAMESPACE}
         reference = {"apiGroup": group, "kind": kind, "name": proxy_name(role)}
         return [
@@ -73,10 +73,11 @@ def _permissions(role: ProxyRole) -> list[Json]:
             ),
         ]
 
-    report, watch = ("pods", ["patch"]), ["list", "watch"]
-    if role == "edge":
-        return granted("Role", [report]) + granted("ClusterRole", [("pods", watch)])
-    return granted("Role", [report, ("configmaps", watch)])
+    def rule(resource: str, *verbs: str) -> Json:
+        return {"apiGroups": [""], "resources": [resource], "verbs": verbs}
+
+    own = [rule("pods", "patch"), rule("secrets", "list", "watch") | {"resourceNames": [proxy_name(role)]}]
+    return granted("Role", own) + (granted("ClusterRole", [rule("pods", "list", "watch")]) if role == "edge" else [])
 
 
 def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
@@ -87,9 +88,10 @@ def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
         "args": ["gateway", "--role", role],
         "env": [
             {"name": "EARMARK_LISTEN", "value": f"0.0.0.0:{PROXY_PORT}"},
+            {"name": "EARMARK_METRICS", "value": f"0.0.0.0:{METRICS_PORT}"},
             {"name": "EARMARK_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
-        "ports": [{"name": "http", "containerPort": PROXY_PORT}],
+        "ports": [{"name": "http", "containerPort": PROXY_PORT}, {"name": "metrics", "containerPort": METRICS_PORT}],
         "readinessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 2},
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from tests.clouds.standins.aws_wire import AwsWire
 from tests.clouds.standins.ec2 import Ec2
+from tests.clouds.standins.efs import Efs
 from tests.clouds.standins.server import RefusalError, require
 
 ACCOUNT = "111122223333"
@@ -137,6 +138,7 @@ class Eks:
 
     def tick(self):
         for name, cluster in list(self.clusters.items()):
+            cluster["_addons"] = dict.fromkeys(cluster.get("_addons", ()), "ACTIVE")
             if cluster["status"] == "DELETING":
                 del self.clusters[name]
             elif cluster["status"] == "CREATING":
@@ -231,6 +233,18 @@ class Eks:
         kept = [each for each in group["taints"] if (each["key"], each["effect"]) not in touched]
         group |= {"taints": kept + taints.get("addOrUpdateTaints", []), "status": "UPDATING"}
 
+    def DescribeAddon(self, clusterName, addonName):
+        require(addonName in (addons := self._cluster(clusterName).setdefault("_addons", {})), MISSING, status=404)
+        return {"addon": {"status": addons[addonName]}}
+
+    def CreateAddon(self, clusterName, addonName, clientRequestToken, podIdentityAssociations=()):
+        require(addonName not in (addons := self._cluster(clusterName)["_addons"]), IN_USE, status=409)
+        for each in podIdentityAssociations:
+            assert addons["eks-pod-identity-agent"] == "ACTIVE"
+            assert self.aws.iam.allows(each["roleArn"], "pods.eks", "service-role/AmazonEFSCSIDriverPolicy")
+        addons[addonName] = "CREATING"
+        return self.DescribeAddon(clusterName, addonName)
+
     def DeleteNodegroup(self, clusterName, nodegroupName):
         self._group(clusterName, nodegroupName)["status"] = "DELETING"
 
@@ -258,7 +272,8 @@ class AwsStandIn(AwsWire):
         super().__init__()
         self.ec2, self.eks, self.scaling, self.iam = Ec2(self), Eks(self), AutoScaling(self), Iam()
         self.services = {"ec2": self.ec2, "eks": self.eks, "autoscaling": self.scaling, "iam": self.iam}
-        self.services["pricing"] = Pricing(self)
+        self.efs = Efs(self)
+        self.services |= {"pricing": Pricing(self), "elasticfilesystem": self.efs}
 
     @property
     def environment(self):
@@ -267,7 +282,7 @@ class AwsStandIn(AwsWire):
 
     def tick(self):
         with self.lock:
-            for each in (self.ec2, self.eks, self.scaling):
+            for each in (self.ec2, self.eks, self.scaling, self.efs):
                 each.tick()
 
     def inventory(self):
@@ -277,6 +292,7 @@ class AwsStandIn(AwsWire):
         found += (
             ["role"] * len(self.iam.roles) + ["cluster"] * len(self.eks.clusters) + ["group"] * len(self.eks.groups)
         )
+        found += ["file-system"] * len(self.efs.systems) + ["mount-target"] * len(self.efs.targets)
         return sorted(found + [each["InstanceType"] for each in running])
 
     def reserve(self, identity, count=2, **fields):

@@ -108,7 +108,7 @@ class AwsWire(StandIn):
         self.key, self.region, service = re.search(
             r"Credential=(\w+)/\d+/([^/]+)/(\w+)", headers["authorization"]
         ).groups()
-        model = model_of(service)
+        model = model_of("efs" if service == "elasticfilesystem" else service)
         operation, params = _decode(model, method, target, headers, body)
         check(operation.input_shape, params, operation.name)
         handler = functools.partial(getattr(self.services[service], operation.name), **params)
@@ -123,7 +123,7 @@ class AwsWire(StandIn):
         if shape := operation.output_shape:
             check(shape, result, operation.name, enums=False)
         if "json" in model.protocol:
-            return 200, {}, json.dumps(result)
+            return 200, {}, json.dumps(result, default=datetime.timestamp)
         text, wrapper = _xml(shape, result) if shape else "", shape and shape.serialization.get("resultWrapper")
         return 200, {}, f"<R><{wrapper}>{text}</{wrapper}></R>" if wrapper else f"<R>{text}</R>"
 

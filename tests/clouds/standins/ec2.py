@@ -116,7 +116,7 @@ class Ec2:
 
     def DeleteSubnet(self, SubnetId):
         machines = [each for each in self.instances.values() if each["State"]["Name"] == "running"]
-        used = [each["SubnetId"] for each in (*self.live("natgateway"), *machines)]
+        used = [each["SubnetId"] for each in (*self.live("natgateway"), *machines, *self.aws.efs.targets.values())]
         used += [
             each for cluster in self.aws.eks.clusters.values() for each in cluster["resourcesVpcConfig"]["subnetIds"]
         ]

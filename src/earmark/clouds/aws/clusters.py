@@ -10,6 +10,7 @@ from earmark.clouds.aws.network import Network, zone_names
 from earmark.clouds.aws.node_groups import delete_launch_resources, describe_group, remove_group, settled_group
 from earmark.clouds.aws.roles import delete_role, ensure_role
 from earmark.clouds.aws.session import Region
+from earmark.clouds.aws.storage import delete_storage
 from earmark.clouds.cloud import CloudError
 from earmark.clouds.ownership import cluster_name, is_ours, require_ours, tags_of
 from earmark.kube.kubeconfig import Kubeconfig
@@ -104,6 +105,9 @@ async def delete_cluster(aws: Region, cluster: InferenceCluster) -> bool:
         if not all([await remove_group(aws, cluster, each) for each in names]):
             return False
     await delete_launch_resources(aws, tags_of(cluster))
+    # Before the cluster, whose security group its mount targets use.
+    if not (cluster.adopts or await delete_storage(aws, cluster)):
+        return False
     if found and not cluster.adopts and is_ours(cluster, found.get("tags")):
         if found["status"] != "DELETING":
             await aws.find("eks:DeleteCluster", name=found["name"])
@@ -111,5 +115,6 @@ async def delete_cluster(aws: Region, cluster: InferenceCluster) -> bool:
     await delete_role(aws, cluster, "node")
     if cluster.adopts:
         return True
+    await delete_role(aws, cluster, "storage")
     await delete_role(aws, cluster, "cluster")
     return await Network(aws, cluster).delete()

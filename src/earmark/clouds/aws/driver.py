@@ -8,7 +8,7 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
-from earmark.clouds.aws import catalogue, clusters, launch, network, node_groups, reservations, scaling
+from earmark.clouds.aws import catalogue, clusters, launch, network, node_groups, reservations, scaling, storage
 from earmark.clouds.aws.session import Account, Region
 from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.ownership import owned_name, owner_of, require_ours, tags_of
@@ -61,6 +61,14 @@ class Aws:
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
         return await clusters.delete_cluster(self._region(cluster), cluster)
 
+    async def _eks(self, cluster: InferenceCluster) -> Json:
+        if (eks := await clusters.describe_cluster(self._region(cluster), cluster)) is None:
+            raise CloudError("Gone", f"the EKS cluster of {cluster.name} does not exist")
+        return eks
+
+    async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
+        return await storage.ensure_storage(self._region(cluster), cluster, await self._eks(cluster))
+
     async def _describe(self, cluster: InferenceCluster, group: NodeGroup) -> Json | None:
         name = owned_name(cluster, group.name)
         found = await node_groups.describe_group(self._region(cluster), cluster, name)
@@ -83,9 +91,7 @@ class Aws:
     async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
         aws = self._region(cluster)
         if (found := await self._describe(cluster, group)) is None:
-            if (eks := await clusters.describe_cluster(aws, cluster)) is None:
-                raise CloudError("Gone", f"the EKS cluster of {cluster.name} does not exist")
-            await node_groups.create_group(aws, cluster, eks, group, of_class)
+            await node_groups.create_group(aws, cluster, await self._eks(cluster), group, of_class)
             return False
         if not await node_groups.settled_group(aws, found):
             return False

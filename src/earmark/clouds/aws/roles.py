@@ -1,4 +1,4 @@
-"""The IAM roles of a cluster and of its nodes."""
+"""The IAM roles of a cluster, its nodes and its storage driver."""
 
 import json
 from typing import Literal
@@ -7,12 +7,13 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.clouds.aws.session import Region, tag_list, tags_on
 from earmark.clouds.ownership import is_ours, owned_name, require_ours, tags_of
 
-Holder = Literal["cluster", "node"]
+Holder = Literal["cluster", "node", "storage"]
 
-_SERVICES = {"cluster": "eks.amazonaws.com", "node": "ec2.amazonaws.com"}
+_SERVICES = {"cluster": "eks.amazonaws.com", "node": "ec2.amazonaws.com", "storage": "pods.eks.amazonaws.com"}
 _POLICIES = {
     "cluster": ["AmazonEKSClusterPolicy"],
     "node": ["AmazonEKSWorkerNodePolicy", "AmazonEKS_CNI_Policy", "AmazonEC2ContainerRegistryPullOnly"],
+    "storage": ["service-role/AmazonEFSCSIDriverPolicy"],
 }
 
 
@@ -32,7 +33,8 @@ async def ensure_role(aws: Region, cluster: InferenceCluster, holder: Holder) ->
     if found := await aws.find("iam:GetRole", RoleName=name):
         require_ours(cluster, f"role {name}", tags_on(found["Role"]))
     else:
-        statement = {"Effect": "Allow", "Principal": {"Service": _SERVICES[holder]}, "Action": "sts:AssumeRole"}
+        actions = ["sts:AssumeRole", *["sts:TagSession"] * (holder == "storage")]
+        statement = {"Effect": "Allow", "Principal": {"Service": _SERVICES[holder]}, "Action": actions}
         trust = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
         tags = tag_list(tags_of(cluster))
         found = await aws.call("iam:CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, Tags=tags)

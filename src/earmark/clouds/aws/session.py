@@ -95,7 +95,7 @@ class Region:
         return self.account.client(service, self.name, retrying=retrying), xform_name(operation)
 
     async def call(self, action: str, **params: Any) -> Json:
-        """The action is spelt as in a policy: `ec2:CreateVpc`."""
+        """The action is the SDK's service and operation: `ec2:CreateVpc`."""
         return await self.account.run(action, lambda: dict(getattr(*self._client(action))(**params)))
 
     async def find(self, action: str, **params: Any) -> Json | None:

@@ -38,6 +38,7 @@ def _request(site: Site) -> Json:
         "networkConfig": {"defaultEnablePrivateNodes": True},
         # Without it, any pod could borrow its node's service account.
         "workloadIdentityConfig": {"workloadPool": f"{site.project}.svc.id.goog"},
+        "addonsConfig": {"gcpFilestoreCsiDriverConfig": {"enabled": True}},
         "nodePools": [system],
         "resourceLabels": tags,
     }

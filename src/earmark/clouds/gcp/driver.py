@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus, GkeReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -69,6 +70,11 @@ class Google:
 
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
         return await clusters.delete_cluster(await Site.of(self._google, cluster), self._operations)
+
+    async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
+        """Its driver was turned on with the cluster, and makes one Filestore instance for each claim."""
+        network = (await Site.of(self._google, cluster)).name
+        return {"provisioner": "filestore.csi.storage.gke.io", "parameters": {"tier": "standard", "network": network}}
 
     async def _pool(self, cluster: InferenceCluster, group: NodeGroup) -> NodePool:
         return NodePool(await Site.of(self._google, cluster), self._operations, group)

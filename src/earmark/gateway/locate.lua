@@ -14,6 +14,7 @@ local function closing_quote(body, at)
 end
 
 local function unescaped(text)
+  if not find(text, "\\", 1, true) then return text end
   text = text:gsub("\\u00([2-7]%x)", function(hex) return string.char(tonumber(hex, 16)) end)
   return (text:gsub("\\/", "/"))
 end
@@ -50,25 +51,6 @@ local function locate(body)
   return nil, NOT_JSON
 end
 
-function envoy_on_request(handle)
-  local headers = handle:headers()
-  headers:remove("x-earmark-model")
-  local path = headers:get(":path") or ""
-  if headers:get(":method") ~= "POST" or sub(path, 1, 4) ~= "/v1/" then return end
-
-  local buffer = handle:body()
-  local body = buffer and buffer:getBytes(0, buffer:length()) or ""
-  local first, last = locate(body)
-  if not first then
-    handle:respond({[":status"] = "400"}, last)
-    return
-  end
-  local model = last - first < 2000 and unescaped(sub(body, first + 1, last - 1)) or ""
-  headers = handle:headers() -- Reading the body made the earlier handle invalid.
-  headers:add("x-earmark-model", model:match("^[%w.-]+/[%w.-]+$") or "invalid")
-  local saved = handle:streamInfo():dynamicMetadata()
-  saved:set("earmark", "first", first)
-  saved:set("earmark", "last", last)
-  saved:set("earmark", "length", #body)
-  saved:set("earmark", "path", sub(path, 4))
+local function renamed(body, first, last, model)
+  return sub(body, 1, first) .. model .. sub(body, last)
 end

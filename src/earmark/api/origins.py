@@ -1,0 +1,49 @@
+"""Where a team's ModelEndpoint may send the gateway. Nothing here opens a connection."""
+
+import ipaddress
+import re
+from collections.abc import Collection
+
+from earmark.api.route_table import split_address
+
+_METADATA_NAMES = r"metadata(\.google\.internal|\.goog)?|instance-data(\..*)?"
+_OUR_NAMES = r"earmark-(edge|gateway)(\.modelplane-system(\.svc(\..*)?)?)?"
+_METADATA_ADDRESSES = [
+    ipaddress.ip_network(each) for each in ("fd00:ec2::/32", "fd20:ce::254/128", "100.100.100.200/32")
+]
+_TRANSLATED = ipaddress.ip_network("64:ff9b::/96")
+
+
+def split_origin(origin: str) -> tuple[bool, str, int]:
+    """Whether it uses TLS, its host and its port. Raises ValueError."""
+    scheme, _, address = origin.partition("://")
+    return scheme == "https", *split_address(address, 443 if scheme == "https" else 80)
+
+
+def why_forbidden_address(text: str, *, allows_loopback: bool) -> str | None:
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        inner = ipaddress.IPv4Address(int(address) & 0xFFFFFFFF) if address in _TRANSLATED else address.ipv4_mapped
+        address = inner or address
+    if address.is_link_local or any(address in each for each in _METADATA_ADDRESSES):
+        return "a link-local or metadata address"
+    if address.is_unspecified or (address.is_loopback and not allows_loopback):
+        return "the gateway itself"
+    return "a multicast address" if address.is_multicast else None
+
+
+def why_forbidden(host: str, port: int, ours: Collection[tuple[str, int]], *, allows_loopback: bool) -> str | None:
+    """By what is written. The gateway checks again what a name resolves to. `ours` are the edges and gateways."""
+    host = "127.0.0.1" if re.fullmatch(r"(.*\.)?localhost", host) else host
+    is_ours = (
+        (host, port) in ours if allows_loopback and host.startswith("127.") else any(host == each for each, _ in ours)
+    )
+    if is_ours or re.fullmatch(_OUR_NAMES, host):
+        return "an edge or a gateway of this fleet"
+    if re.fullmatch(_METADATA_NAMES, host):
+        return "a link-local or metadata address"
+    try:
+        return why_forbidden_address(host, allows_loopback=allows_loopback)
+    except ValueError:
+        is_number = re.fullmatch(r"\d+|0x[0-9a-f]*", host.rpartition(".")[2])
+        return "a number that is not an IP address in its usual form" if is_number else None

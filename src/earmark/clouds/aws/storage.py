@@ -1,0 +1,57 @@
+"""Storage for ModelCaches on a provisioned cluster: one EFS file system, and the driver that carves claims from it."""
+
+from earmark.api.base import Json
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.clouds.aws.network import Network
+from earmark.clouds.aws.roles import ensure_role
+from earmark.clouds.aws.session import Region, tag_list, tags_on
+from earmark.clouds.ownership import is_ours, owned_name, tags_of
+
+
+async def _file_system(aws: Region, cluster: InferenceCluster) -> Json | None:
+    found = await aws.every("efs:DescribeFileSystems", "FileSystems", CreationToken=owned_name(cluster, "cache"))
+    return next((each for each in found if is_ours(cluster, tags_on(each))), None)
+
+
+async def ensure_storage(aws: Region, cluster: InferenceCluster, eks: Json) -> Json | None:
+    if (found := await _file_system(aws, cluster)) is None:
+        named = {"CreationToken": owned_name(cluster, "cache"), "Tags": tag_list(tags_of(cluster))}
+        found = await aws.call("efs:CreateFileSystem", Encrypted=True, ThroughputMode="elastic", **named)
+    if found["LifeCycleState"] != "available":
+        return None
+    which = {"FileSystemId": found["FileSystemId"]}
+    targets = await aws.every("efs:DescribeMountTargets", "MountTargets", **which)
+    # The cluster's own group admits its nodes, and nothing else.
+    group = eks["resourcesVpcConfig"]["clusterSecurityGroupId"]
+    for subnet in sorted(
+        {*(await Network(aws, cluster).private_subnets()).values()} - {e["SubnetId"] for e in targets}
+    ):
+        targets.append(await aws.call("efs:CreateMountTarget", SubnetId=subnet, SecurityGroups=[group], **which))
+    identity = {"serviceAccount": "efs-csi-controller-sa", "roleArn": await ensure_role(aws, cluster, "storage")}
+    installed = await _addon(aws, eks, "eks-pod-identity-agent") and await _addon(
+        aws, eks, "aws-efs-csi-driver", podIdentityAssociations=[identity]
+    )
+    if not installed or any(each["LifeCycleState"] != "available" for each in targets):
+        return None
+    parameters = {"provisioningMode": "efs-ap", "fileSystemId": found["FileSystemId"], "directoryPerms": "700"}
+    return {"provisioner": "efs.csi.aws.com", "parameters": parameters}
+
+
+async def _addon(aws: Region, eks: Json, name: str, **params: object) -> bool:
+    which = {"clusterName": eks["name"], "addonName": name}
+    found = await aws.find("eks:DescribeAddon", **which) or await aws.call("eks:CreateAddon", **which, **params)
+    return found["addon"]["status"] in ("ACTIVE", "UPDATING")
+
+
+async def delete_storage(aws: Region, cluster: InferenceCluster) -> bool:
+    """Returns whether it is gone."""
+    if (found := await _file_system(aws, cluster)) is None:
+        return True
+    which = {"FileSystemId": found["FileSystemId"]}
+    targets = await aws.every("efs:DescribeMountTargets", "MountTargets", **which)
+    for each in targets:
+        if each["LifeCycleState"] != "deleting":
+            await aws.find("efs:DeleteMountTarget", MountTargetId=each["MountTargetId"])
+    if not targets and found["LifeCycleState"] != "deleting":
+        await aws.find("efs:DeleteFileSystem", **which)
+    return False

@@ -1,0 +1,114 @@
+"""Envoy's bootstrap and its listener. Only certificates change a listener, and its open streams then run on."""
+
+import secrets
+from pathlib import Path
+
+from earmark.api.base import Json
+from earmark.api.route_table import ProxyRole
+from earmark.gateway import tls, usage, xds
+
+MAX_BODY_BYTES = 50 * 2**20
+CLUSTERS_FILE, ROUTES_FILE, LISTENERS_FILE, ADMIN_SOCKET = (
+    "clusters.json",
+    "routes.json",
+    "listeners.json",
+    "admin.sock",
+)
+
+Address = tuple[str, int]
+
+# The routes bring the real keys, or turn the filter off. If they ever did neither, nobody would get in.
+_NO_CALLER = {"key": secrets.token_hex(32), "client": "nobody"}
+
+
+def _watched(path: Path) -> Json:
+    return {"path_config_source": {"path": str(path)}, "resource_api_version": "V3"}
+
+
+def _chain(name: str, filters: list[Json], **fields: object) -> Json:
+    manager = xds.typed(
+        "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix=name,
+        http_filters=[*filters, xds.http_filter("router", "Router", suppress_envoy_headers=True)],
+        # Without these, `/v1/../..` would climb out of a backend's prefix.
+        normalize_path=True,
+        merge_slashes=True,
+        path_with_escaped_slashes_action="UNESCAPE_AND_FORWARD",
+        use_remote_address=True,
+        generate_request_id=False,
+        local_reply_config={"mappers": _error_bodies()},
+        **fields,
+    )
+    return {
+        "name": name,
+        "filters": [{"name": "envoy.filters.network.http_connection_manager", "typed_config": manager}],
+    }
+
+
+def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None) -> Json:
+    """The admin interface shows backends' keys, so it is on a socket in a private folder. Only metrics get out."""
+    admin = {"pipe": {"path": str(folder / ADMIN_SOCKET)}}
+    static: Json = {}
+    if metrics:
+        only = {"cluster": "admin", "path_rewrite": "/stats/prometheus"}
+        routes = xds.route_configuration(xds.any_host({"match": {"path": "/metrics"}, "route": only}))
+        chain = _chain("metrics", [], route_config=routes)
+        assignment = {"cluster_name": "admin", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": admin}}]}]}
+        static["listeners"] = [{"name": "metrics", "address": xds.address(*metrics), "filter_chains": [chain]}]
+        static["clusters"] = [{"name": "admin", "load_assignment": assignment}]
+    return {
+        "node": {"id": role, "cluster": "earmark"},
+        "admin": {"address": admin},
+        "static_resources": static,
+        "dynamic_resources": {
+            "cds_config": _watched(folder / CLUSTERS_FILE),
+            "lds_config": _watched(folder / LISTENERS_FILE),
+        },
+    }
+
+
+def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config) -> Json:
+    """One port takes both TLS and plain HTTP."""
+    routes = {"route_config_name": "routes", "config_source": _watched(folder / ROUTES_FILE)}
+    if role == "edge":
+        chains = [_chain("proxy", [xds.lua_filter("prefix.lua")], rds=routes)]
+    else:
+        # Keys come first, so that a stranger's body is never buffered.
+        sources = [{"header": "authorization"}, {"header": "x-api-key"}]
+        keys = xds.http_filter("api_key_auth", "ApiKeyAuth", credentials=[_NO_CALLER], key_sources=sources)
+        filters = [keys, xds.lua_filter("locate.lua", "each_request.lua")]
+        chains = [_chain("proxy", filters, rds=routes, access_log=usage.loggers())]
+    if config.tls:
+        chains[0] |= {"filter_chain_match": {"transport_protocol": "tls"}, "transport_socket": tls.socket(config.tls)}
+        assert config.otherwise
+        chains.append(
+            _chain("plain", [], route_config=xds.route_configuration(xds.any_host(xds.HEALTHY, config.otherwise)))
+        )
+    inspector = xds.typed("extensions.filters.listener.tls_inspector.v3.TlsInspector")
+    return xds.typed(
+        "config.listener.v3.Listener",
+        name="http",
+        address=xds.address(*listen),
+        per_connection_buffer_limit_bytes=MAX_BODY_BYTES,
+        listener_filters=[{"name": "envoy.filters.listener.tls_inspector", "typed_config": inspector}],
+        filter_chains=chains,
+    )
+
+
+def _error_bodies() -> list[Json]:
+    def status(operator: str, code: int) -> Json:
+        value = {"default_value": code, "runtime_key": f"earmark.status_{code}"}
+        return {"status_code_filter": {"comparison": {"op": operator, "value": value}}}
+
+    def mapper(when: Json, type: str, code: str | None) -> Json:
+        error = {"message": "%LOCAL_REPLY_BODY%", "type": type, "param": None, "code": code}
+        return {"filter": when, "body_format_override": {"json_format": {"error": error}}}
+
+    names_model = {"header_filter": {"header": {"name": xds.MODEL_HEADER, "present_match": True}}}
+    return [
+        mapper(
+            {"and_filter": {"filters": [status("EQ", 404), names_model]}}, "invalid_request_error", "model_not_found"
+        ),
+        mapper(status("GE", 500), "server_error", None),
+        mapper(status("GE", 400), "invalid_request_error", None),
+    ]

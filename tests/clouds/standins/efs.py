@@ -1,0 +1,51 @@
+"""EFS: file systems and their mount targets."""
+
+from datetime import UTC, datetime
+
+from tests.clouds.standins.server import require
+
+
+class Efs:
+    def __init__(self, aws):
+        self.aws, self.systems, self.targets = aws, {}, {}
+
+    def tick(self):
+        for things in (self.systems, self.targets):
+            for name, each in list(things.items()):
+                if each["LifeCycleState"] == "deleting":
+                    del things[name]
+                each["LifeCycleState"] = "available"
+
+    def CreateFileSystem(self, CreationToken, **fields):
+        require(not self.DescribeFileSystems(CreationToken)["FileSystems"], "FileSystemAlreadyExists", status=409)
+        name = f"fs-{next(self.aws.ec2.numbers):08x}"
+        facts = {"OwnerId": "111122223333", "CreationTime": datetime.now(UTC), "NumberOfMountTargets": 0}
+        facts |= {"SizeInBytes": {"Value": 0}, "PerformanceMode": "generalPurpose", "LifeCycleState": "creating"}
+        self.systems[name] = {"FileSystemId": name, "CreationToken": CreationToken} | facts | fields
+        return self.systems[name]
+
+    def DescribeFileSystems(self, CreationToken):
+        return {"FileSystems": [each for each in self.systems.values() if each["CreationToken"] == CreationToken]}
+
+    def DeleteFileSystem(self, FileSystemId):
+        require(not self.DescribeMountTargets(FileSystemId)["MountTargets"], "FileSystemInUse", status=409)
+        self.systems[FileSystemId]["LifeCycleState"] = "deleting"
+
+    def CreateMountTarget(self, FileSystemId, SubnetId, SecurityGroups):
+        require(
+            self.systems[FileSystemId]["LifeCycleState"] == "available", "IncorrectFileSystemLifeCycleState", status=409
+        )
+        zone = self.aws.ec2.get("subnet", SubnetId)["AvailabilityZoneId"]
+        require(
+            all(each["AvailabilityZoneId"] != zone for each in self.targets.values()), "MountTargetConflict", status=409
+        )
+        name, place = f"fsmt-{next(self.aws.ec2.numbers):08x}", {"SubnetId": SubnetId, "AvailabilityZoneId": zone}
+        self.targets[name] = {"MountTargetId": name, "FileSystemId": FileSystemId, "LifeCycleState": "creating"} | place
+        return self.targets[name]
+
+    def DescribeMountTargets(self, FileSystemId, Marker=None):
+        own = (each for each in self.targets.values() if each["FileSystemId"] == FileSystemId)
+        return self.aws.paged("MountTargets", own, Marker, "NextMarker")
+
+    def DeleteMountTarget(self, MountTargetId):
+        self.targets[MountTargetId]["LifeCycleState"] = "deleting"
