@@ -31,7 +31,8 @@ REPLY["usage"] = {"prompt_tokens": 9, "completion_tokens": 80, "total_tokens": 8
 # Through a second hop, since nginx reads the whole body only when it proxies.
 NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {{ worker_connections 4096; }}
 http {{ access_log off; keepalive_requests 100000000; client_body_buffer_size 1m;
-  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .; default_type application/json;
+  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  default_type application/json;
   upstream reply {{ server unix:{folder}/reply.sock; keepalive 32; keepalive_requests 100000000; }}
   server {{ listen unix:{folder}/reply.sock; return 200 '{reply}'; }}
   server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass http://reply; proxy_pass_request_body off;
@@ -158,9 +159,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         cost = asyncio.run(measure(Path(folder), args.rivals, args.seconds, args.repeats))
     for (name, size), each in cost.items():
-        print(
-            f"{name:16} {size // 1000:4} KB {each:8.3f} CPU-ms {each / cost['plain Envoy', size]:7.2f} x plain Envoy"
-        )
+        print(f"{name:16} {size // 1000:4} KB {each:8.3f} CPU-ms {each / cost['plain Envoy', size]:7.2f} x plain Envoy")
     targets = [
         ("plain Envoy", 1000, 1.5),
         ("vllm-router", 100_000, 1),

@@ -9,8 +9,8 @@ import time
 
 import highspy
 
-from earmark.cli.pods import read_pods
 from earmark.files.manifests import Manifests
+from earmark.files.what_if import read_pods
 from earmark.planner.fleet import Snapshots
 from earmark.planner.plan import plan
 from earmark.planner.pods import needs

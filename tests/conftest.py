@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,21 @@ def sample_manifests():
     if not folder.is_dir():
         pytest.skip("Modelplane's sample manifests are not beside this checkout")
     return sorted(folder.rglob("*.yaml"))
+
+
+@pytest.fixture
+def page():
+    """In headless Chromium. An error, a dialog or a request that leaves loopback fails the test."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("Chromium is not on the PATH")
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page, mishaps = playwright.chromium.launch(executable_path=program, args=flags).new_page(), []
+        page.on("pageerror", lambda error: mishaps.append(error))
+        page.on("dialog", lambda dialog: (mishaps.append(dialog), dialog.dismiss()))
+        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or mishaps.append(sent))
+        yield page
+        assert mishaps == []

@@ -71,7 +71,7 @@ async def test_the_request_for_efa(aws, machine, kinds):
     await aws.launch(aws.group(fabric="EFA", instanceType=machine), 1)
     template, _ = aws.request()
     assert [each["InterfaceType"] for each in template["NetworkInterfaces"]] == kinds
-    assert {group for each in template["NetworkInterfaces"] for group in each["Groups"]} == {"sg-cluster"}
+    assert {group for each in template["NetworkInterfaces"] for group in each["Groups"]} == {"sg-0c1a57e4"}
     (made,) = aws.server.sent("ec2:CreatePlacementGroup")
     assert template["Placement"] == {"GroupName": made["GroupName"]}
     assert "lacks" in str(await failure_of(aws.make(aws.group("other", fabric="EFA"))))

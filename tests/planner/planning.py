@@ -3,8 +3,8 @@
 from collections import Counter
 from datetime import timedelta
 
-from earmark.cli.pods import read_pods
 from earmark.files.manifests import Manifests
+from earmark.files.what_if import read_pods
 from earmark.planner import manifests
 from earmark.planner.fleet import Snapshots
 from earmark.planner.plan import plan

@@ -35,6 +35,10 @@ class Device(Model):
     attributes: dict[str, Attribute] = Field({}, max_length=32)
     capacity: dict[str, Capacity] = Field({}, max_length=32)
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.claim == "DRA" and self.driver.startswith("gpu.")
+
 
 class Accelerator(Model):
     type: ShortName

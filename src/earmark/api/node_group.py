@@ -66,6 +66,7 @@ class NodeStatus(Observed):
     reservation_id: str | None = Field(None, alias="reservationID", description="Where the machine really sits.")
     unready_since: Time | None = None
     has_pods: bool | None = Field(None, description="Ordinary pods run on it.")
+    pod_gpus: dict[str, int] = Field({}, description="The GPUs that those pods hold, by namespace.")
 
 
 class LaunchFailure(Observed):

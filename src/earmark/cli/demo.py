@@ -62,11 +62,13 @@ def run(binaries: Path | None) -> None:
         {"model": _MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40},
     )
     say()
-    say("The fleet is still running. To go on:")
+    say(f"The fleet is still running, with a dashboard at {home.dashboard.read_text()}")
+    say("To go on:")
     say(f"  curl {url}/chat/completions -H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}")
     say(f"  {earmark} explain modeldeployment/smollm2")
     say(f"  {earmark} kubectl -n demo scale modeldeployment/smollm2 --replicas 2   # the on-demand node goes")
     say(f"  {earmark} status")
+    say(f"  {earmark} report")
     say(f"Its manifests are in {manifests}")
     say(f"To stop: {earmark} down")
 

@@ -13,8 +13,10 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.cli.live import read_objects
 from earmark.cli.output import capacity, complain, print_json, say
-from earmark.cli.plan import parse_time, plan_files
+from earmark.cli.plan import parse_time
 from earmark.errors import BadInputError
+from earmark.files.documents import documents_in
+from earmark.files.what_if import what_if
 from earmark.planner.explain import explain_cluster, explain_deployment, explain_reservation
 from earmark.planner.fleet import Snapshots
 from earmark.planner.plan import Plan, plan
@@ -44,7 +46,7 @@ def run(
     kind, namespace, name = _parse_target(target, namespace)
     errors: list[str] = []
     if paths:
-        given, result, _ = plan_files(paths, parse_time(at), settings)
+        given, result, _ = what_if(documents_in(paths), parse_time(at), settings)
         errors = given.errors
     else:
         fleet = Snapshots(what_if=False, settings=settings).take(read_objects(kubeconfig))

@@ -13,13 +13,17 @@ from earmark.local.home import Home
 from earmark.local.lifecycle import control_plane
 
 
+def config_of(path: Path | None) -> kubeconfig.Kubeconfig:
+    return kubeconfig.load(path) if path else control_plane(Home.default())
+
+
 def read_objects(path: Path | None) -> list[Stored]:
     async def read(config: kubeconfig.Kubeconfig) -> list[Stored]:
         async with Client(config) as client:
             return [parse_stored(kind, each) for kind in KINDS for each in (await client.list(api_of(kind)))[0]]
 
     try:
-        return asyncio.run(read(kubeconfig.load(path) if path else control_plane(Home.default())))
+        return asyncio.run(read(config_of(path)))
     except ApiError as error:
         if error.code != 404:
             raise

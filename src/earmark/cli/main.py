@@ -29,6 +29,7 @@ Binaries = Annotated[
     Option(envvar="EARMARK_BINARIES", help="A folder with etcd and Kubernetes, instead of downloading them."),
 ]
 Files = Annotated[list[Path] | None, Option("--filename", "-f", help="A file, a folder, or - for standard input.")]
+MoreFiles = Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")]
 At = Annotated[
     str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
 ]
@@ -38,7 +39,7 @@ DrainLead = Annotated[
 ]
 MinSaving = Annotated[float, Option(min=0, max=1e6, metavar="DOLLARS", help="The least that a move saves in an hour.")]
 
-_LOCAL, _LOOK, _PRODUCTION = "The local fleet", "Looking", "Production"
+_LOCAL, _LOOK, _MONEY, _PRODUCTION = "The local fleet", "Looking", "Money", "Production"
 
 
 def _show_version(asked: bool) -> None:
@@ -80,6 +81,7 @@ def up(
     lifecycle.up(home, binaries)
     say("The local fleet is up. Its cloud and machines are simulated.")
     say(f"Use `earmark kubectl`, or KUBECONFIG={home.kubeconfig}")
+    say(f"Its dashboard is at {home.dashboard.read_text()}")
 
 
 @app.command(rich_help_panel=_LOCAL)
@@ -114,7 +116,7 @@ def status(kubeconfig: Kubeconfig = None, output: Output = "text") -> None:
 
 @app.command(rich_help_panel=_LOOK)
 def plan(
-    more: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")] = None,
+    more: MoreFiles = None,
     files: Files = None,
     at: At = None,
     drain_lead: DrainLead = 30,
@@ -132,7 +134,7 @@ def plan(
 @app.command(rich_help_panel=_LOOK)
 def explain(
     target: Annotated[str, Argument(metavar="KIND/NAME", help="A deployment, replica, reservation or cluster.")],
-    more: Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")] = None,
+    more: MoreFiles = None,
     namespace: Annotated[str | None, Option("--namespace", "-n")] = None,
     files: Files = None,
     kubeconfig: Kubeconfig = None,
@@ -148,6 +150,60 @@ def explain(
     paths = [*(files or []), *(more or [])]
     settings = Settings(timedelta(minutes=drain_lead))
     raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, settings, output))
+
+
+@app.command(rich_help_panel=_MONEY)
+def audit(
+    more: MoreFiles = None,
+    files: Files = None,
+    region: Annotated[list[str] | None, Option(help="An AWS region to read. Can be repeated.")] = None,
+    project: Annotated[list[str] | None, Option(help="A Google project to read. Can be repeated.")] = None,
+    price: Annotated[list[str] | None, Option(metavar="TYPE=DOLLARS", help="Your price for an hour of it.")] = None,
+    ending_within: Annotated[int, Option(min=0, max=3650, metavar="DAYS", help="List what ends this soon.")] = 7,
+    at: Annotated[str | None, Option(help="When the files were saved, such as 2027-01-15T12:00:00Z.")] = None,
+    fail_above: Annotated[
+        float | None,
+        Option(min=0, max=1e15, metavar="DOLLARS", help="Exit 3 unless idle slots cost at most this in a month."),
+    ] = None,
+    output: Annotated[Literal["text", "table", "json", "csv"], Option("--output", "-o")] = "text",
+) -> None:
+    """Find the idle reservations of a cloud account, and say why each is idle. It only reads."""
+    from earmark.cli import audit
+    from earmark.cli.plan import parse_time
+
+    if not (paths := [*(files or []), *(more or [])]) and not region and not project:
+        raise BadInputError(
+            "name an AWS region with --region, a Google project with --project, or saved output with -f"
+        )
+    scopes, prices = (sorted(set(region or [])), sorted(set(project or []))), audit.parse_prices(price or [])
+    raise typer.Exit(audit.run(paths, *scopes, prices, parse_time(at), timedelta(ending_within), fail_above, output))
+
+
+@app.command(rich_help_panel=_MONEY)
+def report(
+    kubeconfig: Kubeconfig = None, output: Annotated[Literal["text", "json", "csv"], Option("--output", "-o")] = "text"
+) -> None:
+    """Show what the fleet has used, left idle and rented, by reservation and by namespace."""
+    from earmark.cli import report
+
+    report.run(kubeconfig, output)
+
+
+@app.command(rich_help_panel=_MONEY)
+def dashboard(
+    more: MoreFiles = None,
+    files: Annotated[
+        list[Path] | None, Option("--filename", "-f", help="The JSON of `plan` or `audit`, or the input of either.")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="Anyone who reaches it can read it.")] = "127.0.0.1:8400",
+    drain_lead: DrainLead = 30,
+) -> None:
+    """Serve a read-only page about the running fleet, or about files."""
+    from earmark.cli import dashboard
+
+    settings = Settings(timedelta(minutes=drain_lead))
+    dashboard.run([*(files or []), *(more or [])], kubeconfig, _address("--listen", listen), settings)
 
 
 @app.command(rich_help_panel=_LOOK)

@@ -1,5 +1,6 @@
 """Printing. Whatever came from a user or a cluster stays text: no markup, and no terminal escapes."""
 
+import csv
 import json
 import re
 import sys
@@ -39,6 +40,20 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     lines = [[each.upper() for each in headings], *cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print("\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines), end="\n\n")
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))  # To a spreadsheet.
+        return "'" * is_formula + plain(value)
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([headings, *(map(cell, row) for row in rows)])
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.2f}"
 
 
 def capacity(capacity_type: str, reservation: str | None) -> str:

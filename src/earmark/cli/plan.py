@@ -1,7 +1,5 @@
 """`earmark plan`: a what-if from manifests."""
 
-import gc
-import time
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,18 +7,16 @@ from pathlib import Path
 import yaml
 
 from earmark.api.base import Json
-from earmark.cli.output import capacity, complain, print_json, print_table, say
-from earmark.cli.pods import read_pods
+from earmark.cli.output import capacity, complain, dollars, print_json, print_table, say
 from earmark.errors import BadInputError
-from earmark.files.manifests import Manifests, read_manifests
+from earmark.files.documents import documents_in
+from earmark.files.manifests import Manifests
+from earmark.files.what_if import what_if
 from earmark.planner import manifests
-from earmark.planner.fleet import Snapshots
-from earmark.planner.plan import Plan, plan
+from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
-from earmark.planner.report import report
 from earmark.planner.settings import Settings
-
-_HOURS_PER_MONTH = 730
+from earmark.waste.prices import HOURS_PER_MONTH
 
 
 def parse_time(text: str | None) -> datetime:
@@ -33,23 +29,9 @@ def parse_time(text: str | None) -> datetime:
         raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
 
 
-def plan_files(paths: list[Path], now: datetime, settings: Settings) -> tuple[Manifests, Plan, float]:
-    gc.disable()  # Nothing read or planned becomes garbage, and looking for it takes a third of the time.
-    try:
-        given = read_manifests(paths)
-        started = time.perf_counter()
-        result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values(), *read_pods(given)), now)
-        return given, result, time.perf_counter() - started
-    finally:
-        gc.enable()
-
-
 def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:
-    given, result, seconds = plan_files(paths, parse_time(at), settings)
-    data: Json = report(result) | {"errors": given.errors, "solveSeconds": round(seconds, 6)}
-    data["warnings"] = given.warnings + data["warnings"]
-    if not given.objects and not given.errors:
-        data["warnings"].append("the input holds no object of Earmark's kinds")
+    planned = what_if(documents_in(paths), parse_time(at), settings)
+    given, result, data = planned.given, planned.plan, planned.report()
     if output == "json":
         print_json(data)
     else:
@@ -116,7 +98,7 @@ def _print_tables(data: Json) -> None:
                 *(each[field] for field in ("cluster", "pool", "instanceType", "zone")),
                 capacity(each["capacityType"], each["reservation"]),
                 sizes[group],
-                "unknown" if each["addedHourlyCost"] is None else f"${each['addedHourlyCost'] * sizes[group]:,.2f}",
+                dollars(each["addedHourlyCost"] and each["addedHourlyCost"] * sizes[group]),
             )
             for group, each in alike.items()
         ),
@@ -138,7 +120,7 @@ def _print_tables(data: Json) -> None:
         say(f"Goes: {plural(count, 'running replica')} of {model}: {reason}")
     hourly, unpriced = data["addedHourlyCost"], sum(each["addedHourlyCost"] is None for each in data["nodes"])
     without = f", without {plural(unpriced, 'node')} of unknown price" if unpriced else ""
-    say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * _HOURS_PER_MONTH:,.0f} a month{without}.")
+    say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} a month{without}.")
 
 
 def _use(reservation: Json) -> str:

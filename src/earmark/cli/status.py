@@ -1,29 +1,19 @@
 """`earmark status`: the fleet at a glance."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Stored, Unreadable, kind_of, only
+from earmark.api.kinds import Stored, only
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.cli.output import capacity, print_table, say
-
-_NOTEWORTHY = (
-    "Deleting",
-    "ReplicasCurrent",
-    "CapacityAhead",
-    "AccessEnforced",
-    "ReservationsListed",
-    "CatalogueRead",
-    "ResourcesAdvertised",
-)
+from earmark.waste.observed import waiting
 
 
 def summarise(objects: list[Stored], *, local: bool) -> Json:
@@ -76,34 +66,8 @@ def summarise(objects: list[Stored], *, local: bool) -> Json:
             }
             for each in only(InferenceGateway, objects)
         ],
-        "waiting": [
-            {
-                "kind": kind_of(each).__name__,
-                "namespace": each.namespace or None,
-                "name": each.name,
-                "reason": reason,
-                "message": message,
-            }
-            for each in objects
-            for reason, message in _waits(each)
-        ],
+        "waiting": waiting(objects),
     }
-
-
-def _waits(stored: Stored) -> Iterator[tuple[str, str]]:
-    if isinstance(stored, Unreadable):
-        yield "Invalid", stored.problem
-        return
-    ready = stored.status.condition("Ready")
-    if isinstance(stored, ModelReplica) and not stored.deleting:  # Its deployment says it.
-        return
-    if ready is None or ready.observed_generation != stored.generation:
-        yield "Pending", "no controller has acted on it yet"
-    elif not ready.holds:
-        yield ready.reason, ready.message
-    for each in stored.status.conditions:
-        if each.holds == (each.type == "Deleting") and each.type in _NOTEWORTHY:
-            yield each.reason, each.message
 
 
 def print_status(data: Json) -> None:
@@ -167,5 +131,5 @@ def _strays(group: Json) -> str:
     return f", {group['inReservations']} in open reservations" if group["inReservations"] else ""
 
 
-def title(waiting: Json) -> str:
-    return f"{waiting['kind']} {'/'.join(filter(None, (waiting['namespace'], waiting['name'])))}"
+def title(entry: Json) -> str:
+    return f"{entry['kind']} {'/'.join(filter(None, (entry['namespace'], entry['name'])))}"

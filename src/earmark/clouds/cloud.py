@@ -101,3 +101,16 @@ class Cloud(Protocol):
 
     async def delete_group(self, cluster: InferenceCluster, group: NodeGroup) -> bool:
         """Returns whether it is gone."""
+
+
+class Inventory(NamedTuple):
+    records: list[Json | list[Json]]
+    """As the cloud's own command line prints them."""
+    unreachable: list[str]
+
+
+class Driver(Cloud, Protocol):
+    """A real cloud."""
+
+    async def inventory(self, scope: str) -> Inventory:
+        """Every reservation and instance of an AWS region or a Google project, whoever made it."""

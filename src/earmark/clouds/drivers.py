@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Mapping
 
-from earmark.clouds.cloud import Cloud, CloudError
+from earmark.clouds.cloud import CloudError, Driver
 
 _EXTRAS = {"EKS": "aws", "GKE": "gcp"}
 
 
-def _open(provider: str, secret: Mapping[str, bytes] | None, poll_seconds: float) -> Cloud:
+def _open(provider: str, secret: Mapping[str, bytes] | None, poll_seconds: float) -> Driver:
     try:
         if provider == "EKS":
             from earmark.clouds.aws.driver import Aws
@@ -22,6 +22,6 @@ def _open(provider: str, secret: Mapping[str, bytes] | None, poll_seconds: float
         raise CloudError("DriverNotInstalled", f"the {provider} driver needs {error.name}: {cure}") from None
 
 
-async def open_driver(provider: str, secret: Mapping[str, bytes] | None = None, poll_seconds: float = 15) -> Cloud:
+async def open_driver(provider: str, secret: Mapping[str, bytes] | None = None, poll_seconds: float = 15) -> Driver:
     """With the data of a Secret, or else the SDK's own credential chain."""
     return await asyncio.to_thread(_open, provider, secret, poll_seconds)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
-from earmark.api.base import Condition, condition
+from earmark.api.base import Condition, Json, condition
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.clouds.cloud import Cloud
 from earmark.controllers.connections import Connections
@@ -17,6 +17,7 @@ from earmark.kube.queue import WorkQueue
 from earmark.planner.outlook import Stranded
 from earmark.planner.plan import Plan
 from earmark.planner.settings import Settings
+from earmark.waste.usage import Usage
 from earmark.workloads.device_drivers import CHARTS, Chart
 from earmark.workloads.proxies import ProxySettings
 
@@ -41,6 +42,8 @@ class Context:
     stranded: list[Stranded] = field(default_factory=list)
     on_stranded: list[Callable[[Stranded], object]] = field(default_factory=list)
     """Told of each entry that comes or goes."""
+    overview: Json | None = None
+    usage: Usage | None = None
 
     @cached_property
     def identities(self) -> Identities:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
+from earmark.controllers.accounting import Accounting
 from earmark.controllers.caches import Caches
 from earmark.controllers.classes import Classes
 from earmark.controllers.clusters import Clusters
@@ -47,6 +48,7 @@ _LOOPS = (
     Endpoints,
     Gateways,
     Services,
+    Accounting,
 )
 
 

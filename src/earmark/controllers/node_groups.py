@@ -18,6 +18,7 @@ from earmark.controllers.context import RECHECK_SECONDS, Loop
 from earmark.controllers.machines import JOIN_TIME, bind, failure_after, overdue, unadvertised_after
 from earmark.kube import apis
 from earmark.kube.apis import Key
+from earmark.planner.gpus import gpus_of_pod
 from earmark.workloads.nodes import plain_class
 
 _NOT_THE_LAUNCH = ("NoCredentials", "DriverNotInstalled")
@@ -166,9 +167,19 @@ class NodeGroups(Loop):
             return not any(node.name not in each.spec.nodes for each in sharing for node in each.status.nodes)
         return not error.is_passing and error.kind not in _NOT_THE_LAUNCH
 
+    def _pod_gpus(self, cluster: str) -> dict[str, dict[str, int]]:
+        """By Node and namespace."""
+        held: dict[str, dict[str, int]] = {}
+        if (plan := self.context.plan) and (population := plan.fleet.populations.get(cluster)):
+            for pod in population.pods:
+                here = held.setdefault(pod.node_name or "", {})
+                here[pod.namespace] = here.get(pod.namespace, 0) + gpus_of_pod(plan.fleet.platform, pod.needs.shape)
+        return held
+
     async def _report(self, group: NodeGroup, connection: Connection, found: _Found, now: datetime) -> None:
         bound, before = found.bound, {each.node_name: each for each in group.status.nodes}
         usable, lodged = nodes.usable(connection, group, found.node_names), nodes.with_ordinary_pods(connection)
+        held = self._pod_gpus(group.spec.cluster_name) if lodged else {}
 
         def status(name: str, instance: Instance) -> NodeStatus:
             last, ready = before.get(instance.node_name), instance.node_name in usable
@@ -180,6 +191,7 @@ class NodeGroups(Loop):
                 reservation_id=instance.reservation_id,
                 unready_since=since,
                 has_pods=instance.node_name in lodged or None,
+                pod_gpus=held.get(instance.node_name, {}),
             )
 
         statuses = [status(name, bound[name]) for name in group.spec.nodes if name in bound]

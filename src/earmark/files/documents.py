@@ -5,9 +5,12 @@ anything walks the result, and keeps one bad document from hiding the ones after
 """
 
 import codecs
+import contextlib
+import gc
 import json
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +23,7 @@ MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
+_SUFFIXES = (".yaml", ".yml", ".json")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -50,10 +54,44 @@ class _RefusedError(Exception):
     """The rest of the file cannot be read."""
 
 
-def read_file(path: Path) -> list[Document]:
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Little that is read becomes garbage, and looking for it takes a third of the time."""
+    gc.disable()
     try:
+        yield
+    finally:
+        gc.enable()
+
+
+def files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
+    return sorted(each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file())
+
+
+def documents_in(paths: Iterable[Path], limit: int = MAX_BYTES) -> Iterator[Document]:
+    """Each path is a file, a folder, or - for standard input."""
+    for path in paths:
+        if str(path) == "-":
+            yield from read_stream("<stdin>", sys.stdin.buffer, limit)
+        elif files := files_in(path):
+            yield from (document for each in files for document in read_file(each, limit))
+        else:
+            yield Document(str(path), problem="holds no .yaml, .yml or .json file")
+
+
+def _too_large(name: str, limit: int) -> list[Document]:
+    return [Document(name, problem=f"larger than the limit of {limit // 2**20} MiB")]
+
+
+def read_file(path: Path, limit: int = MAX_BYTES) -> list[Document]:
+    try:
+        if path.stat().st_size > limit:
+            return _too_large(str(path), limit)
         with path.open("rb") as stream:
-            return read_stream(str(path), stream)
+            return read_stream(str(path), stream, limit)
     except OSError as error:
         return [Document(str(path), problem=error.strerror)]
 
@@ -69,10 +107,11 @@ def read_single(path: Path) -> Any:
     return documents[0].content
 
 
-def read_stream(name: str, stream: IO[bytes]) -> list[Document]:
-    data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        return [Document(name, problem=f"larger than the limit of {MAX_BYTES // 2**20} MiB")]
+def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Document]:
+    """A higher limit than the default is for JSON only."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        return _too_large(name, limit)
     try:
         text = data.decode(next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -85,9 +124,10 @@ def read_stream(name: str, stream: IO[bytes]) -> list[Document]:
             return [Document(name, problem=str(error))]
         except RecursionError:
             return [Document(name, problem=f"nested more than {MAX_DEPTH} deep")]
-        except ValueError:
-            pass  # YAML's flow style also starts with a bracket, and its parser's errors are as good.
-    return list(_YamlReader(name, text).documents())
+        except ValueError as error:
+            if len(data) > MAX_BYTES:  # Otherwise YAML's flow style also starts with a bracket.
+                return [Document(name, problem=f"not JSON: {error}")]
+    return _too_large(name, MAX_BYTES) if len(data) > MAX_BYTES else list(_YamlReader(name, text).documents())
 
 
 def _json_values(text: str) -> Iterator[Any]:

@@ -1,19 +1,16 @@
 """API objects from files, folders and standard input, checked by the API server's rules."""
 
 import difflib
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from earmark.api import labels
 from earmark.api.base import Json, Resource
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import KINDS, InvalidError, Stored, Unreadable, parse
-from earmark.files.documents import Document, read_file, read_stream
+from earmark.files.documents import Document
 
-_SUFFIXES = (".yaml", ".yml", ".json")
 _BY_NAME = {kind.__name__: kind for kind in KINDS}
 _OUR_GROUPS = {kind.names.group for kind in KINDS}
 _MAX_LIST_DEPTH = 3
@@ -110,27 +107,17 @@ def _title(content: Json) -> str:
     return f"{content['kind'][:100]} {name}".strip()
 
 
-def _documents(path: Path) -> Iterator[Document]:
-    if str(path) == "-":
-        yield from read_stream("<stdin>", sys.stdin.buffer)
-    elif path.is_dir():
-        visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
-        files = sorted(each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file())
-        if not files:
-            yield Document(str(path), problem="holds no .yaml, .yml or .json file")
-        for file in files:
-            yield from read_file(file)
-    else:
-        yield from read_file(path)
+def is_manifest(content: object) -> bool:
+    first = content[0] if isinstance(content, list) and content else content
+    return isinstance(first, dict) and "apiVersion" in first
 
 
-def read_manifests(paths: Iterable[Path]) -> Manifests:
+def read_manifests(documents: Iterable[Document]) -> Manifests:
     """What is invalid is listed in `errors`, and never hides the rest."""
     manifests = Manifests()
-    for path in paths:
-        for document in _documents(path):
-            if document.problem:
-                manifests.errors.append(f"{document.where}: {document.problem}")
-            else:
-                manifests.add(document.where, document.content)
+    for document in documents:
+        if document.problem:
+            manifests.errors.append(f"{document.where}: {document.problem}")
+        else:
+            manifests.add(document.where, document.content)
     return manifests

@@ -48,6 +48,11 @@ class Home:
         return self.fleet / "cloud.json"
 
     @property
+    def dashboard(self) -> Path:
+        """Holds its address."""
+        return self.fleet / "dashboard"
+
+    @property
     def logs(self) -> Path:
         return self.fleet / "logs"
 

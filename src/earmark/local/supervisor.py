@@ -29,6 +29,8 @@ from earmark.local.datacenter import CONTROL_PLANE, LocalDatacenter
 from earmark.local.home import Home, load_or_empty, save
 from earmark.local.kubernetes import Site
 from earmark.planner.settings import Settings
+from earmark.web.live import LiveFleet
+from earmark.web.server import running_dashboard
 from earmark.workloads.proxies import ProxySettings, system_namespace
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,9 @@ async def supervise(home: Home, binaries: Path) -> None:
 
         context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS, is_local=True)
         await stack.enter_async_context(processes.background(run_controllers(context)))
+        fleet, port = LiveFleet(context.store, _SETTINGS, is_local=True), site.port("dashboard")
+        await stack.enter_async_context(running_dashboard([fleet], (processes.LOOPBACK, port)))
+        write_atomically(home.dashboard, f"http://{processes.LOOPBACK}:{port}/".encode())
         while not cloud.resume():
             await asyncio.sleep(0.1)
         write_atomically(home.outcome, b"")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from earmark.api.capacity_reservation import CapacityReservation
-from earmark.api.inference_class import InferenceClass
+from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import Stored, Unreadable, only, parse
@@ -48,8 +48,11 @@ class Platform:
             self.aliases.setdefault(reservation.place, []).append(reservation)
         self.places = {each.spec.id: each.place for each in reservations}
         self.catalogue = Catalogue(only(InstanceType, known))
+        self.classes = {each.name: each for each in only(InferenceClass, known)}
+        devices = (device for each in self.classes.values() for device in each.spec.devices)
+        self.gpu_classes = {NVIDIA} | {each.device_class_name for each in devices if each.is_gpu}
         builder = PoolBuilder(
-            only(InferenceClass, known), reservations, self.catalogue, self.unreadable, what_if=what_if
+            list(self.classes.values()), reservations, self.catalogue, self.unreadable, what_if=what_if
         )
         pools = [builder.build(cluster, spec) for cluster in self.clusters.values() for spec in cluster.pools]
         self.pools = {pool.key: pool for pool in sorted(pools, key=lambda pool: pool.key)}

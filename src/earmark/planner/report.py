@@ -6,16 +6,19 @@ from collections.abc import Iterator
 
 from earmark.api.base import Json
 from earmark.planner.demand import unsupported
+from earmark.planner.gpus import gpus_of_node, gpus_of_pod, reservation_facts
 from earmark.planner.groups import Group
+from earmark.planner.machines import Fit
 from earmark.planner.manifests import node_group
-from earmark.planner.outlook import stranded
+from earmark.planner.outlook import Stranded, stranded
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.replicas import Replica
-from earmark.planner.reservations import phase_of
+from earmark.planner.reservations import Phase, phase_of
 
 
 def report(plan: Plan) -> Json:
+    ending = list(stranded(plan))
     return {
         "nodes": [node for group in plan.groups for node in _nodes(plan, group)],
         "replicas": [
@@ -27,6 +30,7 @@ def report(plan: Plan) -> Json:
         ],
         "pods": [
             {"namespace": pod.namespace, "name": pod.name, "cluster": cluster, "node": node}
+            | {"gpus": gpus_of_pod(plan.fleet.platform, pod.needs.shape)}
             for cluster, nominated in plan.nominated.items()
             for pod, node in sorted(nominated.items(), key=lambda each: each[0].key)
         ],
@@ -39,8 +43,8 @@ def report(plan: Plan) -> Json:
             for unplaced in plan.unplaced_pods.values()
             for pod, reason in sorted(unplaced.items(), key=lambda each: each[0].key)
         ],
-        "reservations": list(_reservations(plan)),
-        "warnings": list(dict.fromkeys(_warnings(plan))),
+        "reservations": list(_reservations(plan, ending)),
+        "warnings": list(dict.fromkeys(_warnings(plan, ending))),
         "addedHourlyCost": round(plan.added_hourly_cost, 6),
     }
 
@@ -53,6 +57,7 @@ def _nodes(plan: Plan, group: Group) -> Iterator[Json]:
         "nodeGroup": group.name,
         "instanceType": spec.get("instanceType", ""),
         "zone": spec.get("zone", ""),
+        "gpus": gpus_of_node(plan.fleet.platform, group.cluster, spec.get("className"), spec.get("instanceType")),
     }
     for node in spec["nodes"]:
         yield {"name": node} | common | capacity_of(plan, group, node) | {"addedHourlyCost": plan.price(group, node)}
@@ -77,30 +82,38 @@ def _replica(plan: Plan, replica: Replica) -> Json:
         "name": replica.name,
         "cluster": replica.cluster,
         "new": not existed,
-        "pods": [{"node": node} for seat in replica.seats for node in seat.nodes],
+        "pods": list(_pods(plan, replica)),
     }
 
 
-def _reservations(plan: Plan) -> Iterator[Json]:
+def _pods(plan: Plan, replica: Replica) -> Iterator[Json]:
+    for seat, engine in zip(replica.seats, replica.engines, strict=True):
+        group = plan.ledger.groups.get(seat.group or "")
+        for node, pod in zip(seat.nodes, engine.pods * engine.copies, strict=False):
+            fit = group.machine.fit(pod) if group else None
+            met = zip(pod.requests, fit.devices, strict=True) if isinstance(fit, Fit) else ()
+            yield {"node": node, "gpus": sum(request.devices for request, device in met if device.is_gpu)}
+
+
+def _reservations(plan: Plan, ending: list[Stranded]) -> Iterator[Json]:
     platform = plan.fleet.platform
     used = Counter(group.sits_in(node) for group in plan.groups for node in group.free)
     for name, each in platform.reservations.items():
-        _, refusal = phase_of(each, plan.now, plan.fleet.settings.drain_lead, what_if=platform.what_if)
+        phase, refusal = phase_of(each, plan.now, plan.fleet.settings.drain_lead, what_if=platform.what_if)
         slots = plan.ledger.ceilings[each.place] + max(0, used[each.place] - plan.ledger.reserved_nodes[each.place])
         unselected = None if each.place in platform.by_reservation else "no pool can use it"
-        yield {
-            "name": name,
-            "instanceType": each.status.instance_type,
-            "zone": each.zone,
+        is_billed = (phase is Phase.OPEN or each.status.state == "Active") and slots < math.inf
+        is_billed &= not (each.status.end_time and each.status.end_time <= plan.now)
+        yield reservation_facts(platform, each, plan.fleet.settings.drain_lead) | {
             "used": used[each.place],
             "slots": None if slots == math.inf else int(slots),
-            "total": each.status.total,
-            "endTime": each.status.dump().get("endTime"),
+            "idle": max(0, int(slots) - used[each.place]) if is_billed else 0,
             "note": refusal.rule if refusal else unselected,
+            "nowhereToGo": any(one.reservation == name for one in ending),
         }
 
 
-def _warnings(plan: Plan) -> Iterator[str]:
+def _warnings(plan: Plan, ending: list[Stranded]) -> Iterator[str]:
     platform = plan.fleet.platform
     for pool in platform.pools.values():
         if pool.problem:
@@ -127,7 +140,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
             yield f"{group.lapsed}: {plural(len(group.free), 'node')} of {group.name} now cost the on-demand price"
         if group.backed_off:
             yield str(group.backed_off)
-    yield from (f"{'/'.join(each.deployment)}: {each}" for each in stranded(plan))
+    yield from (f"{'/'.join(each.deployment)}: {each}" for each in ending)
     for name, outcome in sorted(platform.overlays.items()):
         if outcome.conflict or not outcome.types:
             yield f"NodeOverlay {name} " + (

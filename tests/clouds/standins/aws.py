@@ -163,7 +163,7 @@ class Eks:
         zones = {each["AvailabilityZoneId"] for each in subnets}
         require("use1-az3" not in zones, "UnsupportedAvailabilityZoneException")
         require(len(zones) > 1 and self.aws.ec2.get("vpc", subnets[0]["VpcId"]).get("_hostnames"), INVALID, "network")
-        network = resourcesVpcConfig | {"vpcId": subnets[0]["VpcId"], "clusterSecurityGroupId": "sg-cluster"}
+        network = resourcesVpcConfig | {"vpcId": subnets[0]["VpcId"], "clusterSecurityGroupId": "sg-0c1a57e4"}
         self.clusters[name] = {"name": name, "status": "CREATING", "resourcesVpcConfig": network} | fields
         return self.DescribeCluster(name)
 

@@ -173,6 +173,13 @@ class Compute:
             }
         }
         fields = {"labels": config["resourceLabels"], "resourceStatus": consumed, "machineType": config["machineType"]}
+        fields |= {
+            "status": "RUNNING",
+            "reservationAffinity": affinity,
+            "guestAccelerators": [
+                {"acceleratorType": each["acceleratorType"], "acceleratorCount": int(each["acceleratorCount"])} for each in config.get("accelerators", [])
+            ],
+        }
         self.instances[name] = {"name": name, "zone": url(PROJECT, zone), "_inside": inside} | fields
 
     def tick(self):

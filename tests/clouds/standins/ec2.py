@@ -292,6 +292,8 @@ class Ec2:
             "PrivateDnsName": f"ip-10-0-0-{number}.ec2.internal",
             "SubnetId": subnet,
             "State": {"Name": "running"},
+            "Placement": {"AvailabilityZone": ZONES[zone]},
+            "CapacityReservationSpecification": wish,
             "CapacityReservationId": inside.get("CapacityReservationId"),
             "Tags": _tags(data.get("TagSpecifications"), "instance"),
         }

@@ -9,8 +9,8 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.aws import catalogue, clusters, launch, network, node_groups, reservations, scaling, storage
-from earmark.clouds.aws.session import Account, Region
-from earmark.clouds.cloud import CloudError, Instance, Listing
+from earmark.clouds.aws.session import Account, Region, filters
+from earmark.clouds.cloud import CloudError, Instance, Inventory, Listing
 from earmark.clouds.ownership import owned_name, owner_of, require_ours, tags_of
 from earmark.clouds.recent import CATALOGUE_SECONDS, Recent
 from earmark.kube.kubeconfig import Kubeconfig
@@ -47,6 +47,13 @@ class Aws:
 
     async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
         return list((await self._survey(self._region(clusters[0]).name, clusters)).values())
+
+    async def inventory(self, scope: str) -> Inventory:
+        aws, running = Region(self._account, scope), filters({"instance-state-name": "running"})
+        zones = [{"ZoneId": zone, "ZoneName": name} for zone, name in (await network.zone_names(aws)).items()]
+        found = await aws.every("ec2:DescribeCapacityReservations", "CapacityReservations", MaxResults=1000)
+        launches = await aws.every("ec2:DescribeInstances", "Reservations", Filters=running, MaxResults=1000)
+        return Inventory([{"AvailabilityZones": zones, "CapacityReservations": found, "Reservations": launches}], [])
 
     async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
         return await self._catalogues.get(region, lambda: catalogue.catalogue(Region(self._account, region)))

@@ -9,7 +9,7 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
-from earmark.clouds.cloud import Instance, Listing
+from earmark.clouds.cloud import Instance, Inventory, Listing
 from earmark.clouds.gcp import catalogue, clusters, reservations
 from earmark.clouds.gcp.node_pools import NodePool
 from earmark.clouds.gcp.operations import Operations
@@ -56,6 +56,12 @@ class Google:
             Listing(CapacityReservationSpec(provider="GKE", gke=GkeReservation(zone=place.zone, name=place.name)), each)
             for place, each in found.items()
         ]
+
+    async def inventory(self, scope: str) -> Inventory:
+        lists = [
+            await self._google.in_project(each, scope) for each in ("reservations", "futureReservations", "instances")
+        ]
+        return Inventory([found for found, _ in lists], sorted({zone for _, missed in lists for zone in missed}))
 
     async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
         named = await self._google.project(project)

@@ -101,7 +101,7 @@ class Session:
         retries = 2 if verb == "get" or "list" in verb.lower() else 0
 
         def work() -> Json:
-            return dict(getattr(self._resource(path), verb)(**params).execute(self._http(), retries))
+            return dict(getattr(self._resource(path), verb)(**params).execute(http=self._http(), num_retries=retries))
 
         return await self._run(method, work)
 
@@ -123,14 +123,22 @@ class Session:
     async def every(self, method: str, key: str, **params: Any) -> list[Json]:
         return [item for page in await self.pages(method, **params) for item in page.get(key, [])]
 
-    async def in_region(self, collection: str, project: str, region: str, **params: Any) -> list[Json]:
-        """A zonal collection, over all of a region's zones."""
+    async def in_project(
+        self, collection: str, project: str, zones: str = "", **params: Any
+    ) -> tuple[list[Json], list[str]]:
+        """A zonal collection in the zones that start so, and those of them that Google could not reach."""
         found: list[Json] = []
+        missed: list[str] = []
         for page in await self.pages(f"compute.{collection}.aggregatedList", project=project, maxResults=500, **params):
-            if missed := [each for each in page.get("unreachables", []) if f"{region}-" in each]:
-                raise CloudError("Unavailable", f"Google could not list the {collection} of {', '.join(missed)}")
+            missed += [each for each in page.get("unreachables", []) if zones in each]
             for scope, listed in page.get("items", {}).items():
-                found += listed.get(collection, []) if scope.startswith(f"zones/{region}-") else []
+                found += listed.get(collection, []) if scope.startswith(f"zones/{zones}") else []
+        return found, missed
+
+    async def in_region(self, collection: str, project: str, region: str, **params: Any) -> list[Json]:
+        found, missed = await self.in_project(collection, project, f"{region}-", **params)
+        if missed:
+            raise CloudError("Unavailable", f"Google could not list the {collection} of {', '.join(missed)}")
         return found
 
     async def project(self, named: str | None = None) -> str:

@@ -1,11 +1,44 @@
-"""The ordinary pods and DaemonSets among the manifests of a what-if."""
+"""A plan from manifests alone."""
 
+import time
+from collections.abc import Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+from earmark.api.base import Json
 from earmark.api.kinds import InvalidError
-from earmark.files.manifests import Manifests
+from earmark.files.documents import Document, without_collecting
+from earmark.files.manifests import Manifests, read_manifests
+from earmark.planner.fleet import Snapshots
+from earmark.planner.plan import Plan, plan
 from earmark.planner.platform import Daemons
 from earmark.planner.pods.needs import PodNeeds
 from earmark.planner.pods.population import Population, daemon_of, is_ordinary, pod_of
 from earmark.planner.refusals import plural
+from earmark.planner.report import report
+from earmark.planner.settings import Settings
+
+
+class WhatIf(NamedTuple):
+    given: Manifests
+    plan: Plan
+    seconds: float
+
+    def report(self) -> Json:
+        data: Json = report(self.plan) | {"errors": self.given.errors, "solveSeconds": round(self.seconds, 6)}
+        is_empty = not self.given.objects and not self.given.errors
+        data["warnings"] = (
+            self.given.warnings + data["warnings"] + ["the input holds no object of Earmark's kinds"] * is_empty
+        )
+        return data
+
+
+def what_if(documents: Iterable[Document], now: datetime, settings: Settings) -> WhatIf:
+    with without_collecting():
+        given = read_manifests(documents)
+        started = time.perf_counter()
+        result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values(), *read_pods(given)), now)
+        return WhatIf(given, result, time.perf_counter() - started)
 
 
 def read_pods(given: Manifests) -> tuple[dict[str, Population], Daemons]:

@@ -1,0 +1,1 @@
+"""The dashboard: a read-only page, and the JSON behind it."""

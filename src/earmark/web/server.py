@@ -1,0 +1,86 @@
+"""Serves the page and its one JSON document."""
+
+import asyncio
+import contextlib
+import hashlib
+import ipaddress
+from collections.abc import AsyncIterator, Sequence
+from importlib import resources
+from typing import Protocol
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from earmark import serving
+from earmark.api.base import Json
+
+_ASSETS = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class Source(Protocol):
+    def version(self) -> object:
+        """Equal for as long as the view is."""
+
+    async def view(self) -> Json:
+        """Its `pages` and `problems`."""
+
+
+class _View:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources, self._lock = sources, asyncio.Lock()
+        self._known: dict[int, tuple[object, Json]] = {}
+        self._body = b""
+
+    async def get(self, request: web.Request) -> web.Response:
+        async with self._lock:
+            for index, source in enumerate(self._sources):
+                if self._known.get(index, [None])[0] != (version := source.version()):
+                    self._known[index], self._body = (version, await source.view()), b""
+            views = [view for _, view in self._known.values()]
+            self._body = self._body or orjson.dumps(
+                {k: [x for e in views for x in e[k]] for k in ("pages", "problems")}
+            )
+        tag = {"ETag": f'"{hashlib.sha256(self._body).hexdigest()[:16]}"'}
+        if request.headers.get("If-None-Match") == tag["ETag"]:
+            return web.Response(status=304, headers=tag)
+        return web.Response(body=self._body, content_type="application/json", headers=tag)
+
+
+def _asset(name: str) -> Handler:
+    body = resources.files("earmark.web").joinpath("static", name).read_bytes()
+
+    async def get(_: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=_ASSETS[name.rpartition(".")[2]], charset="utf-8")
+
+    return get
+
+
+def _is_loopback(host: str | None) -> bool:
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    return False
+
+
+@contextlib.asynccontextmanager
+async def running_dashboard(sources: Sequence[Source], address: tuple[str, int]) -> AsyncIterator[None]:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Or any site could read it, by pointing a name of its own at this machine.
+        if _is_loopback(address[0]) and not _is_loopback(request.url.host):
+            raise web.HTTPMisdirectedRequest(text="This dashboard answers only as localhost.")
+        response = await handler(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    app = web.Application(middlewares=[guard])
+    app.router.add_get("/view.json", _View(sources).get)
+    for each in resources.files("earmark.web").joinpath("static").iterdir():
+        app.router.add_get("/" if each.name == "index.html" else f"/{each.name}", _asset(each.name))
+    async with serving.listening(app, address):
+        yield

@@ -1,0 +1,66 @@
+"""`earmark audit` on files."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.driving import earmark
+from tests.waste.accounts import aws, ec2, gce_reservation, odcr, vm
+
+EXAMPLE = Path(__file__).parents[2] / "examples/audit"
+
+
+def saved(folder, *documents):
+    for index, each in enumerate(documents):
+        (folder / f"{index}.json").write_text(json.dumps(each))
+    return folder
+
+
+def test_the_example_is_the_classic_incident():
+    first = json.loads(earmark("audit", "-f", EXAMPLE, "-o", "json").stdout)["findings"][0]
+    assert (first["cause"], first["instances"][0]["name"]) == ("PreferenceNone", "inference-1")
+    assert (first["hourlyCost"], first["monthlyCost"]) == (55.04, 40179.2)
+    assert "launched with reservation preference none" in earmark("audit", "-f", EXAMPLE).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
+    for each in EXAMPLE.iterdir():
+        (tmp_path / each.name).write_text(each.read_text(), encoding, newline="\r\n")
+    assert earmark("audit", "-f", tmp_path).stdout == earmark("audit", "-f", EXAMPLE).stdout
+
+
+def test_lists_as_a_query_or_powershell_wraps_them(tmp_path):
+    rented = vm(affinity="NO_RESERVATION")
+    saved(tmp_path, [odcr()], [[ec2(preference="none")]], gce_reservation(), {"value": [rented], "Count": 1})
+    findings = json.loads(earmark("audit", "-f", tmp_path, "-o", "json").stdout)["findings"]
+    assert [each["cause"] for each in findings] == ["PreferenceNone"] * 2
+
+
+def test_the_limit_fails_above_it_and_when_a_price_is_unknown(tmp_path):
+    saved(tmp_path, *aws([odcr()], []))
+    flags = [
+        ["--price=p5.48xlarge=1", "--fail-above=730"],
+        ["--price=p5.48xlarge=1", "--fail-above=729"],
+        ["--fail-above=1e9"],
+    ]
+    runs = [earmark("audit", "-f", tmp_path, *each, check=False) for each in flags]
+    assert [each.returncode for each in runs] == [0, 3, 3]
+    assert "unknown" in runs[2].stdout
+
+
+def test_names_stay_text(tmp_path):
+    saved(tmp_path, *aws([odcr('=cmd|"x",\n')], [ec2("@i", "none", Tags=[{"Key": "Name", "Value": "\x1b[2J"}])]))
+    (row,) = csv.DictReader(earmark("audit", "-f", tmp_path, "-o", "csv").stdout.splitlines())
+    assert (row["reservation"], row["instances"], row["hourlyCost"]) == ('\'=cmd|"x",\\n', "'@i", "unknown")
+    assert "\x1b" not in earmark("audit", "-f", tmp_path).stdout
+
+
+def test_a_bad_record_is_named_and_hides_no_other(tmp_path):
+    saved(tmp_path, *aws([odcr(), odcr("cr-2", free="many")], []), {"what": "else"})
+    run = earmark("audit", "-f", tmp_path, "-o", "json", check=False)
+    assert (run.returncode, len(json.loads(run.stdout)["findings"])) == (2, 1)
+    assert "0.json: CapacityReservations[1] cr-2: AvailableInstanceCount: " in run.stderr
+    assert "2.json: not the JSON output of" in run.stderr

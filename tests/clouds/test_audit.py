@@ -1,0 +1,43 @@
+"""`earmark audit` through the real SDKs."""
+
+import json
+import re
+
+import pytest
+
+from tests.clouds.standins.compute import PROJECT
+from tests.clouds.standins.server import RefusalError
+from tests.driving import earmark
+
+pytestmark = pytest.mark.clouds
+
+
+def scope(rig):
+    return f"--region={rig.region}" if rig.provider == "EKS" else f"--project={PROJECT}"
+
+
+async def test_it_finds_the_incident_with_read_calls_only(real):
+    real.reserve("bought", 3, opened=True)
+    await real.launch(real.group(openReservations="Ignore"), 3)
+    real.server.calls.clear()
+    (finding,) = json.loads(earmark("audit", scope(real), "-o", "json").stdout)["findings"]
+    assert (finding["cause"], finding["slots"]) == ("PreferenceNone", 3)
+    assert finding["hourlyCost"] == pytest.approx(3 * (0.8048 if real.provider == "EKS" else 0.853624))
+    actions = {action for action, _ in real.server.calls}
+    assert len(actions) >= 5
+    assert [each for each in actions if not re.search(r":(Describe|Get)\w+$|\.(aggregatedL|l)ist$", each)] == []
+
+
+def test_without_access_to_prices_they_are_unknown_and_without_instances_it_fails(aws):
+    aws.reserve("bought")
+    aws.server.failing["pricing:GetProducts"] = RefusalError("AccessDeniedException")
+    found = json.loads(earmark("audit", scope(aws), "-o", "json").stdout)
+    assert (found["unpricedSlots"], "pricing:GetProducts" in found["unseen"][0]) == (2, True)
+    aws.server.failing["ec2:DescribeInstances"] = RefusalError("UnauthorizedOperation", status=403)
+    run = earmark("audit", scope(aws), check=False)
+    assert (run.returncode, run.stdout, "ec2:DescribeInstances" in run.stderr) == (1, "", True)
+
+
+def test_a_zone_that_google_cannot_reach_is_named(gcp):
+    gcp.server.compute.unreachable = ["zones/us-central1-b"]
+    assert "did not answer for zones/us-central1-b" in earmark("audit", scope(gcp)).stdout

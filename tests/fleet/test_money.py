@@ -1,0 +1,52 @@
+"""The example fleet, as `report` and the live dashboard show it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.driving import eventually
+
+pytestmark = pytest.mark.fleet
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def url(fleet):
+    started = fleet.run("up", "--cloud", EXAMPLES / "cloud.yaml")
+    fleet.kubectl("apply", "-f", EXAMPLES / "fleet")
+    eventually(lambda: not json.loads(fleet.run("status", "-o", "json").stdout)["waiting"], 240)
+    return re.search(r"http://\S+", started.stdout)[0]
+
+
+def test_the_page_follows_the_fleet(fleet, url, page):
+    page.goto(url)
+    expect(page.get_by_text("machines are simulated")).to_be_visible()
+    expect(page.locator(".figure").nth(1)).to_contain_text("$55.04")
+    expect(page.get_by_role("row", name="h100-block")).to_contain_text("Work leaves in 4 h")
+    expect(page.get_by_role("row", name="qwen-72b")).to_contain_text("on-demand")
+    fleet.kubectl("-n", "assistant", "scale", "md/qwen-72b", "--replicas=0")
+    fleet.kubectl("-n", "coding", "scale", "md/qwen-coder", "--replicas=0")
+    fleet.kubectl("-n", "search", "scale", "md/reranker", "--replicas=0")
+    expect(page.locator(".figure").first).to_contain_text("$181.12")  # 3 at 55.04 and 4 at 4.
+    expect(page.locator(".figure").nth(1)).to_contain_text("$0.00")
+
+
+def test_totals_survive_a_restart(fleet, url):
+    def report():
+        return json.loads(fleet.run("report", "-o", "json").stdout)
+
+    before = report()
+    assert before["onDemandCost"] > 0
+    assert {each["name"] for each in before["namespaces"]} == {"assistant", "coding", "search"}
+    fleet.run("down")
+    fleet.run("up")
+    after = report()
+    assert after["from"] == before["from"]
+    assert after["onDemandCost"] >= before["onDemandCost"]
+    assert after["idleCost"] > before["idleCost"] > 0
+    assert "l4-pool" in fleet.run("report").stdout
+    assert "namespace,search," in fleet.run("report", "-o", "csv").stdout
