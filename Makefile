@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test lint faults generate lock
 
 install: .venv/installed
 
@@ -23,6 +23,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+faults: install
+	EARMARK_FAULTS=$${EARMARK_FAULTS:-500} $(BIN)/pytest -m faults -s
+
+generate: install
+	$(BIN)/python -m tools.generate
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \

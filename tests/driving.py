@@ -1,5 +1,6 @@
 """Drives the product from outside, as a user does."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -34,6 +35,14 @@ def eventually(check, seconds=90):
         )
         time.sleep(0.25)
     return result
+
+
+async def until(read, check):
+    for _ in range(1200):
+        if check(found := await read()):
+            return found
+        await asyncio.sleep(0.1)
+    raise AssertionError(found)
 
 
 def condition(document, type="Ready"):

@@ -20,7 +20,9 @@ from earmark.clouds.simulated import MachineTemplate
 from earmark.kube import apis
 from earmark.kube.apis import api_of
 from earmark.kube.client import Client
+from earmark.kube.kubeconfig import kubeconfig_text
 from earmark.local import packages
+from earmark.local.accounts import as_controller
 from earmark.local.containers import EARMARK_IMAGE
 from earmark.local.datacenter import running_cluster
 from earmark.local.kubernetes import Site, running_api_server, running_etcd
@@ -28,10 +30,10 @@ from earmark.local.nodes import Nodes
 from earmark.local.supervisor import install_api
 from tests import builders as b
 from tests.clouds.standins.server import StandIn
+from tests.driving import until
 
 pytestmark = pytest.mark.clouds
 
-HELM = packages.Bundle("helm-4.2.0", ("kubernetes-helm ==4.2.0",), ("helm",), "15 MB")
 CHART = {
     "Chart.yaml": "{apiVersion: v2, name: stand-in, version: 1.0.0}",
     "templates/class.yaml": """
@@ -81,21 +83,14 @@ async def control_plane(binaries, folder, *flags, env, program=("-m", "earmark")
         Client(config) as client,
     ):
         await install_api(client)
-        command = ["controller", f"--kubeconfig={site.kubeconfig}", f"--gateway-image={EARMARK_IMAGE}", "--poll=0.3"]
+        (limited := folder / "kubeconfig").write_bytes(kubeconfig_text({"controller": await as_controller(client)}))
+        command = ["controller", f"--kubeconfig={limited}", f"--gateway-image={EARMARK_IMAGE}", "--poll=0.3"]
         process = await processes.spawn([sys.executable, *program, *command, *flags], folder / "log", env)
         try:
             yield client, etcd
         finally:
             await processes.stop(process)
         assert "Traceback" not in (folder / "log").read_text(), (folder / "log").read_text()
-
-
-async def until(read, check):
-    for _ in range(1200):
-        if check(found := await read()):
-            return found
-        await asyncio.sleep(0.1)
-    raise AssertionError(found)
 
 
 async def has_reason(client, kind, key, reason, type="Ready"):
@@ -107,7 +102,7 @@ async def test_from_manifests_to_a_replica_in_a_discovered_reservation_and_back(
     for name, text in CHART.items():
         (tmp_path / "chart" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "chart" / name).write_text(text)
-    env = os.environ | {"PATH": str(await packages.programs(HELM)), "HOME": str(tmp_path)}
+    env = os.environ | {"PATH": str(await packages.programs(packages.HELM)), "HOME": str(tmp_path)}
     nodes, devices = Nodes(), []
 
     async def pass_time():

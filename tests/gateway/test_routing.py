@@ -218,8 +218,12 @@ async def test_the_edge_keeps_a_prefix_on_one_pod_until_that_pod_is_crowded(path
     homes = [{await ask(topic, turn) for turn in range(4)} for topic in range(30)]
     assert ({len(each) for each in homes}, set.union(*homes)) == ({1}, {"a", "b", "c"})
     for each in path.engines.values():
-        each.delay = 1
-    assert max(Counter(await asyncio.gather(*(ask("hot", turn) for turn in range(32)))).values()) <= 16
+        each.delay = 4
+    asked = []
+    for turn in range(32):  # Envoy counts a request against a pod only once it has a connection.
+        asked.append(asyncio.create_task(ask("hot", turn)))
+        await asyncio.sleep(0.05)
+    assert max(Counter(await asyncio.gather(*asked)).values()) <= 16
 
 
 @pytest.mark.parametrize("dies", ["replica", "cluster"])

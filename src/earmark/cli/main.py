@@ -30,6 +30,7 @@ Binaries = Annotated[
 ]
 Files = Annotated[list[Path] | None, Option("--filename", "-f", help="A file, a folder, or - for standard input.")]
 MoreFiles = Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")]
+LogFormat = Annotated[Literal["text", "json"], Option(envvar="EARMARK_LOG_FORMAT")]
 At = Annotated[
     str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
 ]
@@ -239,22 +240,35 @@ def controller(
     ] = False,
     nvidia_chart: Annotated[str | None, Option(help="Another copy of the NVIDIA DRA driver's chart.")] = None,
     efa_chart: Annotated[str | None, Option(help="Another copy of the EFA DRA driver's chart.")] = None,
+    proxy_replicas: Annotated[int, Option(min=1, max=100, help="The pods of each gateway and edge.")] = 2,
+    observe_only: Annotated[bool, Option("--observe-only", help="Say what it would do, and change nothing.")] = False,
+    lease: Annotated[int, Option(min=2, max=600, metavar="SECONDS", help="A standby's wait for a silent leader.")] = 12,
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve probes, /metrics and /plan here.")] = None,
+    log_format: LogFormat = "text",
 ) -> None:
-    """Run the controllers. Run one at a time."""
-    from earmark import processes
+    """Run the controllers. Of several, one leads and the others stand by."""
+    from earmark import logs, processes
     from earmark.api.inference_class import NVIDIA
-    from earmark.controllers.manager import serve
+    from earmark.controllers.context import Context
+    from earmark.controllers.credentials import Drivers
+    from earmark.controllers.manager import Duty, serve
+    from earmark.controllers.store import Store
+    from earmark.kube.client import Client
     from earmark.kube.kubeconfig import load_or_in_cluster
     from earmark.workloads.device_drivers import CHARTS, EFA, Chart
     from earmark.workloads.proxies import ProxySettings
 
     config = load_or_in_cluster(kubeconfig)
     charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
-    processes.log_to_stderr()
     settings = Settings(timedelta(minutes=drain_lead), timedelta(seconds=settle), min_saving, disruption_budget / 100)
-    processes.run_until_signalled(
-        serve(config, ProxySettings(gateway_image, public_edges=public_edges), settings, charts, poll)
-    )
+    proxies = ProxySettings(gateway_image, proxy_replicas, public_edges)
+
+    def context_for(client: Client) -> Context:
+        return Context(Store(client), Drivers(client, poll), proxies, settings, charts)
+
+    duty = Duty(lease, observe_only, _address("--listen", listen) if listen else None)
+    logs.log_to_stderr(log_format)
+    processes.run_until_signalled(serve(config, context_for, duty))
 
 
 @app.command(rich_help_panel=_PRODUCTION)
@@ -267,15 +281,16 @@ def gateway(
     kubeconfig: PodKubeconfig = None,
     pod: Annotated[str | None, Option(envvar="EARMARK_POD", help="The pod on which to note the routes loaded.")] = None,
     workers: Annotated[int, Option(envvar="EARMARK_WORKERS", min=1, max=256, help="Envoy's worker threads.")] = 2,
+    log_format: LogFormat = "text",
 ) -> None:
     """Run Envoy with the routes that its own cluster holds."""
-    from earmark import processes
+    from earmark import logs, processes
     from earmark.gateway.watcher import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
 
     addresses = _address("--listen", listen), _address("--metrics", metrics) if metrics else None
     config = load_or_in_cluster(kubeconfig)
-    processes.log_to_stderr()
+    logs.log_to_stderr(log_format)
     processes.run_until_signalled(serve(role, config, *addresses, pod, workers))
 
 

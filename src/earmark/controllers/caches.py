@@ -1,5 +1,9 @@
 """ModelCaches: staged on every cluster that they select, and kept for as long as a replica uses them."""
 
+import asyncio
+import contextlib
+from operator import attrgetter
+
 from earmark.api import labels
 from earmark.api.base import Json, condition
 from earmark.api.core import annotations_of, is_deleting, labels_of
@@ -55,25 +59,37 @@ class Caches(Loop):
         auth = cache.spec.hugging_face.auth_secret if cache.spec.hugging_face else None
         token = (self.store.secret(cache.namespace, auth.name) or {}).get(auth.key) if auth else None
         missing = f"Secret {auth.name} with key {auth.key} is not in this namespace" if auth and not token else None
-        found, is_clean = [], True
-        for cluster in sorted(self.store.all(InferenceCluster), key=lambda each: each.name):
-            connection = self.connections.get(cluster.name)
-            is_wanted = cache.selects(cluster) and not (cache.deleting or cluster.deleting)
-            if is_wanted or any(each.spec.cluster_name == cluster.name for each in users):
-                phase, message = await self._stage(cache, cluster, connection, token, missing)
-                found.append(CacheOnCluster(name=cluster.name, phase=phase, message=message or None))
-            elif connection:
-                await self._remove(cache, connection, keep=None)
-            elif cache.phase_on(cluster.name) and not cluster.deleting:
-                found.append(
-                    CacheOnCluster(name=cluster.name, phase="Pending", message="to be removed once it is reached")
-                )
-                is_clean = False
-        if cache.deleting and not users and is_clean:
+        used, clusters = (
+            {each.spec.cluster_name for each in users},
+            sorted(self.store.all(InferenceCluster), key=attrgetter("name")),
+        )
+        outcomes = await asyncio.gather(
+            *(self._on(cache, each, each.name in used, token, missing) for each in clusters)
+        )
+        found = [
+            CacheOnCluster(name=cluster.name, phase=outcome[0], message=outcome[1] or None)
+            for cluster, outcome in zip(clusters, outcomes, strict=True)
+            if outcome
+        ]
+        if cache.deleting and not users and not found:
             await self.store.let_go(cache)
             return None
         await self._report(cache, found, missing, len(users))
         return RECHECK_SECONDS * 5 if any(each.phase == "Pending" for each in found) else None
+
+    async def _on(
+        self, cache: ModelCache, cluster: InferenceCluster, is_used: bool, token: str | None, missing: str | None
+    ) -> tuple[CachePhase, str] | None:
+        """None if it is not on the cluster, and is not to be."""
+        connection = self.connections.get(cluster.name)
+        if is_used or (cache.selects(cluster) and not (cache.deleting or cluster.deleting)):
+            return await self._stage(cache, cluster, connection, token, missing)
+        if connection:
+            with contextlib.suppress(KubeError):
+                await self._remove(cache, connection, keep=None)
+                return None
+        is_left = cache.phase_on(cluster.name) and not cluster.deleting
+        return ("Pending", "to be removed once it is reached") if is_left else None
 
     async def _stage(
         self,

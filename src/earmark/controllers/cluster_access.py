@@ -15,6 +15,8 @@ from earmark.kube.client import Client
 from earmark.kube.errors import KubeconfigError, KubeError
 from earmark.kube.informer import all_synced
 
+PING_SECONDS = 5.0
+
 _SYNC_SECONDS = 5.0
 
 

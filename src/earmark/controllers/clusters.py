@@ -13,7 +13,7 @@ from earmark.api.route_table import ProxyRole, RouteTable, join_address, table_i
 from earmark.clouds.cloud import Cloud, CloudError
 from earmark.clouds.ownership import cluster_name
 from earmark.controllers.catalogues import Catalogues
-from earmark.controllers.cluster_access import connect
+from earmark.controllers.cluster_access import PING_SECONDS, connect
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
 from earmark.controllers.device_drivers import DeviceDrivers
@@ -29,7 +29,6 @@ from earmark.planner.plan import Plan
 from earmark.workloads import proxies
 from earmark.workloads.caches import STORAGE_CLASS
 
-_PING_SECONDS = 5.0
 _NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
 
 
@@ -45,8 +44,6 @@ def proxy_condition(connection: Connection, role: ProxyRole, type: str, reason: 
 
 
 class Clusters(Loop):
-    workers = 16
-
     def watch(self) -> None:
         self._planned: object = None
         self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.context.charts)
@@ -109,7 +106,7 @@ class Clusters(Loop):
         await self.store.report(cluster, conditions, cluster.status.model_copy(update=found).dump())
         if cloud and not running.holds:
             return cloud.poll_seconds / 4 if cloud.simulated else cloud.poll_seconds
-        return _PING_SECONDS
+        return PING_SECONDS
 
     async def _cloud(self, cluster: InferenceCluster) -> Cloud | None:
         try:

@@ -1,9 +1,8 @@
 """What every loop shares."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
 
 from earmark.api.base import Condition, Json, condition
 from earmark.api.inference_cluster import InferenceCluster
@@ -44,6 +43,8 @@ class Context:
     """Told of each entry that comes or goes."""
     overview: Json | None = None
     usage: Usage | None = None
+    preview: Json | None = None
+    """What an observer would do."""
 
     @cached_property
     def identities(self) -> Identities:
@@ -65,7 +66,7 @@ class Context:
 
 
 class Loop:
-    workers: ClassVar[int] = 4
+    """A queue of keys, and what to do about each."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.store, self.connections = context, context.store, context.connections
@@ -76,6 +77,10 @@ class Loop:
         """Say which changes put which keys in the queue."""
         raise NotImplementedError
 
+    def lane(self, key: Key) -> Hashable:
+        """Keys in one lane share a few workers. Those that wait for different clusters or clouds must not."""
+        return key
+
     async def reconcile(self, key: Key) -> float | None:
         """Returns the seconds after which to look again, if nothing else will prompt that."""
         raise NotImplementedError
@@ -85,7 +90,7 @@ class Loop:
             await all_synced(self.store.caches)  # "Missing" is said only after a real look.
             return await self.reconcile(key)
 
-        await self.queue.run(when_synced, self.workers)
+        await self.queue.run(when_synced, lane=self.lane)
 
 
 def with_ready(*conditions: Condition) -> list[Condition]:

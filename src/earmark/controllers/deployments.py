@@ -29,6 +29,9 @@ class Deployments(Loop):
             if seen.get(key) != self._seen[key]:
                 self.queue.add(key)
 
+    def lane(self, key: Key) -> None:
+        return None
+
     async def reconcile(self, key: Key) -> None:
         deployment, plan = self.store.get(ModelDeployment, key), self.context.plan
         if deployment is None or plan is None or (standing := plan.standings.get(key)) is None:

@@ -33,7 +33,9 @@ def discovered(cluster: InferenceCluster, listings: list[Listing], known: list[C
     return documents
 
 
-async def discover(context: Context, cluster: InferenceCluster, cloud: Cloud | None) -> list[Condition]:
+async def undescribed(
+    context: Context, cluster: InferenceCluster, cloud: Cloud | None
+) -> tuple[list[Json], list[Condition]]:
     store, source, outcome = context.store, cluster.spec.cluster, []
     listings: list[Listing] = []
     if cloud and not cluster.deleting:
@@ -46,7 +48,12 @@ async def discover(context: Context, cluster: InferenceCluster, cloud: Cloud | N
     # An object that cannot be read may be the one that limits who uses a reservation.
     blind = any(isinstance(each, Unreadable) for each in store.everything(CapacityReservation))
     implied = implied_reservations([cluster], {each.spec.id for each in known})
-    for document in (*implied, *([] if blind else discovered(cluster, listings, known))):
-        if store.stored(CapacityReservation, apis.key_of(document)) is None:
-            await store.apply(CapacityReservation, document)
+    documents = (*implied, *([] if blind else discovered(cluster, listings, known)))
+    return [each for each in documents if store.stored(CapacityReservation, apis.key_of(each)) is None], outcome
+
+
+async def discover(context: Context, cluster: InferenceCluster, cloud: Cloud | None) -> list[Condition]:
+    documents, outcome = await undescribed(context, cluster, cloud)
+    for each in documents:
+        await context.store.apply(CapacityReservation, each)
     return outcome

@@ -79,6 +79,9 @@ class Endpoints(Loop):
             if namespace in (None, each[0]):
                 self.queue.add(each)
 
+    def lane(self, key: Key) -> None:
+        return None
+
     async def reconcile(self, key: Key) -> None:
         self._outside.discard(key)
         if (endpoint := self.store.get(ModelEndpoint, key)) is None:

@@ -16,7 +16,7 @@ from earmark.controllers.store import Store
 from earmark.errors import EarmarkError
 from earmark.kube import apis
 
-_SECRET = labels.SYSTEM_NAMESPACE, "earmark-authorities"
+AUTHORITIES = labels.SYSTEM_NAMESPACE, "earmark-authorities"
 _LIFE, _RENEW_AFTER = timedelta(days=90), timedelta(days=30)
 _AUTHORITY_LIFE, _SUCCEED_AFTER = timedelta(days=3650), timedelta(days=3000)
 _TRUSTED_AFTER = timedelta(days=7)
@@ -53,13 +53,15 @@ class Identities:
     async def renewed(self, role: ProxyRole, current: Identity | None) -> Identity:
         now = datetime.now(UTC)
         async with self._lock:
-            secret = self._store.secrets.objects.get(_SECRET)
+            secret = self._store.secrets.objects.get(AUTHORITIES)
             try:
                 stored = [(a, b) for a, b in orjson.loads(base64.b64decode(secret["data"]["pairs"]))] if secret else []
                 authorities = renewed_authorities(stored, now)
             except (KeyError, ValueError, TypeError, AttributeError):
-                raise EarmarkError(f"Secret {'/'.join(_SECRET)} is damaged; delete it to have it made again") from None
+                raise EarmarkError(
+                    f"Secret {'/'.join(AUTHORITIES)} is damaged; delete it to have it made again"
+                ) from None
             if authorities != stored:
                 data = {"pairs": base64.b64encode(orjson.dumps(authorities)).decode()}
-                self._store.secrets.remember(await self._store.client.apply(apis.SECRETS.new(_SECRET, data=data)))
+                self._store.secrets.remember(await self._store.client.apply(apis.SECRETS.new(AUTHORITIES, data=data)))
         return renewed_identity(role, current, authorities, now)

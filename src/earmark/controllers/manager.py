@@ -1,34 +1,43 @@
-"""Runs every loop against one control plane."""
+"""Runs the loops against one control plane: as its leader, as a standby, or only to observe."""
 
 import asyncio
-from collections.abc import Mapping
+import contextlib
+import logging
+import secrets
+import socket
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
+from earmark import processes, serving
 from earmark.controllers.accounting import Accounting
 from earmark.controllers.caches import Caches
 from earmark.controllers.classes import Classes
 from earmark.controllers.clusters import Clusters
-from earmark.controllers.context import Context
-from earmark.controllers.credentials import Drivers
+from earmark.controllers.context import Context, Loop
 from earmark.controllers.deployments import Deployments
 from earmark.controllers.endpoints import Endpoints
 from earmark.controllers.gateways import Gateways
 from earmark.controllers.mirrors import Mirrors
+from earmark.controllers.monitor import Monitor
 from earmark.controllers.node_groups import NodeGroups
 from earmark.controllers.notices import Notices
+from earmark.controllers.observer import Observer, Standby
 from earmark.controllers.outlook import Outlook
 from earmark.controllers.overlays import Overlays
+from earmark.controllers.permissions import LEASE
 from earmark.controllers.planning import Planning
 from earmark.controllers.pods import Pods
 from earmark.controllers.policies import Policies
 from earmark.controllers.replicas import Replicas
 from earmark.controllers.reservations import Reservations
 from earmark.controllers.services import Services
-from earmark.controllers.store import Store
+from earmark.kube import fence
 from earmark.kube.client import Client
+from earmark.kube.election import Election
+from earmark.kube.informer import all_synced
 from earmark.kube.kubeconfig import Kubeconfig
-from earmark.planner.settings import Settings
-from earmark.workloads.device_drivers import Chart
-from earmark.workloads.proxies import ProxySettings
+
+log = logging.getLogger(__name__)
 
 _LOOPS = (
     Notices,
@@ -52,21 +61,68 @@ _LOOPS = (
 )
 
 
-async def run_controllers(context: Context) -> None:
-    loops = [each(context) for each in _LOOPS]
+@dataclass(frozen=True)
+class Duty:
+    lease_seconds: int
+    observe_only: bool
+    listen: tuple[str, int] | None
+
+
+@contextlib.asynccontextmanager
+async def _caching(context: Context) -> AsyncIterator[None]:
     try:
-        async with asyncio.TaskGroup() as tasks:
-            for informer in context.store.caches:
-                tasks.create_task(informer.run())
-            for loop in loops:
-                tasks.create_task(loop.run())
+        async with processes.background(*(each.run() for each in context.store.caches)):
+            yield
     finally:
         await context.connections.close_all()
 
 
-async def serve(
-    config: Kubeconfig, proxies: ProxySettings, settings: Settings, charts: Mapping[str, Chart], poll_seconds: float
-) -> None:
-    async with Client(config) as client:
-        drivers = Drivers(client, poll_seconds)
-        await run_controllers(Context(Store(client), drivers, proxies, settings, charts))
+async def run_alone(context: Context) -> None:
+    """For a control plane that can have no second controller."""
+    loops = [each(context) for each in _LOOPS]
+    async with _caching(context), processes.background(*(each.run() for each in loops)):
+        await asyncio.Future()
+
+
+async def _observe(context: Context, monitor: Monitor) -> None:
+    monitor.show(context, [observer := Observer(context)])
+    log.info("observing only")
+    with fence.only_while(lambda: False):
+        async with _caching(context):
+            await observer.run()
+
+
+async def _serve_a_term(context: Context, election: Election, monitor: Monitor) -> None:
+    """The loops are made at once, so that their queues fill as the caches do."""
+    loops, standby = [each(context) for each in _LOOPS], Standby(context)
+    monitor.show(context, [standby])
+    async with _caching(context):
+        async with processes.background(_fenced(standby, lambda: False)):
+            await all_synced(context.store.caches)
+            await election.win()
+        log.info("leading identity=%s", election.identity)
+        monitor.show(context, loops)
+        async with processes.background(*(_fenced(each, election.leads) for each in loops)):
+            await election.keep()
+        log.warning("lease lost; standing by identity=%s", election.identity)
+
+
+async def _fenced(loop: Loop, may_write: Callable[[], bool]) -> None:
+    with fence.only_while(may_write):
+        await loop.run()
+
+
+async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], duty: Duty) -> None:
+    # The lease has connections of its own, so that no backlog of work can cost the lead.
+    async with Client(config) as client, Client(config) as for_lease:
+        election = Election(for_lease, LEASE, f"{socket.gethostname()}_{secrets.token_hex(4)}", duty.lease_seconds)
+        monitor = Monitor(context := context_for(client), election.leads)
+        async with serving.listening(monitor.app(), duty.listen) if duty.listen else contextlib.nullcontext():
+            if duty.observe_only:
+                return await _observe(context, monitor)
+            try:
+                while True:
+                    await _serve_a_term(context, election, monitor)
+                    context = context_for(client)  # What one term remembered may be false after another's.
+            finally:
+                await election.resign()

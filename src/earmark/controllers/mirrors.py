@@ -57,6 +57,9 @@ class Mirrors(Loop):
         if namespace := labels_of(copy).get(labels.COPIED_FROM):
             self.queue.add((cluster, namespace))
 
+    def lane(self, key: Key) -> str:
+        return key[0]
+
     async def reconcile(self, key: Key) -> float | None:
         cluster, namespace = key
         if (connection := self.connections.get(cluster)) is None:

@@ -38,8 +38,6 @@ class _Found:
 
 
 class NodeGroups(Loop):
-    workers = 8
-
     def watch(self) -> None:
         self.store.on([NodeGroup], lambda each: self.queue.add(each.key))
         self.store.on([InferenceClass], self._class_changed)
@@ -67,6 +65,9 @@ class NodeGroups(Loop):
         if connection and (node := connection.get(apis.NODES, ("", document["spec"].get("nodeName") or ""))):
             # Each look costs calls to the cloud, and pods come and go all day.
             self._node_changed(cluster, node, unless_settled=document["kind"] == "Pod")
+
+    def lane(self, key: Key) -> str | None:
+        return group.spec.cluster_name if (group := self.store.get(NodeGroup, key)) else None
 
     async def reconcile(self, key: Key) -> float | None:
         if (group := self.store.get(NodeGroup, key)) is None:

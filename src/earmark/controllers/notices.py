@@ -20,6 +20,9 @@ class Notices(Loop):
         if isinstance(stored, Unreadable | InstanceType):
             self.queue.add(stored.key)
 
+    def lane(self, key: Key) -> None:
+        return None
+
     async def reconcile(self, key: Key) -> None:
         for stored in filter(None, [self.store.stored(kind, key) for kind in KINDS]):
             if isinstance(stored, Unreadable):

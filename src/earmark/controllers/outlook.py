@@ -10,8 +10,6 @@ _FLEET = ("", "fleet")
 
 
 class Outlook(Loop):
-    workers = 1
-
     def watch(self) -> None:
         self.context.after_plan.append(lambda _: self.queue.add_after(_FLEET, self.context.tick_seconds))
 

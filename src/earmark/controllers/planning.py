@@ -37,8 +37,6 @@ _WRITES_AT_ONCE = 8
 
 
 class Planning(Loop):
-    workers = 1
-
     def watch(self) -> None:
         self._snapshots = Snapshots(what_if=False, settings=self.context.settings)
         self._save_after = 0.0
@@ -107,7 +105,12 @@ class Planning(Loop):
     async def _carry_out(self, result: Plan) -> bool:
         """Nodes come before the replicas that name them, and a replica's replacement before its removal."""
         groups = [each for each in result.groups if not each.frozen]
-        outcomes = await _gather(map(self._write_group, groups))
+        groups.sort(key=_grows)  # A slot is given up before it is given out.
+        outcomes = await _gather(self._write_group(each) for each in groups if not _grows(each))
+        kept = {each.name for each in result.groups}
+        unused = [each for each in result.fleet.groups if each.name not in kept]
+        emptied = await _gather(self._write_group(result.ledger.groups[each.name]) for each in unused)
+        outcomes += await _gather(self._write_group(each) for each in groups if _grows(each))
         failed = {group.name for group, written in zip(groups, outcomes, strict=True) if not written}
         seated = [each for each in result.written if not any(seat.group in failed for seat in each.seats)]
         outcomes = await _gather(self._write_replica(result, each) for each in seated)
@@ -118,9 +121,6 @@ class Planning(Loop):
             for each in result.removed
             if (each.namespace, each.deployment) not in stalled
         ]
-        kept = {each.name for each in result.groups}
-        unused = [each for each in result.fleet.groups if each.name not in kept]
-        emptied = await _gather(self._write_group(result.ledger.groups[each.name]) for each in unused)
         deleted = await _gather(self.store.delete(each) for each in (*gone, *unused) if each)
         await _gather(self._relabel(result))
         return not failed and not stalled and all(emptied) and all(deleted)
@@ -145,7 +145,7 @@ class Planning(Loop):
             if error.is_invalid or error.code == 403:
                 self._refused[demand.key] = demand.source.generation, document, str(error)
             raise
-        log.info("replica placed name=%s/%s cluster=%s", replica.namespace, replica.name, replica.cluster)
+        log.info("replica placed namespace=%s name=%s cluster=%s", replica.namespace, replica.name, replica.cluster)
 
     def _relabel(self, result: Plan) -> Iterable[Awaitable[None]]:
         """Labels steer services, and change in place. The record of a move goes once the move is over."""
@@ -163,6 +163,10 @@ class Planning(Loop):
                     ):
                         over = dict.fromkeys((labels.REPLACES, labels.MOVE_REASON))
                         yield self.store.patch(stored, {"metadata": {"annotations": over}})
+
+
+def _grows(group: Group) -> bool:
+    return len(group.free) > (group.stored.spec.size if group.stored else 0)
 
 
 async def _gather(writes: Iterable[Awaitable[None]]) -> list[bool]:

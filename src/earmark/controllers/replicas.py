@@ -30,8 +30,6 @@ _WORKLOADS = (*_RUNNERS, apis.SERVICES, apis.RESOURCE_CLAIM_TEMPLATES)
 
 
 class Replicas(Loop):
-    workers = 8
-
     def watch(self) -> None:
         self._marks: dict[str, object] = {}
         """What each Node last said that its replicas' status repeats."""
@@ -74,6 +72,9 @@ class Replicas(Loop):
             self._add_all(cluster, only_waiting=True)
         elif owner := annotations_of(document).get(labels.OWNER):
             self.queue.add((labels_of(document).get(labels.NAMESPACE, ""), owner))
+
+    def lane(self, key: Key) -> str | None:
+        return replica.labels.get(labels.CLUSTER) if (replica := self.store.stored(ModelReplica, key)) else None
 
     async def reconcile(self, key: Key) -> float | None:
         if (replica := self.store.stored(ModelReplica, key)) is None:

@@ -35,6 +35,9 @@ class Services(Loop):
         connection = self.connections.get(gateway.spec.cluster_name)
         return connection is not None and connection.serves("gateway", service.model)
 
+    def lane(self, key: Key) -> None:
+        return None
+
     async def reconcile(self, key: Key) -> None:
         if (service := self.store.get(ModelService, key)) is None:
             return

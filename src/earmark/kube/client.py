@@ -9,6 +9,7 @@ import aiohttp
 import orjson
 
 from earmark.api.base import Json
+from earmark.kube import fence
 from earmark.kube.apis import Api, Key, api_for, key_of
 from earmark.kube.credentials import Credentials
 from earmark.kube.errors import ApiError, UnreachableError
@@ -51,6 +52,8 @@ class Client:
         credential = await self._credentials.get()
         try:
             for may_renew in (True, False):
+                if method != "GET":
+                    fence.before_write()
                 authorization = {"Authorization": f"Bearer {credential.token}"} if credential.token else {}
                 async with self._session.request(
                     method,
@@ -100,15 +103,19 @@ class Client:
     async def get(self, api: Api, key: Key) -> Json | None:
         return await self._unless_missing("GET", api.path(*key))
 
-    async def list(self, api: Api, namespace: str = "", **selectors: str) -> tuple[list[Json], str]:
-        """Every object, and the resource version to watch from."""
-        items, params = [], selectors | {"limit": "500"}
+    async def pages(self, api: Api, namespace: str = "", **selectors: str) -> AsyncIterator[tuple[list[Json], str]]:
+        params, head = selectors | {"limit": "250"}, {"apiVersion": api.api_version, "kind": api.kind}
         while True:
             page = await self.request("GET", api.path(namespace), params=params)
-            items += [{"apiVersion": api.api_version, "kind": api.kind} | item for item in page["items"] or []]
+            yield [head | item for item in page["items"] or []], page["metadata"]["resourceVersion"]
             if not page["metadata"].get("continue"):
-                return items, page["metadata"]["resourceVersion"]
+                return
             params["continue"] = page["metadata"]["continue"]
+
+    async def list(self, api: Api, namespace: str = "", **selectors: str) -> tuple[list[Json], str]:
+        """Every object, and the resource version to watch from."""
+        pages = [each async for each in self.pages(api, namespace, **selectors)]
+        return [item for items, _ in pages for item in items], pages[0][1]
 
     async def watch(self, api: Api, version: str, namespace: str = "", **selectors: str) -> AsyncGenerator[Json]:
         options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}

@@ -11,6 +11,7 @@ from pathlib import Path
 import orjson
 
 from earmark.errors import EarmarkError
+from earmark.kube import fence
 from earmark.kube.kubeconfig import Kubeconfig, kubeconfig_text
 from earmark.workloads.device_drivers import Release
 
@@ -29,6 +30,7 @@ async def _helm(config: Kubeconfig, release: Release, *args: str, values: bytes 
         env = {name: value for name, value in os.environ.items() if not name.startswith("HELM_KUBE")}
         env = {"HELM_CACHE_HOME": folder, "KUBECACHEDIR": folder} | env
         command = ["helm", *args, f"--kubeconfig={path}", f"--namespace={release.namespace}"]
+        fence.before_write()
         try:
             process = await asyncio.create_subprocess_exec(
                 *command, stdin=PIPE if values else DEVNULL, stdout=PIPE, stderr=PIPE, env=env

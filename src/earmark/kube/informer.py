@@ -84,14 +84,15 @@ class Informer:
             delay = min(delay * 2, 5)
 
     async def _list(self) -> None:
-        items, version = await self._client.list(self.api, self._namespace, **self._selectors)
-        self._seen = int(version)
-        listed = {key_of(item): item for item in items}
+        listed: set[Key] = set()
+        async for items, version in self._client.pages(self.api, self._namespace, **self._selectors):
+            self._seen = int(version)
+            listed.update(map(key_of, items))
+            for item in items:
+                self._observe(item)
         for key in [key for key in self.objects if key not in listed]:
             if _version(self.objects[key]) <= self._seen:
                 self._replace(key, None)
-        for item in items:
-            self._observe(item)
         self.error = None
         self.synced.set()
 

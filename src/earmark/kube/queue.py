@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from earmark.errors import EarmarkError
 from earmark.kube.errors import ApiError
@@ -12,10 +14,19 @@ log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
 
+Handle = Callable[[K], Awaitable[float | None]]
+"""Returns the seconds after which to come back, or None. If it raises, the key is retried."""
+
+
+class Tally(NamedTuple):
+    handled: int = 0
+    failed: int = 0
+    seconds: float = 0
+
 
 class WorkQueue(Generic[K]):
     def __init__(self, name: str, first_retry: float = 0.1, longest_retry: float = 30) -> None:
-        self._name = name
+        self.name, self.tally = name, Tally()
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         self._wanted: set[K] = set()
@@ -40,38 +51,47 @@ class WorkQueue(Generic[K]):
             timer.cancel()
         self._timers[key] = loop.call_later(seconds, self.add, key)
 
-    async def run(self, handle: Callable[[K], Awaitable[float | None]], workers: int = 4) -> None:
-        """`handle` returns the seconds after which to come back, or None. If it raises, the key is retried."""
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
+
+    async def run(self, handle: Handle[K], workers: int = 4, lane: Callable[[K], Hashable] = lambda _: None) -> None:
+        """Each lane has workers of its own, so one that hangs holds up no other."""
+        lanes = WeakValueDictionary[Hashable, asyncio.Semaphore]()
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(workers):
-                    group.create_task(self._work(handle))
+                while True:
+                    key = await self._ready.get()
+                    group.create_task(self._work(handle, key, lanes.setdefault(lane(key), asyncio.Semaphore(workers))))
+                    await asyncio.sleep(0)  # Handlers that never wait must not starve the watches.
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
-    async def _work(self, handle: Callable[[K], Awaitable[float | None]]) -> None:
-        while True:
-            key = await self._ready.get()
+    async def _work(self, handle: Handle[K], key: K, workers: asyncio.Semaphore) -> None:
+        async with workers:
             self._wanted.discard(key)
             self._working.add(key)
+            started, failed = time.monotonic(), False
             try:
                 delay = await handle(key)
                 self._failures.pop(key, None)
             except Exception as error:
-                delay = self._back_off(key, error)
+                delay, failed = self._back_off(key, error), True
             self._working.discard(key)
-            if key in self._wanted:
-                self._ready.put_nowait(key)
-            elif delay is not None:
-                self.add_after(key, delay)
-            await asyncio.sleep(0)  # A handler that never waits must not starve the watches.
+        self.tally = Tally(
+            self.tally.handled + 1, self.tally.failed + failed, self.tally.seconds + time.monotonic() - started
+        )
+        if key in self._wanted:
+            self._ready.put_nowait(key)
+        elif delay is not None:
+            self.add_after(key, delay)
 
     def _back_off(self, key: K, error: Exception) -> float:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         if not (isinstance(error, ApiError) and error.is_conflict):
             unexpected = None if isinstance(error, EarmarkError) else error
-            log.warning("work failed queue=%s key=%s error=%s", self._name, key, error, exc_info=unexpected)
+            log.warning("work failed queue=%s key=%s error=%s", self.name, key, error, exc_info=unexpected)
         if isinstance(error, ApiError) and error.is_invalid and failures > 3:
             return self._longest_retry * 20
         return float(min(self._first_retry * 2 ** min(failures - 1, 20), self._longest_retry))

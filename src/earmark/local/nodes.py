@@ -75,7 +75,7 @@ class Nodes:
                 await client.apply(
                     apis.DEVICE_CLASSES.new(("", device.device_class_name), spec={"selectors": selectors})
                 )
-                await client.apply(_owned_by(node, _slice(name, index, device)))
+                await client.apply(_owned_by(node, device_slice(name, index, device)))
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         ready = {
             "type": "Ready",
@@ -102,7 +102,7 @@ def _owned_by(node: Json, document: Json) -> Json:
     return document | {"metadata": document["metadata"] | {"ownerReferences": [owner]}}
 
 
-def _slice(node: str, index: int, device: Device) -> Json:
+def device_slice(node: str, index: int, device: Device) -> Json:
     facts: Json = device.model_dump(mode="json", exclude_none=True, include={"attributes", "capacity"})
     if device.driver == CPU_DRIVER:
         cores = {f"{CPU_DRIVER}/{name.rpartition('/')[2]}": each for name, each in facts["capacity"].items()}

@@ -28,6 +28,7 @@ KUBERNETES = Bundle(
     ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl"),
     "155 MB",
 )
+HELM = Bundle("helm-4.2.0", ("kubernetes-helm ==4.2.0",), ("helm",), "15 MB")
 LLAMA_CPP = Bundle("llama.cpp-9222", ("llama.cpp ==9222 cpu*",), ("llama-server",), "204 MB")
 
 

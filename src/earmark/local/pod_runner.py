@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from asyncio.subprocess import Process
 from datetime import UTC, datetime
@@ -20,13 +19,13 @@ from earmark.kube.client import Client
 from earmark.kube.errors import UnreachableError
 from earmark.kube.kubeconfig import kubeconfig_text
 from earmark.local import containers
+from earmark.local.accounts import acting_as
 from earmark.local.kubernetes import Site
 from earmark.local.volumes import folder_of
 from earmark.processes import LOOPBACK
 
 _PROBE_SECONDS = 0.25
 _LONGEST_BACK_OFF = 60
-_TOKEN_SECONDS = 365 * 86400
 
 
 class PodRunner:
@@ -90,10 +89,7 @@ class PodRunner:
         return status, processes.last_line(self._log)[:500]
 
     async def _service_account(self) -> str:
-        """The pod gets the permissions that it would have on a real cluster, and no more."""
-        path = apis.SERVICE_ACCOUNTS.path(self._key[0], self._pod["spec"]["serviceAccountName"], "token")
-        reply = await self._client.request("POST", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS}})
-        config = dataclasses.replace(self._client.config, certificate=None, key=None, token=reply["status"]["token"])
+        config = await acting_as(self._client, (self._key[0], self._pod["spec"]["serviceAccountName"]))
         write_atomically(self._kubeconfig, kubeconfig_text({"pod": config}))
         return str(self._kubeconfig)
 

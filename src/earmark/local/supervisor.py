@@ -11,19 +11,20 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-from earmark import processes
+from earmark import logs, processes
 from earmark.api.core import condition_of
 from earmark.api.crds import crds, warning_policies
 from earmark.clouds.purchases import Purchases
 from earmark.clouds.simulated import Books, SimulatedCloud
 from earmark.controllers.context import Context
-from earmark.controllers.manager import run_controllers
+from earmark.controllers.manager import run_alone
 from earmark.controllers.store import Store
 from earmark.errors import EarmarkError
 from earmark.files.atomic import write_atomically
 from earmark.kube import apis
 from earmark.kube.client import Client
 from earmark.local import kubernetes
+from earmark.local.accounts import as_controller
 from earmark.local.containers import EARMARK_IMAGE
 from earmark.local.datacenter import CONTROL_PLANE, LocalDatacenter
 from earmark.local.home import Home, load_or_empty, save
@@ -72,8 +73,9 @@ async def supervise(home: Home, binaries: Path) -> None:
         async def simulated(_provider: str, _credentials: str) -> SimulatedCloud:
             return cloud
 
-        context = Context(Store(client), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS, is_local=True)
-        await stack.enter_async_context(processes.background(run_controllers(context)))
+        limited = await stack.enter_async_context(Client(await as_controller(client)))
+        context = Context(Store(limited), simulated, ProxySettings(EARMARK_IMAGE, replicas=1), _SETTINGS, is_local=True)
+        await stack.enter_async_context(processes.background(run_alone(context)))
         fleet, port = LiveFleet(context.store, _SETTINGS, is_local=True), site.port("dashboard")
         await stack.enter_async_context(running_dashboard([fleet], (processes.LOOPBACK, port)))
         write_atomically(home.dashboard, f"http://{processes.LOOPBACK}:{port}/".encode())
@@ -85,7 +87,7 @@ async def supervise(home: Home, binaries: Path) -> None:
 
 
 def main(home: Home, binaries: Path) -> None:
-    processes.log_to_stderr()
+    logs.log_to_stderr()
     lock = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)  # Never closed: `down` waits for it to drop.
     fcntl.flock(lock, fcntl.LOCK_EX)
     os.ftruncate(lock, 0)

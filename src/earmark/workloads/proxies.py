@@ -15,6 +15,7 @@ _INTERNAL = {
     "service.beta.kubernetes.io/azure-load-balancer-internal": "true",
     "networking.gke.io/load-balancer-type": "Internal",
 }
+_NOT_ROOT = {"runAsNonRoot": True, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}}
 _NO_POOL = {"weight": 100, "preference": {"matchExpressions": [{"key": labels.POOL, "operator": "DoesNotExist"}]}}
 # A pool's nodes come and go, and a proxy's streams would go with them.
 _OFF_THE_POOLS = {
@@ -89,12 +90,13 @@ def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
         "env": [
             {"name": "EARMARK_LISTEN", "value": f"0.0.0.0:{PROXY_PORT}"},
             {"name": "EARMARK_METRICS", "value": f"0.0.0.0:{METRICS_PORT}"},
+            {"name": "EARMARK_LOG_FORMAT", "value": "json"},
             {"name": "EARMARK_POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
         "ports": [{"name": "http", "containerPort": PROXY_PORT}, {"name": "metrics", "containerPort": METRICS_PORT}],
         "readinessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 2},
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}} | _NOT_ROOT,
     }
     template = {
         "metadata": {"labels": {labels.MANAGED: "true", labels.PROXY: role}},

@@ -177,7 +177,8 @@ class Compute:
             "status": "RUNNING",
             "reservationAffinity": affinity,
             "guestAccelerators": [
-                {"acceleratorType": each["acceleratorType"], "acceleratorCount": int(each["acceleratorCount"])} for each in config.get("accelerators", [])
+                {"acceleratorType": each["acceleratorType"], "acceleratorCount": int(each["acceleratorCount"])}
+                for each in config.get("accelerators", [])
             ],
         }
         self.instances[name] = {"name": name, "zone": url(PROJECT, zone), "_inside": inside} | fields

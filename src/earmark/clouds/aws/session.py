@@ -4,8 +4,10 @@ import asyncio
 import base64
 import configparser
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from botocore.parsers import ResponseParserError
 from earmark.api.base import Json
 from earmark.clouds.aws.failures import sort_code
 from earmark.clouds.cloud import CloudError
+from earmark.kube import fence
 
 T = TypeVar("T")
 
@@ -50,7 +53,8 @@ class Account:
         self._session: Any = None
         self._clients: dict[tuple[str, str, bool], Any] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(16, "aws")
+        self._threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(16, "aws"))
+        """By region, so that one which hangs holds up no other."""
 
     def client(self, service: str, region: str, *, retrying: bool) -> Any:
         with self._lock:  # A client may be shared by threads, and a session may not.
@@ -64,9 +68,9 @@ class Account:
                 self._clients[service, region, retrying] = self._session.client(service, region, config=config)
             return self._clients[service, region, retrying]
 
-    async def run(self, action: str, work: Callable[[], T]) -> T:
+    async def run(self, region: str, action: str, work: Callable[[], T]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads[region], copy_context().run, work)
         except exceptions.ClientError as error:
             code, text = (str(error.response["Error"].get(each, "")) for each in ("Code", "Message"))
             if "Signature" in code:  # Its text quotes the request, session token and all.
@@ -91,12 +95,15 @@ class Region:
     def _client(self, action: str) -> tuple[Any, str]:
         # The SDK would repeat a create whose answer was lost, and make two. Callers look first, and then repeat.
         service, _, operation = action.partition(":")
-        retrying = operation.startswith(("Describe", "List", "Get"))
-        return self.account.client(service, self.name, retrying=retrying), xform_name(operation)
+        only_reads = operation.startswith(("Describe", "List", "Get"))
+        client = self.account.client(service, self.name, retrying=only_reads)
+        if not only_reads:
+            fence.before_write()
+        return client, xform_name(operation)
 
     async def call(self, action: str, **params: Any) -> Json:
         """The action is the SDK's service and operation: `ec2:CreateVpc`."""
-        return await self.account.run(action, lambda: dict(getattr(*self._client(action))(**params)))
+        return await self.account.run(self.name, action, lambda: dict(getattr(*self._client(action))(**params)))
 
     async def find(self, action: str, **params: Any) -> Json | None:
         """None if what it names does not exist."""
@@ -116,7 +123,7 @@ class Region:
             pages = client.get_paginator(method).paginate(**params) if paged else [getattr(client, method)(**params)]
             return [item for page in pages for item in page.get(key, [])]
 
-        return await self.account.run(action, work)
+        return await self.account.run(self.name, action, work)
 
     async def token(self, cluster: str) -> str:
         """What EKS takes as a bearer token: a signed request that asks who we are, good for this cluster only."""
@@ -134,7 +141,7 @@ class Region:
             url = client.generate_presigned_url("get_caller_identity", {_TOKEN_HEADER: cluster}, 60, "GET")
             return "k8s-aws-v1." + base64.urlsafe_b64encode(url.encode()).decode().rstrip("=")
 
-        return await self.account.run("sts:GetCallerIdentity", work)
+        return await self.account.run(self.name, "sts:GetCallerIdentity", work)
 
 
 def filters(wanted: Mapping[str, str | list[str]]) -> list[Json]:

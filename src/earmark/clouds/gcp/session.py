@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from datetime import UTC
 from http.client import HTTPException
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from googleapiclient import discovery, errors
 from earmark.api.base import Json
 from earmark.clouds.cloud import CloudError
 from earmark.clouds.gcp.failures import sort
+from earmark.kube import fence
 
 T = TypeVar("T")
 
@@ -50,7 +52,8 @@ class Session:
         self._resources: dict[str, Any] = {}
         self._lock = threading.RLock()
         self._local = threading.local()
-        self._threads = ThreadPoolExecutor(16, "google")
+        self._threads = ThreadPoolExecutor(128, "google")
+        """Made on need. Enough that the calls of several clusters can hang and hold up no other's."""
 
     def _identity(self) -> Any:
         with self._lock:
@@ -77,7 +80,7 @@ class Session:
 
     async def _run(self, method: str, work: Callable[[], T]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, copy_context().run, work)
         except errors.HttpError as error:
             text, reasons = f"HTTP {error.status_code}", ""
             with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -101,7 +104,10 @@ class Session:
         retries = 2 if verb == "get" or "list" in verb.lower() else 0
 
         def work() -> Json:
-            return dict(getattr(self._resource(path), verb)(**params).execute(http=self._http(), num_retries=retries))
+            request = getattr(self._resource(path), verb)(**params)
+            if not retries:
+                fence.before_write()
+            return dict(request.execute(http=self._http(), num_retries=retries))
 
         return await self._run(method, work)
 

@@ -1,0 +1,31 @@
+groups:
+- name: earmark
+  rules:
+  - alert: EarmarkReservationIdleBesideOnDemand
+    expr: >-
+      max by (reservation) (earmark_reservation_empty_slots) > 0
+      and max by (reservation) (earmark_reservation_on_demand_nodes_of_type) > 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: Reservation {{ $labels.reservation }} has empty slots while nodes of its type are rented.
+      description: Run `earmark explain reservation/{{ $labels.reservation }}`.
+  - alert: EarmarkReservationEndsWithNowhereToGo
+    expr: max by (reservation) (earmark_reservation_nowhere_to_go) == 1
+    for: 10m
+    labels: {severity: critical}
+    annotations:
+      summary: Reservation {{ $labels.reservation }} ends within a week, and some of its replicas fit nowhere else.
+      description: Extend it, or add capacity.
+  - alert: EarmarkHasNoLeader
+    expr: absent(earmark_leader == 1) and absent(earmark_withheld_actions)
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: No Earmark controller is acting. Models serve on, but nothing leaves a reservation that ends.
+  - alert: EarmarkClusterUnreachable
+    expr: max by (cluster) (earmark_cluster_reachable) == 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: Cluster {{ $labels.cluster }} cannot be reached, so it is left as it is.

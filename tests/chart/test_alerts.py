@@ -1,0 +1,52 @@
+"""The alert rules, run by Prometheus's own tester on the metrics of a planned fleet."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from prometheus_client import generate_latest
+
+from earmark.controllers.context import Context
+from earmark.controllers.monitor import Monitor
+from earmark.controllers.store import Store
+from earmark.waste import usage
+from tests import builders as b
+from tests.waste.test_usage import planned
+from tools.generate import ROOT
+
+pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on the PATH")
+
+POOL = b.machine(), b.cluster("east", b.reserved_first())
+BLOCK = b.reservation(block=True, endTime=b.stamp(days=2))
+CASES = {
+    "EarmarkReservationIdleBesideOnDemand": [POOL, b.reservation(namespaces=["other"]), b.deployment()],
+    "EarmarkReservationEndsWithNowhereToGo": [
+        b.machine(),
+        b.cluster("east", b.strict("bought")),
+        BLOCK,
+        b.deployment(),
+    ],
+    None: [POOL, BLOCK, b.deployment(replicas=3)],
+}
+
+
+@pytest.mark.parametrize("alert", CASES)
+def test_each_alert_fires_alone(alert, tmp_path):
+    context = Context(Store(None), None, None, overview=planned(CASES[alert]))
+    context.usage = usage.advanced(None, usage.rates_of(context.overview), b.NOW)
+    text = generate_latest(Monitor(context, lambda: True)).decode()
+    samples = (each.rpartition(" ") for each in text.splitlines() if each.startswith("earmark_"))
+    firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": f"{float(value):f}+0x60"} for name, _, value in samples],
+        "promql_expr_test": [
+            {"expr": 'sum by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "45m", "exp_samples": firing}
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(
+        json.dumps({"rule_files": [str(ROOT / "chart/files/alerts.yaml")], "tests": [test]})
+    )
+    run = subprocess.run(["promtool", "test", "rules", tmp_path / "test.yaml"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,161 @@
+"""Two controllers, three real API servers, two schedulers, real Envoys and the simulated cloud."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import sys
+from collections import Counter
+
+import aiohttp
+import psutil
+
+from earmark import processes
+from earmark.api.crds import crds
+from earmark.api.kinds import KINDS, only, parse, parse_stored
+from earmark.clouds.purchases import Purchases
+from earmark.clouds.simulated import Books, SimulatedCloud
+from earmark.kube.apis import api_of
+from earmark.kube.client import Client
+from earmark.kube.errors import KubeError
+from earmark.kube.informer import Informer
+from earmark.kube.kubeconfig import kubeconfig_text
+from earmark.local import kubernetes
+from earmark.local.accounts import as_controller
+from earmark.local.containers import EARMARK_IMAGE
+from earmark.local.datacenter import LocalDatacenter
+from earmark.local.home import Home
+from earmark.local.supervisor import install_api
+from tests import builders as b
+from tests.faults.wires import CONTROL, Wires
+
+CLUSTERS, GPUS, POOL_SIZE = ("east", "west"), 4, 6
+TENANTS = {"alpha": "aardvark", "beta": "bumblebee"}
+"""Each namespace, and its deployment that keeps changing."""
+ZONES = ["us-east-1a", "us-east-1b"]
+FUTURE_FIELD = "fromALaterVersion"
+LEASE_SECONDS = 3
+
+
+async def persistently(work):
+    """A user's own request, made again while the API server is away."""
+    async with asyncio.timeout(120):
+        while True:
+            with contextlib.suppress(KubeError):
+                return await work()
+            await asyncio.sleep(0.2)
+
+
+class World:
+    def __init__(self, rng, folder):
+        self.rng, self.folder = rng, folder
+        self.sold = {"reservations": [b.purchase("shared", 2, "big", tags={"purpose": "inference"})]}
+        self.books, self.controllers, self.paused = Books(), {}, False
+        self.traffic, self.leaks = Counter(), []
+        self.killed = set()
+        self._names = itertools.count()
+
+    async def apply(self, *documents):
+        for each in b.flattened(documents):
+            await persistently(lambda each=each: self.client.apply(each))
+
+    def objects(self, kind):
+        return list(self.informers[kind].objects.values())
+
+    def parsed(self, kind):
+        return only(kind, (parse_stored(kind, each) for each in self.objects(kind)))
+
+    def api_server(self, target):
+        folder = self.folder / "fleet" / ("control-plane" if target == CONTROL else f"clusters/{target}")
+        for each in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if each.name() == "kube-apiserver" and f"--tls-cert-file={folder}/" in " ".join(each.cmdline()):
+                    return each
+        return None
+
+    @contextlib.asynccontextmanager
+    async def controller(self, *flags):
+        name = f"c{next(self._names)}"
+        config = self.wires.route(name, CONTROL, self.wires.configs[CONTROL])
+        (path := self.folder / f"{name}.kubeconfig").write_bytes(kubeconfig_text({name: config}))
+        command = [sys.executable, "-m", "tests.remote_cloud", f"{self.wires.cloud_url}/{name}", "controller"]
+        command += [f"--kubeconfig={path}", f"--gateway-image={EARMARK_IMAGE}", f"--lease={LEASE_SECONDS}", "--poll=1"]
+        command += ["--settle=4", "--proxy-replicas=1", "--log-format=json", *flags]
+        process = await processes.spawn(command, self.folder / "controllers" / f"{name}.log", os.environ)
+        try:
+            yield name, process
+        finally:
+            await processes.stop(process)
+
+    async def keep_a_controller(self):
+        while True:
+            async with self.controller() as (name, process):
+                self.controllers[name] = process
+                await process.wait()
+                del self.controllers[name]
+            while self.paused:
+                await asyncio.sleep(0.1)
+
+    async def send_traffic(self, url):
+        request = {"model": "alpha/steady", "messages": []}
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(60)) as session:
+            while True:
+                try:
+                    async with session.post(f"{url}/chat/completions", json=request) as response:
+                        await response.read()
+                        self.traffic[response.status] += 1
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    self.traffic[repr(error)] += 1
+                await asyncio.sleep(0.1)
+
+    def _check_privacy(self, document):
+        if (own := document["metadata"].get("namespace")) in TENANTS:
+            theirs = (word for tenant in TENANTS.items() if tenant[0] != own for word in tenant)
+            said = str(document.get("status"))
+            self.leaks += [f"{own} was told {said}" for word in theirs if word in said]
+
+    async def declare(self):
+        steady = b.deployment("steady", 2, "alpha", minClusters=2)
+        steady["metadata"]["annotations"] = {"earmark.dev/do-not-disrupt": "true"}
+        await self.apply(
+            b.machine("big", GPUS, price=4),
+            b.reservation("shared", None),
+            [
+                b.cluster(each, b.reserved_first("big", most=POOL_SIZE, zones=ZONES), labels={"at": each})
+                for each in CLUSTERS
+            ],
+            [(b.namespace(namespace), b.deployment(name, 1, namespace)) for namespace, name in TENANTS.items()],
+            *(steady, b.service("steady", "alpha"), b.gateway()),
+            b.deployment("behemoth", 1, "beta", memory="1Ti"),  # Its condition always has something to say.
+        )
+
+    @contextlib.asynccontextmanager
+    async def running(self, binaries):
+        home = Home(self.folder)
+        site = kubernetes.Site(binaries, home.fleet / "control-plane", home.logs / "control-plane")
+        async with contextlib.AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            etcd = await enter(kubernetes.running_etcd(kubernetes.Site(binaries, home.fleet / "etcd", home.logs)))
+            config = await enter(kubernetes.running_api_server(site, etcd))
+            self.client = await enter(Client(config, "user"))
+            await install_api(self.client)
+            for each in crds():  # As if a later version had been installed, and then rolled back.
+                schema = each["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+                schema["properties"]["spec"]["properties"][FUTURE_FIELD] = {"type": "boolean"}
+                await self.client.apply(each)
+            await enter(kubernetes.running_controller_manager(site))
+            self.datacenter = LocalDatacenter(home, binaries, etcd, config)
+            stack.push_async_callback(self.datacenter.stop)
+            self.cloud = SimulatedCloud(
+                self.datacenter,
+                lambda: parse(Purchases, self.sold),
+                self.books,
+                lambda books: setattr(self, "books", books),
+            )
+            self.wires = await enter(Wires(self.rng, self.cloud).running())
+            self.wires.route("", CONTROL, await as_controller(self.client))
+            self.informers = {kind: Informer(self.client, api_of(kind)) for kind in KINDS}
+            for each in self.informers.values():
+                each.on_object(self._check_privacy)
+            await enter(processes.background(*(each.run() for each in self.informers.values())))
+            yield self
