@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import re
+import ssl
 import uuid
 from collections import defaultdict
 
@@ -68,7 +69,6 @@ class Cluster:
         found = self.get(plural, key)
         if plural == "deployments":
             self.delete("pods", key)
-            self.delete("resourceclaims", key)
         return found and self.put(plural, key, found, "DELETED")
 
     def apply(self, plural, key, document):
@@ -86,11 +86,6 @@ class Cluster:
             running | {"name": each["name"], "image": each["image"]} for each in template["spec"]["containers"]
         ]
         status = {"phase": "Running", "podIP": "192.0.2.1", "conditions": _READY, "containerStatuses": containers}
-        for each in template["spec"].get("resourceClaims", []):
-            claimed = self.get("resourceclaimtemplates", (key[0], each["resourceClaimTemplateName"]))["spec"]
-            head = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
-            marks = claimed.get("metadata", {}) | {"namespace": key[0], "name": key[1]}
-            self.put("resourceclaims", key, head | {"metadata": marks, "spec": claimed["spec"]})
         spec = template["spec"] | {"nodeName": node}
         self.put("pods", key, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": status})
 
@@ -135,12 +130,14 @@ class Cluster:
 class Clusters:
     """A Datacenter for the simulated cloud."""
 
-    def __init__(self, url):
-        self.url, self.clusters, self.writes = url, {}, 0
+    def __init__(self, url, pki):
+        self.url, self.authority, self.clusters, self.writes = url, pki.authority.read_bytes(), {}, 0
+        self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.tls.load_cert_chain(pki.certificate, pki.key)
 
     def run_cluster(self, name, machines):
         self.clusters.setdefault(name, Cluster(len(self.clusters))).set_machines(machines)
-        return Kubeconfig(f"{self.url}/{name}")
+        return Kubeconfig(f"{self.url}/{name}", self.authority)
 
     async def keep_noting(self):
         while True:

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import os
 import random
+import resource
 import statistics
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import aiohttp
 import psutil
+import uvloop
 
 from benchmarks.clusters import Clusters
 from benchmarks.synthetic import TEAMS, Synthetic
@@ -28,6 +30,7 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.clouds.purchases import Purchases
 from earmark.clouds.simulated import Books, SimulatedCloud
+from earmark.controllers import interpreter
 from earmark.controllers.permissions import LEASE
 from earmark.kube import apis
 from earmark.kube.apis import api_of, key_of
@@ -36,6 +39,7 @@ from earmark.kube.informer import Informer
 from earmark.kube.kubeconfig import kubeconfig_text
 from earmark.local import kubernetes, packages
 from earmark.local.accounts import as_controller
+from earmark.local.pki import Pki
 from earmark.local.supervisor import install_api
 from tests import builders as b
 from tests.driving import condition
@@ -64,13 +68,13 @@ class Run:
     async def running(self):
         binaries, port = await packages.programs(packages.KUBERNETES), processes.free_port()
         site, sold = kubernetes.Site(binaries, self.folder / "api", self.folder), self.purchases()
-        self.clusters = Clusters(f"http://{processes.LOOPBACK}:{port}")
+        self.clusters = Clusters(f"https://{processes.LOOPBACK}:{port}", Pki(self.folder / "pki").ensure())
         cloud = SimulatedCloud(self.clusters, lambda: sold, Books(), lambda _: None)
         async with (
             kubernetes.running_etcd(kubernetes.Site(binaries, self.folder / "etcd", self.folder)) as etcd,
             kubernetes.running_api_server(site, etcd) as config,
             Client(config, "user") as self.client,
-            serving.listening(self.clusters.app(), (processes.LOOPBACK, port)),
+            serving.listening(self.clusters.app(), (processes.LOOPBACK, port), self.clusters.tls),
             serving_cloud(lambda _, method, args: getattr(cloud, method)(*args)) as self.cloud_url,
         ):
             await install_api(self.client)
@@ -202,6 +206,8 @@ async def main():
     parser.add_argument("--settle", type=int, default=30, help="seconds without a write before rest is measured")
     parser.add_argument("--rest", type=int, default=60, help="seconds")
     args = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    interpreter.tune()
     with tempfile.TemporaryDirectory() as folder:
         say(f"logs are in {folder}")
         async with Run(args.clusters, Path(folder)).running() as run:
@@ -209,4 +215,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    sys.exit(not asyncio.run(main()))
+    sys.exit(not uvloop.run(main()))

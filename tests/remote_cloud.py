@@ -30,10 +30,10 @@ class RemoteCloud:
         return functools.partial(self.call, method)
 
     async def call(self, method, *args):
-        if method not in READS:
-            fence.before_write()
+        args = [each[:1] if isinstance(each, list) else each for each in args]  # It needs only the first cluster.
+        body = (bytes if method in READS else fence.FencedBody)(pickle.dumps(args))
         try:
-            async with self.session.post(f"{self.url}/{method}", data=pickle.dumps(args)) as response:
+            async with self.session.post(f"{self.url}/{method}", data=body) as response:
                 failure, result = pickle.loads(await response.read())
         except (aiohttp.ClientError, TimeoutError):
             failure = "Unavailable", "no answer"

@@ -87,7 +87,9 @@ def free_port(preferred: int | None = None) -> int:
     raise OSError("no free port on loopback")
 
 
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+def run_until_signalled(
+    main: Coroutine[Any, Any, None], loop: Callable[[], asyncio.AbstractEventLoop] | None = None
+) -> None:
     """Run a server. The first SIGTERM or SIGINT cancels it, so that it cleans up; later ones do not cut that short."""
 
     async def run() -> None:
@@ -97,7 +99,8 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
-    asyncio.run(run())
+    with asyncio.Runner(loop_factory=loop) as runner:
+        runner.run(run())
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

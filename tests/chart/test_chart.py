@@ -114,11 +114,11 @@ async def test_install_observe_upgrade_hand_over_and_uninstall(cluster, tmp_path
         async with pod_of(client, tmp_path, "second") as standby:
             await asyncio.sleep(1)
             assert (
-                "earmark_leader 1" in await leader("/metrics"),
-                "earmark_leader 0" in await standby("/metrics"),
+                "earmark_leader 1.0" in await leader("/metrics"),
+                "earmark_leader 0.0" in await standby("/metrics"),
             ) == (True, True)
             await first.aclose()
-            await until(lambda: standby("/metrics"), lambda text: "earmark_leader 1" in text)
+            await until(lambda: standby("/metrics"), lambda text: "earmark_leader 1.0" in text)
     assert (await client.get(apis.LEASES, LEASE))["spec"]["leaseTransitions"] == 1
 
     helm("uninstall", "earmark", "-n", CONTROLLER[0])

@@ -60,7 +60,9 @@ def test_names_stay_text(tmp_path):
 
 def test_a_bad_record_is_named_and_hides_no_other(tmp_path):
     saved(tmp_path, *aws([odcr(), odcr("cr-2", free="many")], []), {"what": "else"})
+    (tmp_path / "failed.json").touch()
     run = earmark("audit", "-f", tmp_path, "-o", "json", check=False)
     assert (run.returncode, len(json.loads(run.stdout)["findings"])) == (2, 1)
     assert "0.json: CapacityReservations[1] cr-2: AvailableInstanceCount: " in run.stderr
+    assert "failed.json: is empty" in run.stderr
     assert "2.json: not the JSON output of" in run.stderr

@@ -42,6 +42,7 @@ async def _at_some_write(world, number):
         left[0] -= 1
         if left[0] <= 0 and not hit and caller in world.controllers:
             hit.append(world.controllers[caller])
+            world.wires.frozen[caller] = int(number == signal.SIGSTOP)
             _signal(hit[0], number)
 
     world.wires.on_write = count

@@ -168,4 +168,5 @@ async def test_no_fault_breaks_an_invariant(world):
         injected.update(names)
         print(f"{injected.total()}: {', '.join(names)} in {time.monotonic() - started:.1f} s", flush=True)
     print(dict(injected), f"requests: {dict(world.traffic)}, of which {lost_with_a_node} failed with their node")
+    print(f"writes that a frozen leader was already sending: {world.wires.late}")
     assert (injected.total(), world.traffic[200] > COUNT) == (COUNT, True)

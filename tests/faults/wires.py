@@ -28,6 +28,7 @@ class Wires:
         self.on_write = None
         """Called with the caller before a write is passed on, and again before its answer is."""
         self.holder, self.writes, self.usurped = None, Counter(), []
+        self.frozen, self.late = Counter(), 0
         self._watches = defaultdict(dict)
         self._credentials = {}
 
@@ -38,7 +39,10 @@ class Wires:
 
     def _writing(self, caller, what, counts=True):
         self.writes[caller] += counts
-        if caller != self.holder:
+        if caller != self.holder and self.frozen[caller]:
+            self.frozen[caller] -= 1  # No process can help the one write that it was frozen in the middle of.
+            self.late += 1
+        elif caller != self.holder:
             self.usurped.append(f"{caller} sent {what} while the lease was with {self.holder}")
         self._interrupt(caller)
 

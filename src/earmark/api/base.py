@@ -75,12 +75,12 @@ class Keyed:
     """Marks a list whose items are unique by some fields, or by value when none is given."""
 
     def __init__(self, *keys: str) -> None:
-        self.keys = keys
+        self.keys, self._fields = keys, [to_snake(each) for each in keys]
 
     def _check(self, items: list[Any]) -> list[Any]:
         seen = set()
         for item in items:
-            key = tuple(getattr(item, to_snake(key)) for key in self.keys) or (item,)
+            key = tuple(getattr(item, each) for each in self._fields) or (item,)
             if key in seen:
                 raise ValueError(f"duplicate entry {'/'.join(map(str, key))!r}")
             seen.add(key)

@@ -1,5 +1,7 @@
 """What the built-in kinds, such as Pod and Node, say about themselves."""
 
+from functools import lru_cache
+
 from earmark.api import labels
 from earmark.api.base import Json
 
@@ -29,8 +31,13 @@ def annotations_of(document: Json) -> dict[str, str]:
     return document["metadata"].get("annotations") or {}
 
 
-def routes_served(proxy_pod: Json) -> set[str]:
-    return set(annotations_of(proxy_pod).get(labels.ROUTES_SERVED, "").split())
+def routes_served(proxy_pod: Json) -> frozenset[str]:
+    return _words(annotations_of(proxy_pod).get(labels.ROUTES_SERVED, ""))
+
+
+@lru_cache(maxsize=128)
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def why_not_ready(pod: Json) -> str:

@@ -105,8 +105,9 @@ Stored = Resource | Unreadable
 
 
 def is_owned_by(child: Stored, owner: Stored) -> bool:
-    metadata = child.document["metadata"] if isinstance(child, Unreadable) else child.metadata.dump()
-    return any(each.get("uid") == owner.uid for each in metadata.get("ownerReferences", []))
+    if isinstance(child, Unreadable):
+        return any(each.get("uid") == owner.uid for each in child.document["metadata"].get("ownerReferences", []))
+    return any(each.get("uid") == owner.uid for each in child.metadata.owner_references)
 
 
 def parse_stored(kind: type[R], document: Json) -> R | Unreadable:

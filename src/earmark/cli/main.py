@@ -247,8 +247,11 @@ def controller(
     log_format: LogFormat = "text",
 ) -> None:
     """Run the controllers. Of several, one leads and the others stand by."""
+    import uvloop
+
     from earmark import logs, processes
     from earmark.api.inference_class import NVIDIA
+    from earmark.controllers import interpreter
     from earmark.controllers.context import Context
     from earmark.controllers.credentials import Drivers
     from earmark.controllers.manager import Duty, serve
@@ -268,7 +271,9 @@ def controller(
 
     duty = Duty(lease, observe_only, _address("--listen", listen) if listen else None)
     logs.log_to_stderr(log_format)
-    processes.run_until_signalled(serve(config, context_for, duty))
+    interpreter.tune()
+    # asyncio's own loop takes a quarter of a megabyte for each TLS connection, and each cluster has fifteen.
+    processes.run_until_signalled(serve(config, context_for, duty), uvloop.new_event_loop)
 
 
 @app.command(rich_help_panel=_PRODUCTION)

@@ -1,6 +1,7 @@
 """A cloud that exists in a file. It keeps the books and refuses what a real one would; a Datacenter runs the rest."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Protocol
@@ -60,6 +61,8 @@ class SimulatedCloud:
     ) -> None:
         self._datacenter, self._purchases, self._save, self._clock = datacenter, purchases, save, clock
         self._clusters = {name: dict(groups) for name, groups in books.clusters.items()}
+        every = (group for groups in self._clusters.values() for group in groups.values())
+        self._used = Counter(sits_in for each in every for sits_in in each.machines.values())
 
     def resume(self) -> bool:
         """Start what was running. Returns whether all of it is up."""
@@ -73,9 +76,11 @@ class SimulatedCloud:
         groups = self._clusters.get(cluster)
         if groups is None or groups.get(name) == group:
             return
+        self._used.subtract(groups[name].machines.values() if name in groups else ())
         if group is None:
             del groups[name]
         else:
+            self._used.update(group.machines.values())
             groups[name] = group
         self._save(Books(clusters=self._clusters))
         self._run(cluster)
@@ -83,17 +88,13 @@ class SimulatedCloud:
     def _purchase(self, identity: str) -> Purchase | None:
         return next((each for each in self._purchases().reservations if each.identity == identity), None)
 
-    def _used(self, identity: str) -> int:
-        groups = (group for groups in self._clusters.values() for group in groups.values())
-        return sum(sits_in == identity for group in groups for sits_in in group.machines.values())
-
     def _is_reclaimed(self, purchase: Purchase) -> bool:
         return purchase.reclaim_time is not None and purchase.reclaim_time <= self._clock()
 
     def _available(self, purchase: Purchase) -> int:
         if purchase.state(self._clock()) != "Active":
             return 0
-        return max(0, purchase.count - purchase.used_by_others - self._used(purchase.identity))
+        return max(0, purchase.count - purchase.used_by_others - self._used[purchase.identity])
 
     async def read_reservation(
         self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
@@ -120,7 +121,7 @@ class SimulatedCloud:
             zone=purchase.zone,
             total=purchase.count,
             available=self._available(purchase),
-            used=self._used(purchase.identity),
+            used=self._used[purchase.identity],
             start_time=purchase.start_time,
             end_time=purchase.end_time,
             reclaim_time=purchase.reclaim_time,
@@ -139,7 +140,8 @@ class SimulatedCloud:
         return self._run(cluster.name) if cluster.name in self._clusters else None
 
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
-        if self._clusters.pop(cluster.name, None) is not None:
+        if (groups := self._clusters.pop(cluster.name, None)) is not None:
+            self._used.subtract(sits_in for each in groups.values() for sits_in in each.machines.values())
             self._save(Books(clusters=self._clusters))
         await self._datacenter.destroy_cluster(cluster.name)
         return True

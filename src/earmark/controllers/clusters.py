@@ -22,13 +22,14 @@ from earmark.controllers.in_use import cluster_users, deletion_blocked
 from earmark.controllers.policies import ensure_runtime_policy, remove_policies
 from earmark.errors import EarmarkError
 from earmark.kube import apis
-from earmark.kube.apis import Key
+from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import KubeError
 from earmark.kube.helm import HelmError
 from earmark.planner.plan import Plan
 from earmark.workloads import proxies
 from earmark.workloads.caches import STORAGE_CLASS
 
+_PING, _LOOK_SECONDS = "ping", 60.0
 _NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
 
 
@@ -45,10 +46,12 @@ def proxy_condition(connection: Connection, role: ProxyRole, type: str, reason: 
 
 class Clusters(Loop):
     def watch(self) -> None:
-        self._planned: object = None
+        self._platform: object = None
+        self._planned: dict[tuple[str, str], object] = {}
         self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.context.charts)
         self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
         self.store.on([ModelReplica, InferenceGateway], self._user_changed)
+        self.store.secrets.on_object(self._secret_changed)
         self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
         self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS], self._workload_changed)
         self.context.after_plan.append(self._platform_changed)
@@ -58,17 +61,47 @@ class Clusters(Loop):
             if each.deleting:
                 self.queue.add(each.key)
 
+    def _secret_changed(self, secret: Json) -> None:
+        for each in self.store.all(InferenceCluster) if key_of(secret)[0] == labels.SYSTEM_NAMESPACE else ():
+            source = each.spec.cluster
+            if key_of(secret)[1] == (source.existing.secret_ref.name if source.existing else source.credentials):
+                self.queue.add(each.key)
+
     def _workload_changed(self, cluster: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "edge":
             self.queue.add(("", cluster))
 
     def _platform_changed(self, plan: Plan) -> None:
-        if plan.fleet.platform is not self._planned:
-            self._planned = plan.fleet.platform
-            for name in plan.fleet.platform.clusters:
-                self.queue.add(("", name))
+        if (platform := plan.fleet.platform) is not self._platform:
+            before, self._platform = self._planned, platform
+            self._planned = {
+                key: (
+                    each.cluster.uid,
+                    each.cluster.generation,
+                    each.problem,
+                    platform.classes.get(each.spec.class_name or ""),
+                )
+                for key, each in platform.pools.items()
+            }
+            for key in (key for key, each in self._planned.items() if before.get(key) != each):
+                self.queue.add(("", key[0]))
+
+    async def _ping(self, name: str) -> float | None:
+        """Often, and cheaply. Anything more waits for a change, or for the next whole look."""
+        answers, connection = await self.connections.answers(name), self.connections.get(name)
+        if (cluster := self.store.get(InferenceCluster, name)) is None:
+            return None
+        policies = connection.policy_conditions.values() if connection else ()
+        is_stale = any(cluster.status.holds(each.type) != each.holds for each in policies)
+        is_stale |= connection is None if cluster.is_ready() else answers
+        if is_stale:
+            self.queue.add(cluster.key)
+        return PING_SECONDS
 
     async def reconcile(self, key: Key) -> float | None:
+        if key[0] == _PING:
+            return await self._ping(key[1])
+        self.queue.add_after((_PING, key[1]), PING_SECONDS)
         cluster = self.store.stored(InferenceCluster, key)
         if cluster is None:
             await self.connections.close(key[1])
@@ -106,7 +139,9 @@ class Clusters(Loop):
         await self.store.report(cluster, conditions, cluster.status.model_copy(update=found).dump())
         if cloud and not running.holds:
             return cloud.poll_seconds / 4 if cloud.simulated else cloud.poll_seconds
-        return PING_SECONDS
+        if not (running.holds and installed[-1].holds):
+            return PING_SECONDS
+        return cloud.poll_seconds * 4 if cloud else _LOOK_SECONDS
 
     async def _cloud(self, cluster: InferenceCluster) -> Cloud | None:
         try:

@@ -1,9 +1,11 @@
 """A client and caches for each workload cluster."""
 
 import asyncio
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 
 import orjson
 
@@ -12,13 +14,14 @@ from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.route_table import ProxyRole, RouteTable, proxy_name, table_in
+from earmark.controllers.trimming import TRIMS
 from earmark.kube import apis
 from earmark.kube.apis import Api, api_for, key_of
 from earmark.kube.client import Client
+from earmark.kube.errors import KubeError
 from earmark.kube.informer import Informer
 from earmark.kube.kubeconfig import Kubeconfig
-from earmark.planner.pods.population import slimmed
-from earmark.workloads.proxies import address_of
+from earmark.workloads.proxies import address_of, route_table
 
 _NOTHING: Json = {"metadata": {}}
 _OURS = (
@@ -37,7 +40,6 @@ _EVERYONES = (
     apis.DAEMON_SETS,
     apis.DISRUPTION_BUDGETS,
     apis.RESOURCE_SLICES,
-    apis.RESOURCE_CLAIMS,
     apis.RESOURCE_CLAIM_TEMPLATES,
 )
 
@@ -48,8 +50,8 @@ class Connection:
         self.client = Client(config)
         self.informers = {api: Informer(self.client, api, labelSelector=labels.MANAGED) for api in _OURS}
         self.informers |= {api: Informer(self.client, api) for api in _EVERYONES}
-        self.informers[apis.PODS].trim = slimmed
-        self.informers[apis.RESOURCE_CLAIMS].trim = lambda claim: claim | {"status": {}}
+        others = f"!{labels.MODEL_REPLICA}"
+        self.informers[apis.RESOURCE_CLAIMS] = Informer(self.client, apis.RESOURCE_CLAIMS, labelSelector=others)
         self.reachable = False
         self.restricted: object = None
         """What the access policy was last written from."""
@@ -58,6 +60,7 @@ class Connection:
         self._table: tuple[Json | None, RouteTable | None] = None, None
 
     def _start(self, informer: Informer) -> asyncio.Task[None]:
+        informer.trim = TRIMS.get(informer.api, informer.trim)
         for api, handler in self._handlers:
             if api == informer.api:
                 informer.on_object(handler)
@@ -77,9 +80,14 @@ class Connection:
         return self.get(apis.SECRETS, (labels.SYSTEM_NAMESPACE, proxy_name(role)))
 
     def gateway_table(self) -> RouteTable | None:
-        if (secret := self.table_secret("gateway")) is not self._table[0]:
-            self._table = secret, table_in(secret)
+        if (data := (self.table_secret("gateway") or {}).get("data")) != self._table[0]:
+            self._table = data, table_in({"data": data or {}})
         return self._table[1]
+
+    async def put_gateway_table(self, table: RouteTable) -> None:
+        if table != self.gateway_table():
+            await self.apply([secret := route_table("gateway", table)])
+            self._table = secret["data"], table
 
     async def close(self) -> None:
         await processes.cancel(*self._tasks.values())
@@ -103,10 +111,10 @@ class Connection:
         pods = self.labelled(apis.PODS, labels.PROXY, role)
         return [each for each in pods if each["metadata"]["namespace"] == labels.SYSTEM_NAMESPACE]
 
-    def serves(self, role: ProxyRole, route: str) -> bool:
-        """Whether every ready pod of the proxy has loaded the route."""
-        pods = list(filter(is_ready, self.proxy_pods(role)))
-        return bool(pods) and all(route in routes_served(each) for each in pods)
+    def routes(self, role: ProxyRole) -> frozenset[str]:
+        """Those that every ready pod of the proxy has loaded."""
+        loaded = {routes_served(each) for each in self.proxy_pods(role) if is_ready(each)}
+        return reduce(and_, loaded) if loaded else frozenset()
 
     def has_loaded_table(self) -> bool:
         """Whether every ready pod of the gateway serves the table as it is now."""
@@ -160,6 +168,15 @@ class Connections:
         """None unless what it has cached can be trusted."""
         found = self._open.get(cluster)
         return found if found and found.trusted else None
+
+    async def answers(self, cluster: str) -> bool:
+        """One that does not is no longer trusted."""
+        if connection := self._open.get(cluster):
+            with contextlib.suppress(KubeError):
+                await connection.client.ping()
+                return True
+            connection.reachable = False
+        return False
 
     async def open(self, cluster: str, config: Kubeconfig) -> Connection:
         if cluster in self._open and self._open[cluster].client.config != config:

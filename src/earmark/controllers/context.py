@@ -9,6 +9,7 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.clouds.cloud import Cloud
 from earmark.controllers.connections import Connections
 from earmark.controllers.identities import Identities
+from earmark.controllers.selections import Selections
 from earmark.controllers.store import Store
 from earmark.kube.apis import Key
 from earmark.kube.informer import all_synced
@@ -45,6 +46,9 @@ class Context:
     usage: Usage | None = None
     preview: Json | None = None
     """What an observer would do."""
+
+    def __post_init__(self) -> None:
+        self.selections = Selections(self.store)
 
     @cached_property
     def identities(self) -> Identities:

@@ -17,7 +17,7 @@ def discovered(cluster: InferenceCluster, listings: list[Listing], known: list[C
     places, names = {each.place for each in known}, {each.name for each in known}
     head = {"apiVersion": CapacityReservation.names.api_version, "kind": "CapacityReservation"}
     documents = []
-    for spec, status in listings:
+    for spec, status in (each for each in listings if each.spec.id not in places):
         name = spec.gke.name if spec.gke else spec.id
         name = labels.derived_name(name, spec.id) if name in names else name
         found = CapacityReservation(
@@ -25,7 +25,7 @@ def discovered(cluster: InferenceCluster, listings: list[Listing], known: list[C
         )
         # A term's `name` is that of an object, which is for its author to write.
         selected = any(is_selected(found, term) for term in terms if not term.name)
-        if selected and status.state in ("Active", "Scheduled") and not {found.place, spec.id} & places:
+        if selected and status.state in ("Active", "Scheduled") and found.place not in places:
             names.add(name)
             documents.append(
                 head | {"metadata": {"name": name, "labels": {labels.DISCOVERED: "true"}}, "spec": spec.dump()}

@@ -6,13 +6,13 @@ from earmark.api import labels
 from earmark.api.base import Condition, condition
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Stored, is_owned_by
+from earmark.api.kinds import Stored, Unreadable, is_owned_by
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
+from earmark.api.model_service import ModelService
 from earmark.api.origins import split_origin, why_forbidden
 from earmark.api.route_table import Backend, Outside, split_address
 from earmark.controllers.context import Context, Loop, with_ready
-from earmark.controllers.store import Store
 from earmark.kube.apis import Key, key_of
 from earmark.workloads.routes import as_key, backend_of
 
@@ -21,20 +21,21 @@ def _unusable(reason: str, message: str) -> Condition:
     return condition("EndpointReady", False, reason, message)
 
 
-def _edge_address(store: Store, cluster: Stored | None) -> str | None:
-    document = store.document(cluster) if cluster else None  # Even one that does not parse keeps its traffic.
-    return (document or {}).get("status", {}).get("gateway", {}).get("address")  # type: ignore[no-any-return]
+def edge_address(cluster: Stored | None) -> str | None:
+    if isinstance(cluster, Unreadable):  # Even so, it keeps its traffic.
+        return str(cluster.document.get("status", {}).get("gateway", {}).get("address", "")) or None
+    return cluster.status.gateway.address if isinstance(cluster, InferenceCluster) and cluster.status.gateway else None
 
 
-def _backend(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
+def _backend(context: Context, endpoint: Stored) -> Backend | Condition:
     """A replica's comes from the replica and its cluster, since the endpoint's own spec is a team's to edit."""
     store, replica = context.store, context.store.stored(ModelReplica, endpoint.key)
     if endpoint.deleting:
         return _unusable("Deleting", "")
     if replica and is_owned_by(endpoint, replica):
-        address = _edge_address(store, store.stored(InferenceCluster, replica.labels.get(labels.CLUSTER, "")))
+        address = edge_address(store.stored(InferenceCluster, replica.labels.get(labels.CLUSTER, "")))
         return backend_of(replica, address) if address else _unusable("WaitingForCluster", "its edge has no address")
-    return _outside(context, endpoint)
+    return _outside(context, endpoint) if isinstance(endpoint, ModelEndpoint) else _unusable("Invalid", "")
 
 
 def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
@@ -45,7 +46,7 @@ def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
         return _unusable("InvalidURL", "spec.origin is not a host with a port from 1 to 65535")
     if not re.fullmatch(r"(/(?!\.\.?(/|$))[-\w.~%:@+=,]*)+", spec.api.prefix, re.ASCII):
         return _unusable("InvalidURL", "spec.api.prefix must be a plain path, such as /openai/v1")
-    ours = [_edge_address(store, each) for each in store.everything(InferenceCluster)]
+    ours = [edge_address(each) for each in store.everything(InferenceCluster)]
     ours += [each.status.address for each in store.all(InferenceGateway)]
     if what := why_forbidden(
         host, port, [split_address(each) for each in ours if each], allows_loopback=context.is_local
@@ -59,12 +60,9 @@ def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
     return Backend(name=endpoint.name, host=host, port=port, model=spec.model or "", outside=outside)
 
 
-def backends_by_namespace(context: Context) -> dict[str, list[tuple[ModelEndpoint, Backend]]]:
-    backends: dict[str, list[tuple[ModelEndpoint, Backend]]] = {}
-    for endpoint in context.store.all(ModelEndpoint):
-        if isinstance(backend := _backend(context, endpoint), Backend):
-            backends.setdefault(endpoint.namespace, []).append((endpoint, backend))
-    return backends
+def backends_of(context: Context, service: ModelService) -> list[tuple[Stored, Backend]]:
+    found = ((each, _backend(context, each)) for each in context.selections.endpoints_of(service))
+    return [(endpoint, backend) for endpoint, backend in found if isinstance(backend, Backend)]
 
 
 class Endpoints(Loop):

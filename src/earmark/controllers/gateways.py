@@ -1,37 +1,67 @@
 """InferenceGateways: the proxy on its cluster, and its route table."""
 
+from collections.abc import Iterable
+
 from earmark import certificates
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
+from earmark.api.kinds import Stored, kind_of
 from earmark.api.model_endpoint import ModelEndpoint
+from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.route_table import KeyPair, ModelRoute, RouteTable, join_address
 from earmark.controllers.clusters import proxy_condition
 from earmark.controllers.connections import Connection
 from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
-from earmark.controllers.endpoints import backends_by_namespace
+from earmark.controllers.endpoints import backends_of, edge_address
 from earmark.errors import EarmarkError
 from earmark.kube import apis
-from earmark.kube.apis import Key
+from earmark.kube.apis import Key, key_of
 from earmark.workloads import proxies
 from earmark.workloads.routes import callers_in, model_route
 
-_GATHER_SECONDS = 0.1
+_GATHER_SECONDS, _GATHER_SECONDS_PER_ROUTE = 0.1, 0.0005
 _RENEW_CHECK_SECONDS = 3600.0
 
 
 class Gateways(Loop):
     def watch(self) -> None:
-        self.store.on([InferenceGateway, InferenceCluster, ModelService, ModelEndpoint], lambda _: self._add_all())
+        self._known: dict[Key, ModelRoute] = {}
+        """Each service's route, until something that it is made from changes."""
+        self._addresses: dict[tuple[str, str], str | None] = {}
+        self.store.on([InferenceGateway], lambda _: self._add_all())
+        self.store.on([InferenceGateway, InferenceCluster], self._address_changed)
+        self.store.on([ModelService], lambda each: self._forget([each.key]))
+        self.store.on([ModelEndpoint], lambda each: self._forget(self.context.selections.services_of(each)))
+        self.store.on([ModelReplica], self._replica_changed)
         self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
-        self.store.secrets.on_object(lambda _: self._add_all())
+        self.store.secrets.on_object(lambda each: self._forget([k for k in self._known if k[0] == key_of(each)[0]]))
 
     def _add_all(self) -> None:
         for each in self.store.everything(InferenceGateway):
-            self.queue.add_after(each.key, _GATHER_SECONDS)
+            self.queue.add_after(each.key, _GATHER_SECONDS + _GATHER_SECONDS_PER_ROUTE * len(self._known))
+
+    def _forget(self, services: Iterable[Key]) -> None:
+        for each in services:
+            self._known.pop(each, None)
+        self._add_all()
+
+    def _address_changed(self, stored: Stored) -> None:
+        kind = kind_of(stored)
+        current = self.store.stored(kind, stored.key)
+        address = current.status.address if isinstance(current, InferenceGateway) else edge_address(current)
+        if self._addresses.get((kind.__name__, stored.name)) != address:
+            self._addresses[kind.__name__, stored.name] = address
+            self._forget(list(self._known))
+        elif any(each.spec.cluster_name == stored.name for each in self.store.all(InferenceGateway)):
+            self._add_all()
+
+    def _replica_changed(self, replica: Stored) -> None:
+        if endpoint := self.store.stored(ModelEndpoint, replica.key):
+            self._forget(self.context.selections.services_of(endpoint))
 
     def _workload_changed(self, _: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "gateway":
@@ -89,7 +119,7 @@ class Gateways(Loop):
                 allows_loopback=self.context.is_local,
             )
             await connection.install([proxies.system_namespace(), *proxies.proxy("gateway", self.context.proxies)])
-            await connection.apply([proxies.route_table("gateway", table)])
+            await connection.put_gateway_table(table)
         except EarmarkError as error:
             return condition("GatewayReady", False, "Refused", str(error))
         if callers == {} or no_pairs:
@@ -127,11 +157,13 @@ class Gateways(Loop):
         return pairs, "; ".join(problems)
 
     def _routes(self, gateway: InferenceGateway, last: RouteTable) -> list[ModelRoute]:
-        backends, routes = backends_by_namespace(self.context), []
+        routes = []
         for service in sorted(self.store.everything(ModelService), key=lambda each: each.key):
             if gateway.selects(service.labels):
                 if isinstance(service, ModelService):
-                    routes.append(model_route(service, backends.get(service.namespace, [])))
+                    if service.key not in self._known:
+                        self._known[service.key] = model_route(service, backends_of(self.context, service))
+                    routes.append(self._known[service.key])
                 else:
                     routes += [each for each in last.models if each.model == "/".join(service.key)]
         return routes

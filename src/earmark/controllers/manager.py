@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import secrets
 import socket
@@ -99,11 +100,11 @@ async def _serve_a_term(context: Context, election: Election, monitor: Monitor) 
     async with _caching(context):
         async with processes.background(_fenced(standby, lambda: False)):
             await all_synced(context.store.caches)
-            await election.win()
+            loss = await election.win()
         log.info("leading identity=%s", election.identity)
         monitor.show(context, loops)
         async with processes.background(*(_fenced(each, election.leads) for each in loops)):
-            await election.keep()
+            await loss
         log.warning("lease lost; standing by identity=%s", election.identity)
 
 
@@ -113,16 +114,14 @@ async def _fenced(loop: Loop, may_write: Callable[[], bool]) -> None:
 
 
 async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], duty: Duty) -> None:
-    # The lease has connections of its own, so that no backlog of work can cost the lead.
-    async with Client(config) as client, Client(config) as for_lease:
-        election = Election(for_lease, LEASE, f"{socket.gethostname()}_{secrets.token_hex(4)}", duty.lease_seconds)
+    identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+    async with Client(config) as client, Election(config, LEASE, identity, duty.lease_seconds) as election:
         monitor = Monitor(context := context_for(client), election.leads)
         async with serving.listening(monitor.app(), duty.listen) if duty.listen else contextlib.nullcontext():
             if duty.observe_only:
                 return await _observe(context, monitor)
-            try:
-                while True:
-                    await _serve_a_term(context, election, monitor)
-                    context = context_for(client)  # What one term remembered may be false after another's.
-            finally:
-                await election.resign()
+            while True:
+                await _serve_a_term(context, election, monitor)
+                monitor.show(context := context_for(client), ())  # What one term remembered may be false in the next.
+                gc.unfreeze()
+                gc.collect()

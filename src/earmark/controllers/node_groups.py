@@ -97,7 +97,8 @@ class NodeGroups(Loop):
             await self.store.report(group, [condition("Ready", False, error.kind, str(error))])
             return cloud.poll_seconds if cloud else RECHECK_SECONDS
         await self._report(group, connection, found, now)
-        return cloud.poll_seconds * (2 if len(found.bound) == group.spec.size else 1) if cloud else None
+        is_settled = len(found.bound) == group.spec.size and not found.leaving  # Its Nodes will tell of most changes.
+        return cloud.poll_seconds * (4 if is_settled else 1) if cloud else None
 
     async def _size(
         self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, connection: Connection, now: datetime

@@ -97,7 +97,7 @@ class Replicas(Loop):
         groups = [self.store.get(NodeGroup, each.members[0].node_group_name or "") for each in replica.spec.engines]
         accepted = await self._deploy(replica, cluster, connection, groups)
         pods = await self._standing_pods(replica, connection)
-        routed = cluster.status.gateway and connection.serves("edge", "/".join(key))
+        routed = cluster.status.gateway and "/".join(key) in connection.routes("edge")
         conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=bool(routed))
         fields |= replica_status.surroundings(groups, pods, connection)
         serving = next(each for each in conditions if each.type == "ModelServing")
@@ -127,13 +127,14 @@ class Replicas(Loop):
                 state = group.status.condition("Ready") if group else None
                 why = f": {state.message}" if state and not state.holds else ""
                 return condition("ModelAccepted", False, "WaitingForNodes", f"its node is not ready{why}")
-            hints: engines.Hints = {
+            hints: dict[str, list[str]] = {
                 role: [ready[each] for each in nodes if each in ready] for role, nodes in planned.items()
             }
             as_set = (
                 present[0]["kind"] == "LeaderWorkerSet" if present else apis.LEADER_WORKER_SETS in connection.informers
             )
-            documents += copy.workloads({**hints, **engines.hints_of(present)}, own_nodes=own_nodes, as_set=as_set)
+            hints |= {role: nodes for each in present for role, nodes in each["hints"].items()}
+            documents += copy.workloads(hints, own_nodes=own_nodes, as_set=as_set)
         try:
             await connection.apply([engines.namespace_for(replica.namespace), *documents])
         except ApiError as error:

@@ -1,12 +1,15 @@
 """A ModelService's status: whether a request that names it would be answered."""
 
+from collections.abc import Iterable
+
 from earmark.api import labels
 from earmark.api.base import Json, condition
-from earmark.api.core import labels_of
+from earmark.api.core import labels_of, routes_served
 from earmark.api.inference_gateway import InferenceGateway
+from earmark.api.kinds import only
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_service import ModelService
-from earmark.controllers.context import Loop, with_ready
+from earmark.controllers.context import RECHECK_SECONDS, Loop, with_ready
 from earmark.kube import apis
 from earmark.kube.apis import Key
 
@@ -18,38 +21,38 @@ def _refuses_all(gateway: InferenceGateway) -> bool:
 class Services(Loop):
     def watch(self) -> None:
         self.store.on([ModelService], lambda each: self.queue.add(each.key))
-        self.store.on([ModelEndpoint], lambda each: self._add_all(each.namespace))
-        self.store.on([InferenceGateway], lambda _: self._add_all())
+        self._served: dict[str, frozenset[str]] = {}
+        """By cluster."""
+        self.store.on([ModelEndpoint], lambda each: self._add(self.context.selections.services_of(each)))
+        self.store.on([InferenceGateway], lambda _: self._add(each.key for each in self.store.everything(ModelService)))
         self.connections.on([apis.PODS], self._pod_changed)
 
-    def _add_all(self, namespace: str | None = None) -> None:
-        for each in self.store.everything(ModelService):
-            if namespace in (None, each.namespace):
-                self.queue.add(each.key)
+    def _add(self, keys: Iterable[Key]) -> None:
+        for each in keys:
+            self.queue.add(each)
 
-    def _pod_changed(self, _: str, pod: Json) -> None:
+    def _pod_changed(self, cluster: str, pod: Json) -> None:
         if labels_of(pod).get(labels.PROXY) == "gateway":
-            self._add_all()
+            connection, before = self.connections.get(cluster), self._served.get(cluster, frozenset())
+            self._served[cluster] = connection.routes("gateway") if connection else frozenset()
+            changed = before ^ self._served[cluster] if connection else before | routes_served(pod)
+            self._add(each.partition("/")[::2] for each in changed)
 
     def _carries(self, gateway: InferenceGateway, service: ModelService) -> bool:
         connection = self.connections.get(gateway.spec.cluster_name)
-        return connection is not None and connection.serves("gateway", service.model)
+        return connection is not None and service.model in connection.routes("gateway")
 
     def lane(self, key: Key) -> None:
         return None
 
-    async def reconcile(self, key: Key) -> None:
+    async def reconcile(self, key: Key) -> float | None:
         if (service := self.store.get(ModelService, key)) is None:
-            return
+            return None
         selecting = [each for each in self.store.all(InferenceGateway) if each.selects(service.labels)]
         listening = [each for each in selecting if each.status.address]
         carrying = sum(self._carries(each, service) for each in listening)
-        resolved = any(
-            entry.selector.matches(each.labels)
-            for each in self.store.all(ModelEndpoint)
-            if each.namespace == service.namespace and each.status.holds("Ready")
-            for entry in service.spec.endpoints
-        )
+        endpoints = self.context.selections.endpoints_of(service)
+        resolved = any(each.status.holds("Ready") for each in only(ModelEndpoint, endpoints))
         if not selecting:
             reason, message = "NoGatewayServesThisService", "no InferenceGateway selects it"
         elif not listening:
@@ -67,3 +70,4 @@ class Services(Loop):
             reason, message = "RoutesAccepted", ""
         fields = {"model": service.model, "routes": {"total": len(selecting), "ready": carrying}}
         await self.store.report(service, with_ready(condition("RoutingReady", not message, reason, message)), fields)
+        return RECHECK_SECONDS * 5 if not all(self.connections.get(e.spec.cluster_name) for e in listening) else None

@@ -117,6 +117,8 @@ def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Do
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         return [Document(f"{name}:{line}", problem="not UTF-8 text; save the file as UTF-8")]
+    if name.lower().endswith(".json") and not text.strip():
+        return [Document(name, problem="is empty; did the command that wrote it fail?")]
     if text.lstrip().startswith(("{", "[")):
         try:
             return [Document(name, content) for content in _json_values(text)]

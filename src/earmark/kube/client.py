@@ -59,7 +59,7 @@ class Client:
                     method,
                     self.config.server + path,
                     params=params,
-                    data=None if body is None else _encoded(body),
+                    data=None if body is None else fence.FencedBody(_encoded(body)),
                     headers={"Content-Type": content_type, "User-Agent": self._field_manager} | authorization,
                     ssl=credential.tls,
                     server_hostname=self.config.server_name,

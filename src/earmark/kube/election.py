@@ -7,16 +7,22 @@ whole lease from after it saw the last change. The quarter between is for writes
 import asyncio
 import contextlib
 import logging
+import threading
 import time
+from collections.abc import Awaitable, Coroutine
 from datetime import UTC, datetime
+from typing import Self, TypeVar
 
 from earmark.api.base import Json
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.client import Client
 from earmark.kube.errors import ApiError, KubeError
+from earmark.kube.kubeconfig import Kubeconfig
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TERM, _RENEW_EVERY, _LOOK_EVERY = 3 / 4, 1 / 6, 1 / 12
 _RELEASE_SECONDS = 2
@@ -27,8 +33,11 @@ def _holder(lease: Json | None) -> str:
 
 
 class Election:
-    def __init__(self, client: Client, key: Key, identity: str, seconds: int) -> None:
-        self._client, self._key, self.identity, self._seconds = client, key, identity, seconds
+    """It has a thread and connections of its own, so that no backlog of work can cost the lead."""
+
+    def __init__(self, config: Kubeconfig, key: Key, identity: str, seconds: int) -> None:
+        self._config, self._key, self.identity, self._seconds = config, key, identity, seconds
+        self._loop = asyncio.new_event_loop()
         self._term_ends = 0.0
         self._seen: Json | None = None
         self._free_at = 0.0
@@ -36,7 +45,28 @@ class Election:
     def leads(self) -> bool:
         return time.monotonic() < self._term_ends
 
-    async def win(self) -> None:
+    async def __aenter__(self) -> Self:
+        async def connect() -> Client:
+            return Client(self._config)
+
+        threading.Thread(target=self._loop.run_forever, name="election", daemon=True).start()
+        self._client = await self._aside(connect())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._aside(self._resign())
+        await self._aside(self._client.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _aside(self, work: Coroutine[None, None, T]) -> Awaitable[T]:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def win(self) -> Awaitable[None]:
+        """Gives what finishes when the lead is lost."""
+        await self._aside(self._win())
+        return self._aside(self._keep())
+
+    async def _win(self) -> None:
         said = ""
         while True:
             try:
@@ -48,8 +78,8 @@ class Election:
                     log.warning("lease cannot be read or taken error=%s", said or "no answer")
             await asyncio.sleep(self._seconds * _LOOK_EVERY)
 
-    async def keep(self) -> None:
-        """Returns when the lead is lost. A term that has run out is never taken up again."""
+    async def _keep(self) -> None:
+        """A term that has run out is never taken up again."""
         pause = _RENEW_EVERY
         while self.leads():
             with contextlib.suppress(KubeError, TimeoutError):
@@ -59,8 +89,10 @@ class Election:
                     if self.leads() and await self._claim():
                         pause = _RENEW_EVERY
 
-    async def resign(self) -> None:
+    async def _resign(self) -> None:
         """Lets the next leader start after a second, where it would wait out the lease."""
+        for each in asyncio.all_tasks() - {asyncio.current_task()}:
+            each.cancel()
         led, self._term_ends = self.leads(), 0.0
         with contextlib.suppress(KubeError, TimeoutError):
             async with asyncio.timeout(_RELEASE_SECONDS):

@@ -1,8 +1,11 @@
 """A control plane's objects of Earmark's kinds, parsed and kept current."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
+
+import orjson
 
 from earmark.api.base import Json, Resource
 from earmark.api.kinds import KINDS, Stored, Unreadable, kind_of, parse_stored
@@ -20,11 +23,26 @@ class Objects:
         self._parsed: dict[type[Resource], dict[Key, Stored]] = {kind: {} for kind in KINDS}
         self._handlers: dict[type[Resource], list[Callable[[Stored], object]]] = {kind: [] for kind in KINDS}
         for kind, informer in self.informers.items():
+            informer.trim = partial(self._digest, kind)
             informer.on_change(partial(self._changed, kind))
+
+    def _digest(self, kind: type[Resource], document: Json) -> Json:
+        """The model, and the document as text, which takes a tenth of the room."""
+        text, metadata = orjson.dumps(document).decode(), document["metadata"]
+        last = self._parsed[kind].get(key_of(document))
+        is_same_spec = isinstance(last, Resource) and (last.uid, last.generation) == (
+            metadata["uid"],
+            metadata["generation"],
+        )
+        stored = parse_stored(kind, document | {"spec": vars(last)["spec"]} if is_same_spec else document)
+        if isinstance(stored, Unreadable):
+            stored = dataclasses.replace(stored, document=document)
+        head = {"namespace": stored.namespace, "name": stored.name, "labels": stored.labels}
+        return {"metadata": head | {"resourceVersion": metadata["resourceVersion"]}, "stored": stored, "text": text}
 
     def _changed(self, kind: type[Resource], old: Json | None, new: Json | None) -> None:
         before = self._parsed[kind].pop(key_of(old), None) if old else None
-        after = parse_stored(kind, new) if new else None
+        after = new["stored"] if new else None
         if after:
             self._parsed[kind][after.key] = after
         for handler in self._handlers[kind]:
@@ -54,9 +72,9 @@ class Objects:
             yield from self._parsed[kind].values()
 
     def labelled(self, kind: type[Resource], label: str, value: str) -> list[Stored]:
-        return [self._parsed[kind][key_of(each)] for each in self.informers[kind].labelled(label, value)]
+        return [each["stored"] for each in self.informers[kind].labelled(label, value)]
 
     def document(self, stored: Stored) -> Json | None:
         """The latest, which may be newer than the object given. None once that object is gone."""
         latest = self.informers[kind_of(stored)].objects.get(stored.key)
-        return latest if latest and latest["metadata"]["uid"] == stored.uid else None
+        return orjson.loads(latest["text"]) if latest and latest["stored"].uid == stored.uid else None

@@ -57,8 +57,9 @@ def _wishes(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
         why = f"The reservation is {'targeted' if is_aws else 'specific'}, and the machine does not name it"
         yield Cause("Targeted", why, f"Replace the machine with one that has {naming}")
     elif machine.opts_out:
-        has, wanted = ("preference none", "open") if is_aws else ("affinity NO_RESERVATION", "ANY_RESERVATION")
-        cure = f"Set {wanted} in its {'launch template' if is_aws else 'template or node pool'}, and replace it"
+        has = "preference none" if is_aws else "affinity NO_RESERVATION"
+        wanted = "preference open in its launch template" if is_aws else "ANY_RESERVATION in its template or node pool"
+        cure = f"Set {wanted}, and replace the machine"
         yield Cause("PreferenceNone", f"The machine was launched with reservation {has}", cure)
     elif machine.target:
         why = f"The machine names another target, {machine.target}, and is not in it"

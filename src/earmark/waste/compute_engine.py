@@ -4,10 +4,13 @@ import dataclasses
 import re
 from collections import Counter
 from datetime import datetime, timedelta
+from typing import Annotated
 
 from pydantic import AwareDatetime, Field, NonNegativeInt
 
 from earmark.waste.account import Account, GoogleRecord, Machine, Reservation, Traits
+
+_Status = Annotated[str, Field(pattern=r"^[A-Z_]+$")]
 
 _AUTOMATIC = ("", "automatic", "any", "any cpu platform")
 _LOCAL_SSD_GIB = 375
@@ -77,7 +80,7 @@ class _Duration(GoogleRecord):
 
 
 class ComputeReservation(_Zonal):
-    status: str
+    status: _Status
     specific_reservation: _Specific | None = None
     specific_reservation_required: bool = False
     reservation_mode: str = "DEFAULT"
@@ -124,7 +127,7 @@ class _ResourceStatus(GoogleRecord):
 
 
 class ComputeInstance(_Zonal, _Shape):
-    status: str
+    status: _Status
     disks: list[_Disk] = Field(default_factory=list)
     resource_policies: list[str] = Field(default_factory=list)
     reservation_affinity: _Affinity = _Affinity.model_construct()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic import AwareDatetime, Field, NonNegativeInt
 
@@ -27,8 +28,8 @@ class CapacityReservation(AwsRecord):
     outpost_arn: str | None = None
     total_instance_count: NonNegativeInt
     available_instance_count: NonNegativeInt
-    state: str
-    instance_match_criteria: str = "open"
+    state: str = Field(pattern=r"^[a-z-]+$")
+    instance_match_criteria: Literal["open", "targeted"] = "open"
     reservation_type: str = "default"
     interruptible: bool = False
     end_date: AwareDatetime | None = None
@@ -40,7 +41,7 @@ class CapacityReservation(AwsRecord):
 
 
 class _State(AwsRecord):
-    name: str
+    name: Literal["pending", "running", "shutting-down", "terminated", "stopping", "stopped"]
 
 
 class _Placement(AwsRecord):

@@ -52,11 +52,12 @@ def claim_template(replica: ModelReplica, workload: str, member: ReplicaMember) 
         requests.append({"name": f"request-{index}", "exactly": exactly})
     # A template cannot be changed, so other content gets another name.
     digest = hashlib.sha256(orjson.dumps(requests)).hexdigest()[:8]
+    marks = {"labels": {labels.MODEL_REPLICA: owner_label(*replica.key)}}
     return {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
         "metadata": metadata_of(replica, f"{workload}-{digest}"),
-        "spec": {"spec": {"devices": {"requests": requests}}},
+        "spec": {"metadata": marks, "spec": {"devices": {"requests": requests}}},
     }
 
 

@@ -1,6 +1,6 @@
 """Each copy of an engine: a Deployment, or for a gang a LeaderWorkerSet or a pair of StatefulSets."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from earmark.api import labels
@@ -21,10 +21,10 @@ def namespace_for(namespace: str) -> Json:
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
 
 
-def hints_of(workloads: Iterable[Json]) -> Hints:
-    specs = (each["spec"].get("leaderWorkerTemplate") or each["spec"] for each in workloads)
-    templates = (spec[key] for spec in specs for key in ("template", "leaderTemplate", "workerTemplate") if key in spec)
-    return {each["metadata"]["labels"][labels.ROLE]: hints_in(each) for each in templates}
+def hints_of(workload: Json) -> Hints:
+    spec = workload["spec"].get("leaderWorkerTemplate") or workload["spec"]
+    templates = (spec[key] for key in ("template", "leaderTemplate", "workerTemplate") if key in spec)
+    return {each["metadata"]["labels"].get(labels.ROLE, ""): hints_in(each) for each in templates}
 
 
 def rank_of(pod: Json) -> int:

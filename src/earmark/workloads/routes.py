@@ -52,12 +52,12 @@ def callers_in(secrets: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], li
     return callers, sorted(name for key, names in by_key.items() if key not in callers for name in names)
 
 
-def model_route(service: ModelService, backends: Iterable[tuple[ModelEndpoint, Backend]]) -> ModelRoute:
+def model_route(service: ModelService, backends: Iterable[tuple[Stored, Backend]]) -> ModelRoute:
     """An endpoint that several entries match counts for the first only."""
     matched: dict[int, list[Backend]] = {}
     for endpoint, backend in sorted(backends, key=lambda each: each[0].name):
         for index, entry in enumerate(service.spec.endpoints):
-            if entry.selector.matches(endpoint.metadata.labels):
+            if entry.selector.matches(endpoint.labels):
                 matched.setdefault(index, []).append(
                     backend if backend.model else backend.model_copy(update={"model": service.model})
                 )

@@ -8,7 +8,7 @@ export function h(tag, { style, onclick, ...attributes }, ...children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   Object.assign(element.style, style);
   if (onclick) element.addEventListener("click", onclick);
-  element.append(...children.flat().filter((each) => each || each === 0));
+  element.append(...children.flat().filter(Boolean));
   return element;
 }
 

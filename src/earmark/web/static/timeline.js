@@ -2,7 +2,7 @@
 import { h, small } from "./parts.js";
 
 const HOUR = 3600e3, HORIZON_HOURS = 24 * 120;
-const TICKS = [[0, "now"], [1, "1 h"], [6, "6 h"], [24, "1 day"], [168, "1 week"], [720, "1 month"]];
+const TICKS = [[0, "now"], [3, "3 h"], [24, "1 day"], [168, "1 week"], [720, "1 month"]];
 
 const hoursTo = (time) => (Date.parse(time) - Date.now()) / HOUR;
 const at = (hours) => (100 * Math.log1p(Math.min(Math.max(hours, 0), HORIZON_HOURS))) / Math.log1p(HORIZON_HOURS);
