@@ -1,6 +1,7 @@
 """Workload clusters that cost next to nothing: one HTTP server that speaks enough of Kubernetes for all of them.
 
-A Deployment gets a ready pod at once, on the node that it prefers. Nothing is validated, scheduled or run.
+A Deployment or StatefulSet gets ready pods at once, on the nodes that it prefers.
+Nothing is validated, scheduled or run.
 """
 
 import asyncio
@@ -16,11 +17,13 @@ from aiohttp import web
 
 from earmark.api import labels
 from earmark.api.route_table import table_in
+from earmark.kube.apis import key_of
 from earmark.kube.kubeconfig import Kubeconfig
 from earmark.local.nodes import device_slice
 from earmark.workloads.engine_pod import hints_in
 
 _PATH = re.compile(r"(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?")
+_RUNNERS = "deployments", "statefulsets"
 _THEN = "2027-01-01T00:00:00Z"
 _READY = [
     {"type": each, "status": "True", "lastTransitionTime": _THEN}
@@ -36,6 +39,14 @@ def _merged(old, patch):
         for key, each in (old | {k: _merged(old.get(k), v) for k, v in patch.items()}).items()
         if each is not None
     }
+
+
+def _pods_of(runner):
+    namespace, name = key_of(runner)
+    if runner["kind"] == "Deployment":
+        return [(namespace, name)]
+    first = runner["spec"]["ordinals"]["start"]
+    return [(namespace, f"{name}-{first + each}") for each in range(runner["spec"]["replicas"])]
 
 
 def _json(body, status=200):
@@ -67,20 +78,20 @@ class Cluster:
 
     def delete(self, plural, key):
         found = self.get(plural, key)
-        if plural == "deployments":
-            self.delete("pods", key)
+        for each in _pods_of(found) if found and plural in _RUNNERS else ():
+            self.delete("pods", each)
         return found and self.put(plural, key, found, "DELETED")
 
     def apply(self, plural, key, document):
         if plural == "services" and document["spec"].get("type") == "LoadBalancer":
             document["status"] = {"loadBalancer": {"ingress": [{"hostname": f"{key[1]}-{self.number}.invalid"}]}}
-        if plural == "deployments":
-            self._start_pod(key, document["spec"]["template"])
+        for index, each in enumerate(_pods_of(document) if plural in _RUNNERS else ()):
+            self._start_pod(each, document["spec"]["template"], index)
         return self.put(plural, key, _merged(self.get(plural, key), document))
 
-    def _start_pod(self, key, template):
+    def _start_pod(self, key, template, index):
         metadata = template["metadata"] | {"namespace": key[0], "name": key[1]}
-        node = "system" if labels.PROXY in metadata["labels"] else hints_in(template)[0]
+        node = "system" if labels.PROXY in metadata["labels"] else hints_in(template)[index]
         running = {"ready": True, "restartCount": 0, "state": {"running": {"startedAt": _THEN}}}
         containers = [
             running | {"name": each["name"], "image": each["image"]} for each in template["spec"]["containers"]

@@ -7,7 +7,6 @@ Exits 1 if a target is missed.
 import argparse
 import asyncio
 import contextlib
-import os
 import random
 import resource
 import statistics
@@ -92,17 +91,17 @@ class Run:
         if new and not old and (waiter := self.placed.pop(new["metadata"]["labels"][labels.DEPLOYMENT], None)):
             waiter.set_result(time.monotonic())
 
-    async def declare(self):
-        documents = [*map(b.namespace, TEAMS), *(e for e in self.fleet.manifests()), b.gateway(cluster="cluster-0")]
+    async def declare(self, *, models):
+        documents = [*map(b.namespace, TEAMS), *self.fleet.manifests(), b.gateway(cluster="cluster-0")]
         documents += [b.service(f"model-{n}", need.team) for n, (need, _) in enumerate(self.fleet.needs)]
-        for each in documents:
+        for each in (each for each in documents if ("namespace" in each["metadata"]) == models):
             await self.client.apply({key: value for key, value in each.items() if key != "status"})
 
     async def controller(self, name):
         port = processes.free_port()
         command = [sys.executable, "-m", "tests.remote_cloud", f"{self.cloud_url}/{name}", "controller"]
         command += [f"--kubeconfig={self.folder / 'kubeconfig'}", "--gateway-image=none", f"--listen=127.0.0.1:{port}"]
-        process = psutil.Process((await processes.spawn(command, self.folder / f"{name}.log", os.environ)).pid)
+        process = psutil.Process((await processes.spawn(command, self.folder / f"{name}.log")).pid)
         say(f"controller {name} is process {process.pid}, with metrics on port {port}")
         return process, port
 
@@ -163,8 +162,12 @@ def peak_mib(process):
 
 
 async def measure(run, args):
-    await run.declare()
-    started, (leader, _) = time.monotonic(), await run.controller("first")
+    await run.declare(models=False)
+    preparer, _ = await run.controller("first")
+    await run.until_quiet(10)
+    preparer.terminate()  # So that the models are planned together, and no move follows.
+    await run.declare(models=True)
+    started, (leader, _) = time.monotonic(), await run.controller("leader")
     say(f"all ready: {await run.until_ready()} in {time.monotonic() - started:.0f} s")
     await run.until_quiet(10)
     rng, times = random.Random(1), []
@@ -183,7 +186,7 @@ async def measure(run, args):
         peak_mib(leader),
     )
     say(f"at rest for {args.rest} s: {busy:.1%} of a core, {writes:.0f} writes; peak memory {memory:.0f} MiB")
-    standby, port = await run.controller("second")
+    standby, port = await run.controller("standby")
     while not await is_warm(port, args.clusters):
         await asyncio.sleep(1)
     holder = await run.lease_holder()

@@ -32,4 +32,6 @@ def log_to_stderr(form: LogFormat = "text") -> None:
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s %(message)s")
     handler.setFormatter(_JsonFormatter() if form == "json" else text)
+    # uvloop says this, with a traceback, of a handshake that was given up. Whoever gave it up says why.
+    handler.addFilter(lambda record: not str(record.msg).startswith("Fatal error on SSL protocol"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import sys
 from collections import Counter
 
@@ -81,7 +80,7 @@ class World:
         command = [sys.executable, "-m", "tests.remote_cloud", f"{self.wires.cloud_url}/{name}", "controller"]
         command += [f"--kubeconfig={path}", f"--gateway-image={EARMARK_IMAGE}", f"--lease={LEASE_SECONDS}", "--poll=1"]
         command += ["--settle=4", "--proxy-replicas=1", "--log-format=json", *flags]
-        process = await processes.spawn(command, self.folder / "controllers" / f"{name}.log", os.environ)
+        process = await processes.spawn(command, self.folder / "controllers" / f"{name}.log")
         try:
             yield name, process
         finally:

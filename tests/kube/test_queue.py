@@ -1,5 +1,7 @@
 import asyncio
 
+import uvloop
+
 from earmark.errors import EarmarkError
 from earmark.kube.queue import WorkQueue
 from earmark.processes import background
@@ -42,3 +44,14 @@ async def test_failures_back_off_up_to_a_limit_and_stop_no_other_name(monkeypatc
     async with background(queue.run(handle, workers=1)):
         await done.wait()
     assert (delays, handled) == ([1, 2, 4, 5, 5], ["good", "bad"])
+
+
+def test_no_delay_wins_over_a_long_one_on_the_controller_s_event_loop():
+    async def run():
+        queue = WorkQueue("test")
+        for seconds in (60, 0, 60):
+            queue.add_after("a", seconds)
+        await asyncio.sleep(0)
+        return queue.depth
+
+    assert uvloop.run(run()) == 1

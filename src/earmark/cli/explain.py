@@ -11,9 +11,9 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
+from earmark.cli.flags import parse_time
 from earmark.cli.live import read_objects
 from earmark.cli.output import capacity, complain, print_json, say
-from earmark.cli.plan import parse_time
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
 from earmark.files.what_if import what_if

@@ -10,6 +10,19 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from earmark.cli import production
+from earmark.cli.flags import (
+    At,
+    Binaries,
+    DrainLead,
+    Files,
+    Kubeconfig,
+    MinSaving,
+    MoreFiles,
+    Output,
+    address,
+    parse_time,
+)
 from earmark.cli.output import complain, print_json, say
 from earmark.errors import BadInputError, EarmarkError
 from earmark.planner.settings import Settings
@@ -21,26 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Output = Annotated[Literal["text", "json"], Option("--output", "-o")]
-Kubeconfig = Annotated[Path | None, Option(help="A control plane other than the local fleet's.")]
-PodKubeconfig = Annotated[Path | None, Option(envvar="EARMARK_KUBECONFIG", help="Not needed inside a pod.")]
-Binaries = Annotated[
-    Path | None,
-    Option(envvar="EARMARK_BINARIES", help="A folder with etcd and Kubernetes, instead of downloading them."),
-]
-Files = Annotated[list[Path] | None, Option("--filename", "-f", help="A file, a folder, or - for standard input.")]
-MoreFiles = Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")]
-LogFormat = Annotated[Literal["text", "json"], Option(envvar="EARMARK_LOG_FORMAT")]
-At = Annotated[
-    str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
-]
-DrainLead = Annotated[
-    int,
-    Option(min=0, max=10_080, metavar="MINUTES", help="Leave a reservation this long before the cloud reclaims it."),
-]
-MinSaving = Annotated[float, Option(min=0, max=1e6, metavar="DOLLARS", help="The least that a move saves in an hour.")]
-
-_LOCAL, _LOOK, _MONEY, _PRODUCTION = "The local fleet", "Looking", "Money", "Production"
+_LOCAL, _LOOK, _MONEY = "The local fleet", "Looking", "Money"
 
 
 def _show_version(asked: bool) -> None:
@@ -170,7 +164,6 @@ def audit(
 ) -> None:
     """Find the idle reservations of a cloud account, and say why each is idle. It only reads."""
     from earmark.cli import audit
-    from earmark.cli.plan import parse_time
 
     if not (paths := [*(files or []), *(more or [])]) and not region and not project:
         raise BadInputError(
@@ -204,7 +197,7 @@ def dashboard(
     from earmark.cli import dashboard
 
     settings = Settings(timedelta(minutes=drain_lead))
-    dashboard.run([*(files or []), *(more or [])], kubeconfig, _address("--listen", listen), settings)
+    dashboard.run([*(files or []), *(more or [])], kubeconfig, address("--listen", listen), settings)
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -221,126 +214,7 @@ def catalog(
     catalog.run({"aws": "EKS", "gcp": "GKE"}[cloud], region, project, patterns or [], output)
 
 
-@app.command(rich_help_panel=_PRODUCTION)
-def controller(
-    gateway_image: Annotated[str, Option(envvar="EARMARK_GATEWAY_IMAGE", help="An image with Earmark installed.")],
-    kubeconfig: PodKubeconfig = None,
-    drain_lead: DrainLead = 30,
-    min_saving: MinSaving = Settings.min_saving,
-    settle: Annotated[
-        int,
-        Option(min=0, max=10**7, metavar="SECONDS", help="How long a replica serves before it moves to save money."),
-    ] = 300,
-    disruption_budget: Annotated[
-        int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
-    ] = 10,
-    poll: Annotated[float, Option(min=0.1, max=600, metavar="SECONDS", help="How often to ask the clouds.")] = 15,
-    public_edges: Annotated[
-        bool, Option(help="Put edges on the internet, for clusters with no common network.")
-    ] = False,
-    nvidia_chart: Annotated[str | None, Option(help="Another copy of the NVIDIA DRA driver's chart.")] = None,
-    efa_chart: Annotated[str | None, Option(help="Another copy of the EFA DRA driver's chart.")] = None,
-    proxy_replicas: Annotated[int, Option(min=1, max=100, help="The pods of each gateway and edge.")] = 2,
-    observe_only: Annotated[bool, Option("--observe-only", help="Say what it would do, and change nothing.")] = False,
-    lease: Annotated[int, Option(min=2, max=600, metavar="SECONDS", help="A standby's wait for a silent leader.")] = 12,
-    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve probes, /metrics and /plan here.")] = None,
-    log_format: LogFormat = "text",
-) -> None:
-    """Run the controllers. Of several, one leads and the others stand by."""
-    import uvloop
-
-    from earmark import logs, processes
-    from earmark.api.inference_class import NVIDIA
-    from earmark.controllers import interpreter
-    from earmark.controllers.context import Context
-    from earmark.controllers.credentials import Drivers
-    from earmark.controllers.manager import Duty, serve
-    from earmark.controllers.store import Store
-    from earmark.kube.client import Client
-    from earmark.kube.kubeconfig import load_or_in_cluster
-    from earmark.workloads.device_drivers import CHARTS, EFA, Chart
-    from earmark.workloads.proxies import ProxySettings
-
-    config = load_or_in_cluster(kubeconfig)
-    charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
-    settings = Settings(timedelta(minutes=drain_lead), timedelta(seconds=settle), min_saving, disruption_budget / 100)
-    proxies = ProxySettings(gateway_image, proxy_replicas, public_edges)
-
-    def context_for(client: Client) -> Context:
-        return Context(Store(client), Drivers(client, poll), proxies, settings, charts)
-
-    duty = Duty(lease, observe_only, _address("--listen", listen) if listen else None)
-    logs.log_to_stderr(log_format)
-    interpreter.tune()
-    # asyncio's own loop takes a quarter of a megabyte for each TLS connection, and each cluster has fifteen.
-    processes.run_until_signalled(serve(config, context_for, duty), uvloop.new_event_loop)
-
-
-@app.command(rich_help_panel=_PRODUCTION)
-def gateway(
-    role: Annotated[Literal["gateway", "edge"], Option(help="The fleet's gateway, or one cluster's edge.")] = "gateway",
-    listen: Annotated[str, Option(envvar="EARMARK_LISTEN", metavar="HOST:PORT")] = "127.0.0.1:8080",
-    metrics: Annotated[
-        str | None, Option(envvar="EARMARK_METRICS", metavar="HOST:PORT", help="Serve /metrics here.")
-    ] = None,
-    kubeconfig: PodKubeconfig = None,
-    pod: Annotated[str | None, Option(envvar="EARMARK_POD", help="The pod on which to note the routes loaded.")] = None,
-    workers: Annotated[int, Option(envvar="EARMARK_WORKERS", min=1, max=256, help="Envoy's worker threads.")] = 2,
-    log_format: LogFormat = "text",
-) -> None:
-    """Run Envoy with the routes that its own cluster holds."""
-    from earmark import logs, processes
-    from earmark.gateway.watcher import serve
-    from earmark.kube.kubeconfig import load_or_in_cluster
-
-    addresses = _address("--listen", listen), _address("--metrics", metrics) if metrics else None
-    config = load_or_in_cluster(kubeconfig)
-    logs.log_to_stderr(log_format)
-    processes.run_until_signalled(serve(role, config, *addresses, pod, workers))
-
-
-def _address(flag: str, text: str) -> tuple[str, int]:
-    from earmark.api.route_table import split_address
-
-    try:
-        return split_address(text)
-    except ValueError:
-        raise BadInputError(f"{flag}: {text!r} is not HOST:PORT") from None
-
-
-@app.command(hidden=True)
-def stage(
-    repo: Annotated[str, Option()],
-    revision: Annotated[str, Option()],
-    size_gib: Annotated[int, Option()],
-    job: Annotated[str, Option(metavar="NAMESPACE/NAME")],
-    kubeconfig: PodKubeconfig = None,
-) -> None:
-    """Download a ModelCache's repository. Its Job runs this."""
-    import asyncio
-
-    from earmark.cli import stage
-    from earmark.kube.kubeconfig import load_or_in_cluster
-
-    asyncio.run(stage.run(repo, revision, size_gib, job, load_or_in_cluster(kubeconfig)))
-
-
-@app.command(rich_help_panel=_PRODUCTION)
-def crds(
-    warnings: Annotated[bool, Option("--warnings", help="Add the policy that warns about older spellings.")] = False,
-    output: Annotated[Literal["yaml", "json"], Option("--output", "-o")] = "yaml",
-) -> None:
-    """Print the CustomResourceDefinitions."""
-    import orjson
-    import yaml
-
-    from earmark.api.crds import crds, warning_policies
-
-    documents = orjson.loads(orjson.dumps(crds() + (warning_policies() if warnings else [])))  # No YAML anchors.
-    if output == "json":
-        print_json({"apiVersion": "v1", "kind": "List", "items": documents})
-    else:
-        print(yaml.safe_dump_all(documents, sort_keys=False), end="")
+app.add_typer(production.app)
 
 
 def main() -> None:

@@ -1,14 +1,13 @@
 """`earmark plan`: a what-if from manifests."""
 
 from collections import Counter
-from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
 
 from earmark.api.base import Json
+from earmark.cli.flags import parse_time
 from earmark.cli.output import capacity, complain, dollars, print_json, print_table, say
-from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
 from earmark.files.manifests import Manifests
 from earmark.files.what_if import what_if
@@ -17,16 +16,6 @@ from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
 from earmark.waste.prices import HOURS_PER_MONTH
-
-
-def parse_time(text: str | None) -> datetime:
-    if text is None:
-        return datetime.now(UTC)
-    try:
-        parsed = datetime.fromisoformat(text.strip().upper())
-        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
 
 
 def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:

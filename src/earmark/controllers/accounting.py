@@ -1,5 +1,6 @@
 """Keeps the fleet's running totals, and the figures that its metrics show."""
 
+import asyncio
 from datetime import UTC, datetime
 
 from earmark.api.capacity_reservation import CapacityReservation
@@ -13,7 +14,7 @@ from earmark.waste import usage
 from earmark.waste.observed import observed
 from earmark.waste.overview import overview
 
-_GATHER_SECONDS, _GATHER_SECONDS_PER_REPLICA = 1.0, 0.001
+_GATHER_SECONDS, _GATHER_SECONDS_PER_REPLICA = 1.0, 0.003
 
 
 class Accounting(Loop):
@@ -38,7 +39,8 @@ class Accounting(Loop):
         if (plan := self.context.plan) is None:
             return
         now, objects = datetime.now(UTC), list(self.store.everything(NodeGroup, ModelReplica))
-        self.context.overview = overview(observed(objects, plan.fleet.platform, self.context.settings.drain_lead, now))
+        platform, lead = plan.fleet.platform, self.context.settings.drain_lead
+        self.context.overview = await asyncio.to_thread(lambda: overview(observed(objects, platform, lead, now)))
         last = usage.usage_in(self.store.config_maps.objects.get(key))
         if (current := usage.advanced(last, usage.rates_of(self.context.overview), now)) is not last:
             self.store.config_maps.remember(

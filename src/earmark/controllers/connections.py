@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import time
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from operator import and_
@@ -23,6 +24,7 @@ from earmark.kube.informer import Informer
 from earmark.kube.kubeconfig import Kubeconfig
 from earmark.workloads.proxies import address_of, route_table
 
+_OPEN_EVERY_SECONDS = 0.08
 _NOTHING: Json = {"metadata": {}}
 _OURS = (
     apis.DEPLOYMENTS,
@@ -158,6 +160,9 @@ def _digest(document: Json) -> str:
 class Connections:
     def __init__(self) -> None:
         self._open: dict[str, Connection] = {}
+        self.since: float | None = None
+        """When the first was opened."""
+        self._next_turn = 0.0
         self._handlers: list[tuple[Api, Callable[[str, Json], object]]] = []
 
     def on(self, kinds: Iterable[Api], handler: Callable[[str, Json], object]) -> None:
@@ -181,6 +186,10 @@ class Connections:
     async def open(self, cluster: str, config: Kubeconfig) -> Connection:
         if cluster in self._open and self._open[cluster].client.config != config:
             await self.close(cluster)
+        if cluster not in self._open:
+            now = time.monotonic()  # A hundred clusters' handshakes at once would time out.
+            self._next_turn, self.since = max(now, self._next_turn) + _OPEN_EVERY_SECONDS, self.since or now
+            await asyncio.sleep(self._next_turn - _OPEN_EVERY_SECONDS - now)
         if cluster not in self._open:
             self._open[cluster] = Connection(config, ((api, partial(each, cluster)) for api, each in self._handlers))
         return self._open[cluster]

@@ -10,13 +10,18 @@ from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
 from earmark.planner.standing import Standing
 
+_GATHER_SECONDS = 0.3
+
 
 class Deployments(Loop):
     def watch(self) -> None:
         self._seen: dict[Key, object] = {}
         self.store.on([ModelDeployment], lambda each: self.queue.add(each.key))
         self.store.on(
-            [ModelReplica], lambda each: self.queue.add((each.namespace, each.labels.get(labels.DEPLOYMENT, "")))
+            [ModelReplica],
+            lambda each: self.queue.add_after(
+                (each.namespace, each.labels.get(labels.DEPLOYMENT, "")), _GATHER_SECONDS
+            ),
         )
         self.context.after_plan.append(self._planned)
         self.context.on_stranded.append(lambda each: self.queue.add(each.deployment))

@@ -23,7 +23,7 @@ from earmark.kube.apis import Key, key_of
 from earmark.workloads import proxies
 from earmark.workloads.routes import callers_in, model_route
 
-_GATHER_SECONDS, _GATHER_SECONDS_PER_ROUTE = 0.1, 0.0005
+_GATHER_SECONDS, _GATHER_SECONDS_PER_ROUTE = 0.1, 0.001
 _RENEW_CHECK_SECONDS = 3600.0
 
 

@@ -95,7 +95,10 @@ class Replicas(Loop):
             await self.store.report(replica, [condition("Ready", False, "WaitingForCluster", message)])
             return RECHECK_SECONDS
         groups = [self.store.get(NodeGroup, each.members[0].node_group_name or "") for each in replica.spec.engines]
+        is_new = not (replica.status.holds("ModelAccepted") or _workloads(connection, replica))
         accepted = await self._deploy(replica, cluster, connection, groups)
+        if is_new and accepted.holds:  # Its pods are about to appear, and each status is a write.
+            return RECHECK_SECONDS
         pods = await self._standing_pods(replica, connection)
         routed = cluster.status.gateway and "/".join(key) in connection.routes("edge")
         conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=bool(routed))

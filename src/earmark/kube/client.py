@@ -15,9 +15,9 @@ from earmark.kube.credentials import Credentials
 from earmark.kube.errors import ApiError, UnreachableError
 from earmark.kube.kubeconfig import Kubeconfig
 
-_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 _WATCH_SECONDS = 300
-_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=5)
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10)
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
@@ -93,7 +93,7 @@ class Client:
             return dict(orjson.loads(await response.read()))
 
     async def ping(self) -> None:
-        async with self._send("GET", "/readyz", timeout=aiohttp.ClientTimeout(total=5)) as response:
+        async with self._send("GET", "/readyz", timeout=aiohttp.ClientTimeout(total=10)) as response:
             await response.read()
 
     async def serves(self, api: Api) -> bool:

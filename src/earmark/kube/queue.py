@@ -1,6 +1,7 @@
 """A work queue of names: no duplicates, one worker to a name at a time, and back-off after failure."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
@@ -31,12 +32,13 @@ class WorkQueue(Generic[K]):
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         self._wanted: set[K] = set()
         self._working: set[K] = set()
-        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._timers: dict[K, tuple[float, asyncio.Handle]] = {}
+        """Each with when it is due, which uvloop's handles for no delay do not say."""
         self._failures: dict[K, int] = {}
 
     def add(self, key: K) -> None:
         if timer := self._timers.pop(key, None):
-            timer.cancel()
+            timer[1].cancel()
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._working:
@@ -45,11 +47,12 @@ class WorkQueue(Generic[K]):
     def add_after(self, key: K, seconds: float) -> None:
         """The earliest request wins."""
         loop = asyncio.get_running_loop()
+        due = loop.time() + seconds
         if timer := self._timers.get(key):
-            if timer.when() <= loop.time() + seconds:
+            if timer[0] <= due:
                 return
-            timer.cancel()
-        self._timers[key] = loop.call_later(seconds, self.add, key)
+            timer[1].cancel()
+        self._timers[key] = due, loop.call_later(seconds, self.add, key)
 
     @property
     def depth(self) -> int:
@@ -60,12 +63,13 @@ class WorkQueue(Generic[K]):
         lanes = WeakValueDictionary[Hashable, asyncio.Semaphore]()
         try:
             async with asyncio.TaskGroup() as group:
-                while True:
+                for started in itertools.count(1):
                     key = await self._ready.get()
                     group.create_task(self._work(handle, key, lanes.setdefault(lane(key), asyncio.Semaphore(workers))))
-                    await asyncio.sleep(0)  # Handlers that never wait must not starve the watches.
+                    if started % workers == 0:  # Handlers that never wait must not starve the watches.
+                        await asyncio.sleep(0)
         finally:
-            for timer in self._timers.values():
+            for _, timer in self._timers.values():
                 timer.cancel()
 
     async def _work(self, handle: Handle[K], key: K, workers: asyncio.Semaphore) -> None:

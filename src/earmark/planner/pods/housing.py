@@ -80,7 +80,7 @@ class Housing:
 
     def finish(self, *, save: bool) -> None:
         lodging = self.lodging
-        if not self._is_managed:
+        if not (self._is_managed and (self._waiting or lodging.on)):
             return
         left = self._pack([each for each in self._waiting if each.is_urgent], "cheapest")
         for node, group in sorted(lodging.groups.items()):

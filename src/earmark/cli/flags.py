@@ -1,0 +1,47 @@
+"""The flags that several commands take."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from earmark.errors import BadInputError
+
+Output = Annotated[Literal["text", "json"], Option("--output", "-o")]
+Kubeconfig = Annotated[Path | None, Option(help="A control plane other than the local fleet's.")]
+PodKubeconfig = Annotated[Path | None, Option(envvar="EARMARK_KUBECONFIG", help="Not needed inside a pod.")]
+Binaries = Annotated[
+    Path | None,
+    Option(envvar="EARMARK_BINARIES", help="A folder with etcd and Kubernetes, instead of downloading them."),
+]
+Files = Annotated[list[Path] | None, Option("--filename", "-f", help="A file, a folder, or - for standard input.")]
+MoreFiles = Annotated[list[Path] | None, Argument(metavar="[PATH]...", help="More files, as after `-f *.yaml`.")]
+LogFormat = Annotated[Literal["text", "json"], Option(envvar="EARMARK_LOG_FORMAT")]
+At = Annotated[
+    str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
+]
+DrainLead = Annotated[
+    int,
+    Option(min=0, max=10_080, metavar="MINUTES", help="Leave a reservation this long before the cloud reclaims it."),
+]
+MinSaving = Annotated[float, Option(min=0, max=1e6, metavar="DOLLARS", help="The least that a move saves in an hour.")]
+
+
+def address(flag: str, text: str) -> tuple[str, int]:
+    from earmark.api.route_table import split_address
+
+    try:
+        return split_address(text)
+    except ValueError:
+        raise BadInputError(f"{flag}: {text!r} is not HOST:PORT") from None
+
+
+def parse_time(text: str | None) -> datetime:
+    if text is None:
+        return datetime.now(UTC)
+    try:
+        parsed = datetime.fromisoformat(text.strip().upper())
+        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
