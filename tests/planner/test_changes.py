@@ -205,7 +205,7 @@ def test_where_the_scheduler_put_a_pod_is_where_it_is():
     _, first, second = before.state()
     taken = second["spec"]["engines"][0]["members"][0]["nodes"][0]
     after = before.then(first | {"status": {"pods": [{"name": "p", "engine": "main", "node": taken}]}})
-    assert after.seats["team", first["metadata"]["name"]] == [{"node": taken}]
+    assert after.seats["team", first["metadata"]["name"]] == [{"node": taken, "gpus": 1}]
     assert sorted(pods[0]["node"] for pods in after.seats.values()) == sorted(before.nodes)
 
 

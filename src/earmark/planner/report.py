@@ -90,9 +90,11 @@ def _pods(plan: Plan, replica: Replica) -> Iterator[Json]:
     for seat, engine in zip(replica.seats, replica.engines, strict=True):
         group = plan.ledger.groups.get(seat.group or "")
         for node, pod in zip(seat.nodes, engine.pods * engine.copies, strict=False):
-            fit = group.machine.fit(pod) if group else None
-            met = zip(pod.requests, fit.devices, strict=True) if isinstance(fit, Fit) else ()
-            yield {"node": node, "gpus": sum(request.devices for request, device in met if device.is_gpu)}
+            if group and isinstance(fit := group.machine.fit(pod), Fit):
+                met = zip(pod.requests, fit.devices, strict=True)
+                yield {"node": node, "gpus": sum(request.devices for request, device in met if device.is_gpu)}
+            else:
+                yield {"node": node, "gpus": gpus_of_pod(plan.fleet.platform, pod)}
 
 
 def _reservations(plan: Plan, ending: list[Stranded]) -> Iterator[Json]:
