@@ -79,6 +79,31 @@ def test_cheap_work_gives_up_a_reservation_to_dear_work():
     assert any("making room" in each.warnings for each in steps)
 
 
+def crowded_out(live):
+    """Small replicas hold the only node that the large one fits, and a reservation that suits them has since come."""
+    large = b.machine("large", 8, price=55, memory="80Gi")
+    east = b.cluster("east", b.pool("large", most=1), b.reserved_first())
+    alone = b.cluster("east", b.pool("large", most=1))
+    small = b.deployment("small", 6), b.deployment("tied", memory="80Gi")
+    before = Planned(SMALL, large, alone, small, live=live).then(started=True)
+    return before, [east, b.deployment("large", gpus=4, memory="80Gi")]
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_work_steps_onto_an_idle_reservation_to_let_in_work_that_fits_nowhere_else(live):
+    before, changes = crowded_out(live)
+    steps = list(before.then(changes, b.reservation(count=5)).until_quiet())
+    assert (steps[-1].unplaced, steps[-1].cost, steps[-1].where("reservation", "small")["bought"]) == ({}, 55, 3)
+    assert not live or min(sum(each.ready for each in step.plan.replicas) for step in steps) == 7
+
+
+@pytest.mark.parametrize("slots", [0, 2])
+def test_nothing_is_moved_onto_rented_nodes_or_in_vain_for_work_that_waits(slots):
+    before, changes = crowded_out(live=True)
+    *_, after = before.then(changes, b.reservation(count=slots)).until_quiet()
+    assert (after.unplaced, after.seats) == ({"large": 1}, before.seats)
+
+
 def test_nothing_moves_before_it_has_settled():
     before = running(SMALL, EAST, b.deployment())
     assert before.then(b.reservation(), now=b.NOW + timedelta(minutes=4)).plan.written == {}

@@ -73,7 +73,7 @@ class Occupancy:
         self._kinds: dict[object, _Kind] = {}
         self._kind: dict[Standing, _Kind] = {}
         self._vacancies: list[Vacancy] | None = None
-        self._evictions: dict[Offering, list[tuple[float, str]]] | None = None
+        self._evictions: dict[Offering, list[tuple[float, str]]] = {}
         self.replicas = sum(each.demand.replicas for each in standings)
         settled = now - settings.settling_time
         for standing in standings:
@@ -185,11 +185,26 @@ class Occupancy:
         for kind in kinds:
             allowed &= kind.masks[0]
         devices, rooms = sum(each.devices for each in kinds), self._ledger.with_room(1)
-        for offering, nodes in self._cheapest_to_clear().items():
-            if offering.bit & allowed and (offering.bit & rooms or nodes[0][0] * devices < vacancy.cost - 1e-6):
-                found = self._clear(self._ledger.group(offering), [node for _, node in nodes], kinds)
+        for offering in self._ledger.platform.among(allowed):
+            nodes = self._cheapest_to_clear(offering)
+            if nodes and (offering.bit & rooms or nodes[0][0] * devices < vacancy.cost - 1e-6):
+                found = self._clear(self._ledger.group(offering), [node for _, node in nodes], kinds, math.inf)
                 if found and (price := sum(map(self._price_to_move, found))) < vacancy.cost - 1e-6:
                     options.append((price, len(found), offering.bit, found))
+        yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
+
+    def waiting(self) -> Iterator[Standing]:
+        """Deployments of one engine that lack a replica, by priority."""
+        short = (each for each in self.standings if each.missing > 0 and not each.demand.problem)
+        yield from sorted((e for e in short if len(e.demand.engines) == 1), key=lambda each: -each.demand.priority)
+
+    def in_the_way_of(self, standing: Standing) -> Iterator[list[Replica]]:
+        """Sets of replicas that might move for nothing, and whose going might let one more of the deployment's in."""
+        kind, options = self._kind_for(standing), []
+        for offering in self._ledger.platform.among(kind.masks[0] & self._ledger.occupied):
+            nodes = [node for price, node in self._cheapest_to_clear(offering) if not price]
+            if found := self._clear(self._ledger.group(offering), nodes, [kind], 0):
+                options.append((len(found), offering.bit, found))
         yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
 
     def _price_to_move(self, replica: Replica) -> float:
@@ -204,27 +219,25 @@ class Occupancy:
         )
         return 0 if kind.masks[0] & (room | (ledger.growable & self._reserved)) else kind.rent
 
-    def _cheapest_to_clear(self) -> dict[Offering, list[tuple[float, str]]]:
-        """Each reserved offering's nodes, by the least that a device of theirs costs to free."""
-        if self._evictions is None:
-            self._evictions = {}
-            for node, group in self.groups.items():
-                if group.offering and group.reservation_id and node in group.free:
-                    movable = [each for each in self._occupants.get(node, ()) if each in self.movable]
-                    prices = [self._price_to_move(each) / max(1, self._kind_of(each).devices) for each in movable]
-                    if prices:
-                        self._evictions.setdefault(group.offering, []).append((min(prices), node))
-            for offering, nodes in self._evictions.items():
-                nodes.sort(key=lambda each: (each[0], -self._ledger.group(offering).free[each[1]][0], each[1]))
-        return self._evictions
+    def _cheapest_to_clear(self, offering: Offering) -> list[tuple[float, str]]:
+        """Its nodes, by the least that a device of theirs costs to free."""
+        if offering not in self._evictions:
+            nodes = []
+            for node, free in self._ledger.group(offering).free.items():
+                movable = [each for each in self._occupants.get(node, ()) if each in self.movable]
+                if prices := [self._price_to_move(each) / max(1, self._kind_of(each).devices) for each in movable]:
+                    nodes.append((min(prices), -free[0], node))
+            self._evictions[offering] = [(price, node) for price, _, node in sorted(nodes)]
+        return self._evictions[offering]
 
-    def _clear(self, group: Group, nodes: list[str], kinds: list[_Kind]) -> list[Replica] | None:
-        """Takes replicas off the nodes in turn, the cheapest first, until every pod would fit."""
+    def _clear(self, group: Group, nodes: list[str], kinds: list[_Kind], ceiling: float) -> list[Replica] | None:
+        """Takes replicas off the nodes in turn, the cheapest first and none above the ceiling, until every pod fits."""
         machine, blockers = group.machine, list[Replica]()
         pods = sorted(need for each in kinds for need in machine.needs(each.engines[0]) * each.engines[0].copies)
         for node in (each for each in nodes if each in group.free and each not in group.doors):
             free, taken = group.free[node], list[Replica]()
             movable = [each for each in self._occupants[node] if each in self.movable and each not in blockers]
+            movable = [each for each in movable if self._price_to_move(each) <= ceiling]
             movable.sort(key=lambda r: (self._price_to_move(r) / max(1, self._kind_of(r).devices), r.namespace, r.name))
             while pods and (holds(free, pods[-1]) or movable):
                 if holds(free, pods[-1]):

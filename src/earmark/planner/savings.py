@@ -1,4 +1,4 @@
-"""Moves that save money: off rented nodes onto what is paid for, and onto fewer or cheaper nodes.
+"""Moves by choice: onto what is paid for, to empty a rented node or let waiting work in, and onto cheaper nodes.
 
 Every move is tried out in the ledger with the old replicas still in place, since they serve until the new ones do.
 """
@@ -53,6 +53,7 @@ class Savings:
     def run(self) -> bool:
         """Returns whether anything moved."""
         self._empty_each(ceiling=0)
+        self._admit_waiting()
         self._make_room()
         self._repack()
         self._empty_each(ceiling=float("inf"))
@@ -77,6 +78,28 @@ class Savings:
         self._ledger.undo(mark)
         return False
 
+    def _admit_waiting(self) -> None:
+        """Work that could run on idle, paid-for devices gives up its place to work that fits nowhere."""
+        failed = set[object]()
+        for standing in self._occupancy.waiting():
+            kind = standing.demand.engines, self._occupancy.masks(standing), standing.demand.min_clusters
+            while standing.missing > 0 and kind not in failed and len(failed) < _ROOM_TRIALS and not self._making_room:
+                if not any(self._admit(each, standing) for each in self._occupancy.in_the_way_of(standing)):
+                    failed.add(kind)
+
+    def _admit(self, blockers: list[Replica], standing: Standing) -> bool:
+        """On a live fleet the replica is placed by a later plan, once the blockers have gone."""
+        mark, want = self._ledger.mark(), self._turnover.want(standing)
+        if want and self._within_budget(blockers) and (aside := self._step_aside(blockers, [], ceiling=0)):
+            first, halfway = aside
+            if placed := place_one(Draft(self._ledger, [want]), want):
+                self._begin_making_room(blockers, first, halfway)
+                if self._what_if:
+                    self._occupancy.arrive(self._turnover.add(standing, placed.cluster, placed.seats))
+                return True
+        self._ledger.undo(mark)
+        return False
+
     def _make_room(self) -> None:
         """Work that is cheap to rent for gives up its reserved devices to work that is dear."""
         ledger, trials, failed = self._ledger, 0, set[object]()
@@ -95,31 +118,40 @@ class Savings:
 
     def _swap(self, blockers: list[Replica], heirs: list[Replica]) -> bool:
         """Begins only the first half. Once that is over, the second is a plain saving."""
+        if not (aside := self._step_aside(blockers, heirs, ceiling=float("inf"))):
+            return False
+        (first, halfway), second = aside, self._try(heirs, float("inf"))
+        if not (second and self._is_worth(second._replace(saving=first.saving + second.saving))):
+            return False
+        self._begin_making_room(blockers, first, halfway)
+        if self._what_if:
+            self._begin(heirs, second, "Cheaper")
+        else:
+            self._occupancy.pin(heirs)
+        return True
+
+    def _step_aside(self, blockers: list[Replica], heirs: list[Replica], ceiling: float) -> tuple[_Trial, int] | None:
+        """Seats the blockers' replacements on other nodes, then frees their places. The mark lies between the two."""
         ledger, groups = self._ledger, self._occupancy.groups
         shut = sorted(nodes_of([*blockers, *heirs]))
         for node in shut:
             ledger.set_door(groups[node], node, Door.SHUT)
-        first = self._try(blockers, float("inf"))
-        if not (first and self._allowed(blockers, first)):
-            return False
+        trial = self._try(blockers, ceiling)
+        if not (trial and self._allowed(blockers, trial)):
+            return None
         halfway = ledger.mark()
         for node in shut:
             if groups[node].doors[node] is Door.SHUT:
                 ledger.set_door(groups[node], node, Door.OPEN)
         for each in blockers:
             release(ledger, each)
-        second = self._try(heirs, float("inf"))
-        if not (second and self._is_worth(second._replace(saving=first.saving + second.saving))):
-            return False
-        if self._what_if:
-            self._begin(blockers, first, "MakingRoom", released=True)
-            self._begin(heirs, second, "Cheaper")
-        else:
-            ledger.undo(halfway)
-            self._begin(blockers, first, "MakingRoom")
-            self._occupancy.pin(heirs)
+        return trial, halfway
+
+    def _begin_making_room(self, blockers: list[Replica], trial: _Trial, halfway: int) -> None:
+        if not self._what_if:
+            self._ledger.undo(halfway)
             self._making_room = True
-        return True
+        self._begin(blockers, trial, "MakingRoom", released=True)
 
     def _repack(self) -> None:
         """Several nodes at once, which only the optimiser can judge."""

@@ -14,7 +14,7 @@ from earmark.planner.replicas import Replica
 
 _BY_CHOICE = {
     "Cheaper": Refusal("cheaper elsewhere"),
-    "MakingRoom": Refusal("making room on a reservation for dearer work"),
+    "MakingRoom": Refusal("making room for work that waits or is dearer"),
     "NoSpareCapacity": Refusal("being replaced"),
 }
 
