@@ -76,6 +76,10 @@ def test_a_pod_waits_for_a_device_until_one_overlay_adds_it(fleet):
     fleet.apply(b.overlay("sound", capacity={"example.com/snd": 1000}))
     eventually(lambda: hosts(fleet, "node.kubernetes.io/instance-type") == {"sound": "c5.large", "racked": "Pending"})
     assert fleet.until("nodeoverlay/sound", type="ValidationSucceeded")["message"] == "It matches 4 instance types."
+    fleet.apply(b.overlay("fuse", capacity={"example.com/fuse": 1000}))  # Reaches the node that already runs.
+    create(fleet, b.pod("fused", "10m", extended={"example.com/fuse": 1}))
+    eventually(lambda: hosts(fleet, "node.kubernetes.io/instance-type")["fused"] == "c5.large")
+    fleet.until("nodeoverlay/fuse")
     fleet.apply(b.overlay("also-sound", capacity={"example.com/snd": 1}))
     fleet.until("nodeoverlay/also-sound", reason="Conflict")
     fleet.kubectl("delete", "nodeoverlays", "--all")

@@ -53,14 +53,15 @@ def _takes_pods(node: Json) -> bool:
 
 
 def lacking(connection: Connection, group: NodeGroup, names: set[str], ready_before: datetime) -> list[str] | None:
-    """The promised resources that a Node which has had the time does not advertise. None if no Node has had it."""
-    nodes = filter(None, (connection.get(apis.NODES, ("", each)) for each in names))
-    since = ((each, condition_of(each, "Ready").get("lastTransitionTime")) for each in nodes)
-    settled = [
-        each["status"].get("allocatable", {}) for each, at in since if at and datetime.fromisoformat(at) < ready_before
-    ]
-    promised = (name for name, amount in group.spec.capacity.items() if is_extended(name) and quantity.parse(amount))
-    return sorted(e for e in promised if not all(quantity.parse(has.get(e, 0)) for has in settled)) if settled else None
+    """The promised resources that a Node which has had the time does not advertise. None if it is too soon to say."""
+    promised = [name for name, amount in group.spec.capacity.items() if is_extended(name) and quantity.parse(amount)]
+    overdue, is_sure = set[str](), False
+    for node in filter(None, (connection.get(apis.NODES, ("", each)) for each in names)):
+        has, since = node["status"].get("allocatable", {}), condition_of(node, "Ready").get("lastTransitionTime")
+        missing = {each for each in promised if not quantity.parse(has.get(each, 0))}
+        if not missing or (since and datetime.fromisoformat(since) < ready_before):
+            overdue, is_sure = overdue | missing, True
+    return sorted(overdue) if is_sure else None
 
 
 async def mark(connection: Connection, group: NodeGroup, instance: Instance, *, cordoned: bool) -> None:
