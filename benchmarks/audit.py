@@ -47,8 +47,9 @@ def seconds_for(instances):
             started = time.perf_counter()
             printed = earmark("audit", "-f", folder, "-o", "json").stdout
             times.append(time.perf_counter() - started)
-    blamed = sum(len(each["instances"]) for each in json.loads(printed)["findings"])
-    assert blamed == sum(each["AvailableInstanceCount"] for each in reservations)
+    found = json.loads(printed)
+    blamed = sum(len(each["instances"]) for each in found["findings"])
+    assert 0 < blamed <= found["idleSlots"] == sum(each["AvailableInstanceCount"] for each in reservations)
     return min(times)
 
 

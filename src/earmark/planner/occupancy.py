@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
+from functools import cached_property
 from operator import add
 from typing import NamedTuple
 
@@ -184,13 +185,13 @@ class Occupancy:
         allowed, options = self._reserved & self._ledger.occupied, []
         for kind in kinds:
             allowed &= kind.masks[0]
-        devices, rooms = sum(each.devices for each in kinds), self._ledger.with_room(1)
-        for offering in self._ledger.platform.among(allowed):
-            nodes = self._cheapest_to_clear(offering)
-            if nodes and (offering.bit & rooms or nodes[0][0] * devices < vacancy.cost - 1e-6):
-                found = self._clear(self._ledger.group(offering), [node for _, node in nodes], kinds, math.inf)
-                if found and (price := sum(map(self._price_to_move, found))) < vacancy.cost - 1e-6:
-                    options.append((price, len(found), offering.bit, found))
+        worth = (vacancy.cost - 1e-6) / max(1, sum(each.devices for each in kinds))
+        cheap = sum(mask for price, mask in self._reserved_by_price.items() if price < worth)
+        for offering in self._ledger.platform.among(allowed & (cheap | self._ledger.with_room(1))):
+            nodes = [node for _, node in self._cheapest_to_clear(offering)]
+            found = self._clear(self._ledger.group(offering), nodes, kinds, math.inf)
+            if found and (price := sum(map(self._price_to_move, found))) < vacancy.cost - 1e-6:
+                options.append((price, len(found), offering.bit, found))
         yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
 
     def waiting(self) -> Iterator[Standing]:
@@ -218,6 +219,15 @@ class Occupancy:
             group.offering.bit if only_here and group.offering else 0
         )
         return 0 if kind.masks[0] & (room | (ledger.growable & self._reserved)) else kind.rent
+
+    @cached_property
+    def _reserved_by_price(self) -> dict[float, int]:
+        """Offerings, by the least that a device of theirs costs to free."""
+        masks: dict[float, int] = {}
+        for offering in self._ledger.platform.among(self._reserved & self._ledger.occupied):
+            for price, _ in self._cheapest_to_clear(offering)[:1]:
+                masks[price] = masks.get(price, 0) | offering.bit
+        return masks
 
     def _cheapest_to_clear(self, offering: Offering) -> list[tuple[float, str]]:
         """Its nodes, by the least that a device of theirs costs to free."""
