@@ -92,6 +92,7 @@ class Cluster:
     def _start_pod(self, key, template, index):
         metadata = template["metadata"] | {"namespace": key[0], "name": key[1]}
         node = "system" if labels.PROXY in metadata["labels"] else hints_in(template)[index]
+        metadata["labels"] = metadata["labels"] | {"apps.kubernetes.io/pod-index": key[1].rpartition("-")[2]}
         running = {"ready": True, "restartCount": 0, "state": {"running": {"startedAt": _THEN}}}
         containers = [
             running | {"name": each["name"], "image": each["image"]} for each in template["spec"]["containers"]

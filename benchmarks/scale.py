@@ -44,6 +44,9 @@ from tests import builders as b
 from tests.driving import condition
 from tests.remote_cloud import serving_cloud
 
+SETTLE_SECONDS = 60
+"""Shorter than the default, so that moves which save money run among the changes, and end sooner after them."""
+
 
 def say(text):
     print(f"{time.strftime('%H:%M:%S')} {text}", flush=True)
@@ -101,12 +104,13 @@ class Run:
         port = processes.free_port()
         command = [sys.executable, "-m", "tests.remote_cloud", f"{self.cloud_url}/{name}", "controller"]
         command += [f"--kubeconfig={self.folder / 'kubeconfig'}", "--gateway-image=none", f"--listen=127.0.0.1:{port}"]
+        command += [f"--settle={SETTLE_SECONDS}"]
         process = psutil.Process((await processes.spawn(command, self.folder / f"{name}.log")).pid)
         say(f"controller {name} is process {process.pid}, with metrics on port {port}")
         return process, port
 
     async def until_ready(self):
-        said = time.monotonic()
+        said, before = time.monotonic(), []
         while True:
             counts = {
                 kind.__name__: (sum(e["ready"] for e in each.objects.values()), len(each.objects))
@@ -117,6 +121,8 @@ class Run:
             if time.monotonic() > said + 30:
                 said = time.monotonic()
                 say(f"ready so far: {counts}")
+                assert before.count(counts) < 4, "nothing has become ready for two minutes"
+                before.append(counts)
             await asyncio.sleep(1)
 
     async def writes(self):
@@ -131,9 +137,11 @@ class Run:
         return self.clusters.writes + sum(float(each.split()[-1]) for each in changes if "leases" not in each)
 
     async def until_quiet(self, seconds):
-        before = None
-        while before != (before := await self.writes()):
-            await asyncio.sleep(seconds)
+        before, since = await self.writes(), time.monotonic()
+        while time.monotonic() < since + seconds:
+            await asyncio.sleep(5)
+            if before != (before := await self.writes()):
+                since = time.monotonic()
 
     async def scale_one(self, index):
         """From sending the change to seeing its ModelReplica."""
@@ -177,7 +185,9 @@ async def measure(run, args):
     p99 = sorted(times)[-1 - len(times) // 100]
     say(f"a change to its placement: median {statistics.median(times):.2f} s, p99 {p99:.2f} s, most {max(times):.2f} s")
     await run.until_ready()
-    await run.until_quiet(args.settle)
+    started = time.monotonic()
+    await run.until_quiet(SETTLE_SECONDS + 30)
+    say(f"the moves that follow have ended, after {time.monotonic() - started:.0f} s")
     cpu, writes = sum(leader.cpu_times()[:2]), await run.writes()
     await asyncio.sleep(args.rest)
     busy, writes, memory = (
@@ -205,8 +215,7 @@ async def measure(run, args):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, default=100, help="each with 20 deployments of 5 replicas")
-    parser.add_argument("--changes", type=int, default=200)
-    parser.add_argument("--settle", type=int, default=30, help="seconds without a write before rest is measured")
+    parser.add_argument("--changes", type=int, default=400)
     parser.add_argument("--rest", type=int, default=60, help="seconds")
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
