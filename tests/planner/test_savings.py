@@ -4,6 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from earmark.planner.plan import plan
+from earmark.planner.report import report
 from earmark.planner.settings import Settings
 from tests import builders as b
 from tests.planner.planning import Planned
@@ -77,6 +79,29 @@ def test_cheap_work_gives_up_a_reservation_to_dear_work():
     steps = list(before.then(b.deployment("dear", gpus=8, memory="80Gi")).until_quiet())
     assert (steps[0].cost, steps[-1].cost, sum(len(each.plan.removed) for each in steps)) == (55, 1, 2)
     assert any("making room" in each.warnings for each in steps)
+
+
+def test_room_that_was_made_is_filled_even_by_a_plan_that_seeks_no_savings():
+    large = b.machine("large", 8, price=55, memory="80Gi")
+    east = b.cluster("east", b.reserved_first("large"), b.pool())
+    before = running(SMALL, large, east, b.reservation(count=1, of="large"), b.deployment("cheap"))
+    steps = before.then(b.deployment("dear", gpus=8, memory="80Gi")).until_quiet()
+    making_room = next(each for each in steps if "making room" in each.warnings)
+    rest = list(making_room.until_quiet(save=False))
+    assert (rest[-1].cost, rest[-1].where("reservation", "dear")) == (1, {"bought": 1})
+    assert all(any(node["reservation"] for node in each.nodes.values()) for each in rest)
+
+
+def test_a_plan_that_is_given_up_at_any_step_leaves_the_next_one_the_same():
+    due = running(SMALL, EAST, b.deployment(replicas=3)).then(b.reservation(count=2), now=LATER, started=True)
+    steps = []
+    plan(due.plan.fleet, LATER, between_steps=lambda: steps.append(None))
+    assert len(steps) > 3
+    assert due.plan.written
+    for count in range(len(steps)):
+        with pytest.raises(StopIteration):
+            plan(due.plan.fleet, LATER, between_steps=iter(range(count)).__next__)
+        assert report(plan(due.plan.fleet, LATER)) == due.report
 
 
 def crowded_out(live):

@@ -1,5 +1,6 @@
 """What every loop shares."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -49,6 +50,9 @@ class Context:
 
     def __post_init__(self) -> None:
         self.selections = Selections(self.store)
+        self.may_work = asyncio.Event()
+        """Cleared for a moment while a team waits for a plan, whose thread shares the interpreter with every loop."""
+        self.may_work.set()
 
     @cached_property
     def identities(self) -> Identities:
@@ -92,6 +96,7 @@ class Loop:
     async def run(self) -> None:
         async def when_synced(key: Key) -> float | None:
             await all_synced(self.store.caches)  # "Missing" is said only after a real look.
+            await self.context.may_work.wait()
             return await self.reconcile(key)
 
         await self.queue.run(when_synced, lane=self.lane)

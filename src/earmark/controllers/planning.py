@@ -13,8 +13,8 @@ from earmark.controllers.context import Loop
 from earmark.controllers.plan_writer import PlanWriter
 from earmark.controllers.populations import Populations
 from earmark.kube.apis import Key
-from earmark.planner.fleet import FLEET_KINDS, Snapshots
-from earmark.planner.plan import plan
+from earmark.planner.fleet import FLEET_KINDS, Fleet, Snapshots
+from earmark.planner.plan import Plan, plan
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,15 @@ _GATHER_SECONDS = 0.15
 _GATHER_PODS_SECONDS = 1.0
 """Pods that are planned together get fewer and larger nodes."""
 _FIRST_READ_SECONDS = 10.0
-_SAVING_YIELDS_SECONDS = 120.0
-"""Looking for savings doubles a plan's time, so it is left out for this long of plans that a team waits for."""
+_OTHERS_WAIT_SECONDS = 0.5
+_REST_SECONDS_PER_REPLICA = 0.005
+"""After a search for savings that found none."""
+_SAVING_YIELDS_SECONDS = 300.0
+"""Looking for savings can take seconds, so it gives way for this long to plans that a team waits for."""
+
+
+class _OvertakenError(Exception):
+    """A team has asked for a change, during a plan that nobody waits for."""
 
 
 class Planning(Loop):
@@ -62,25 +69,41 @@ class Planning(Loop):
         fleet = self._writer.without_refused(
             self._snapshots.take(self.store.everything(*FLEET_KINDS), *self._populations.take())
         )
-        save = self._is_time_to_save()
-        result = await asyncio.to_thread(plan, fleet, datetime.now(UTC), save=save)
+        try:
+            result = await self._plan(fleet)
+        except _OvertakenError:
+            return _GATHER_SECONDS
         self._took = time.monotonic() - started
-        log.debug("planned seconds=%.3f save=%s", self._took, save)
+        log.debug("planned seconds=%.3f", self._took)
         complete = await self._writer.carry_out(result)
         self.context.plan = result
         for handler in self.context.after_plan:
             handler(result)
         return max(0.0, self._save_after - time.monotonic()) + self._patience if complete else 1.0
 
-    def _is_time_to_save(self) -> bool:
-        """On a timer, and while room is being made, so that the node is filled before it is given up as idle."""
-        due, self._is_asked = self._save_after + _SAVING_YIELDS_SECONDS * self._is_asked, False
-        standings = self.context.plan.standings.values() if self.context.plan else ()
-        moves = (new.move for each in standings for new in each.replacements.values())
-        if time.monotonic() < due and not any(each and each.reason == "MakingRoom" for each in moves):
-            return False
-        self._save_after = time.monotonic() + self.context.tick_seconds
-        return True
+    async def _plan(self, fleet: Fleet) -> Plan:
+        now, is_asked, self._is_asked = time.monotonic(), self._is_asked, False
+        self._save_after = self._save_after or now
+        is_overdue = now >= self._save_after + _SAVING_YIELDS_SECONDS
+        save = is_overdue or (now >= self._save_after and not is_asked)
+
+        def give_way() -> None:
+            if self._is_asked and not (is_asked or is_overdue):
+                raise _OvertakenError
+
+        if is_asked:
+            self.context.may_work.clear()
+        longest = asyncio.get_running_loop().call_later(_OTHERS_WAIT_SECONDS, self.context.may_work.set)
+        try:
+            result = await asyncio.to_thread(plan, fleet, datetime.now(UTC), save=save, between_steps=give_way)
+        finally:
+            longest.cancel()
+            self.context.may_work.set()
+        give_way()
+        if save:
+            rest = 0 if result.written else _REST_SECONDS_PER_REPLICA * len(fleet.replicas)
+            self._save_after = time.monotonic() + max(self.context.tick_seconds, rest)
+        return result
 
     def _awaiting_first_read(self) -> bool:
         """Until a new reservation's tags are known no pool selects it, and its work would go to rented nodes."""

@@ -1,6 +1,6 @@
 """Moves that were begun by choice. The new replica's annotations are their only record."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from earmark.planner.replicas import Replica
 
@@ -10,6 +10,10 @@ def under_way(replicas: list[Replica]) -> dict[Replica, Replica]:
     new = {(each.namespace, each.deployment, each.move.replaces): each for each in replicas if each.move}
     pairs = ((each, new.get((each.namespace, each.deployment, each.name))) for each in replicas) if new else ()
     return {old: heir for old, heir in pairs if heir and not old.deleting and not heir.deleting}
+
+
+def has_made_room(moving: dict[Replica, Replica], removed: Container[Replica]) -> bool:
+    return any(old in removed and new.move and new.move.reason == "MakingRoom" for old, new in moving.items())
 
 
 def nodes_of(replicas: Iterable[Replica]) -> set[str]:

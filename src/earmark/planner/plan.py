@@ -1,12 +1,13 @@
 """The whole decision, step by step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
 from earmark.planner.fleet import Fleet
 from earmark.planner.groups import Door, Group
 from earmark.planner.ledger import Ledger
-from earmark.planner.moves import emptied_by, nodes_of, under_way
+from earmark.planner.moves import emptied_by, has_made_room, nodes_of, under_way
 from earmark.planner.occupancy import Occupancy
 from earmark.planner.opening import open_ledger
 from earmark.planner.placing import place
@@ -66,13 +67,18 @@ class Plan:
         return self.fleet.platform.price(group.cluster, spec.instance_type, spec.rented_as)
 
 
-def plan(fleet: Fleet, now: datetime, *, save: bool = True) -> Plan:
-    """Looking for moves that save money reads every node, so the controller does not ask for it on every change."""
+def plan(fleet: Fleet, now: datetime, *, save: bool = True, between_steps: Callable[[], None] = lambda: None) -> Plan:
+    """Looking for moves that save money reads every node, so the controller does not ask for it on every change.
+
+    `between_steps` may raise, to give up a plan that is no longer wanted.
+    """
     moving = under_way(fleet.replicas)
     emptying = emptied_by(moving, fleet.replicas)
     ledger = open_ledger(fleet, now, emptying)
     housings = _housings(fleet, ledger, now)
+    between_steps()
     standings, strays = take_stock(fleet, ledger, moving)
+    between_steps()
     for housing in housings:
         housing.seat_on_running_nodes()
     if emptying:
@@ -86,11 +92,13 @@ def plan(fleet: Fleet, now: datetime, *, save: bool = True) -> Plan:
     for _ in range(_SAVING_ROUNDS):
         while _advance(ledger, turnover, unsettled):
             unsettled = [each for each in unsettled if not each.is_settled]
-        if not (save and fleet.settings.budget):
+        # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
+        if not (fleet.settings.budget and (save or has_made_room(moving, turnover.removed))):
             break
         lodged = {node for each in housings for node in (*each.lodging.on, *each.lodging.unseen)}
         occupancy = Occupancy(ledger, standings, strays, lodged, fleet.settings, now)
-        if not Savings(ledger, turnover, occupancy, fleet.settings, now).run() or not fleet.platform.what_if:
+        savings = Savings(ledger, turnover, occupancy, fleet.settings, now, between_steps)
+        if not (savings.run() if save else savings.fill()) or not fleet.platform.what_if:
             break
     for housing in housings:
         housing.finish(save=save)

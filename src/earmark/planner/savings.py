@@ -4,7 +4,7 @@ Every move is tried out in the ledger with the old replicas still in place, sinc
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -40,19 +40,30 @@ class Savings:
     """One round. In a what-if a move ends at once, so another round may find more."""
 
     def __init__(
-        self, ledger: Ledger, turnover: Turnover, occupancy: Occupancy, settings: Settings, now: datetime
+        self,
+        ledger: Ledger,
+        turnover: Turnover,
+        occupancy: Occupancy,
+        settings: Settings,
+        now: datetime,
+        between_steps: Callable[[], None],
     ) -> None:
         self._ledger, self._turnover, self._occupancy, self._settings = ledger, turnover, occupancy, settings
-        self._what_if = ledger.platform.what_if
+        self._what_if, self._between_steps = ledger.platform.what_if, between_steps
         moving = {old: new for each in occupancy.standings for old, new in each.replacements.items()}
         self._moving = [old for old, new in moving.items() if now - (new.created or now) < _STUCK_AFTER]
         self._making_room = any(moving[each].move == Move(each.name, "MakingRoom") for each in self._moving)
         self._disrupted = Counter(name for each in moving for name, _ in each.budgets)
         self._moved = False
 
+    def fill(self) -> bool:
+        """Only onto what is paid for. Returns whether anything moved."""
+        self._empty_each(ceiling=0)
+        return self._moved
+
     def run(self) -> bool:
         """Returns whether anything moved."""
-        self._empty_each(ceiling=0)
+        self.fill()
         self._admit_waiting()
         self._make_room()
         self._repack()
@@ -62,6 +73,7 @@ class Savings:
     def _empty_each(self, ceiling: float) -> None:
         failed: set[object] = set()
         for vacancy in self._occupancy.vacancies():
+            self._between_steps()
             kind = self._occupancy.kind_of(vacancy)
             if kind in failed or not self._within_budget(vacancy.replicas):
                 continue
@@ -175,6 +187,7 @@ class Savings:
 
     def _try(self, replicas: list[Replica], ceiling: float | None) -> _Trial | None:
         """Seats their replacements: by the optimiser, or one by one at no more than the ceiling each."""
+        self._between_steps()
         ledger, occupancy = self._ledger, self._occupancy
         if not all(map(occupancy.is_movable, replicas)):
             return None
