@@ -17,11 +17,9 @@ _DRAIN_TIME = timedelta(minutes=10)
 
 
 def _still_routes(connection: Connection | None, replica: Stored) -> bool:
-    if connection is None or (table := connection.gateway_table()) is None:
+    if connection is None or connection.gateway_table() is None:
         return False
-    theirs = (each for each in table.models if each.model.startswith(f"{replica.namespace}/"))
-    listed = any(each.name == replica.name for model in theirs for entry in model.entries for each in entry.backends)
-    return listed or not connection.has_loaded_table()
+    return replica.key in connection.gateway_backends() or not connection.has_loaded_table()
 
 
 async def drain(context: Context, connection: Connection, replica: Stored, pods: list[Json]) -> bool:
