@@ -184,6 +184,8 @@ async def measure(run, args):
         await asyncio.sleep(rng.uniform(0.5, 1.5))
     p99 = sorted(times)[-1 - len(times) // 100]
     say(f"a change to its placement: median {statistics.median(times):.2f} s, p99 {p99:.2f} s, most {max(times):.2f} s")
+    slow = {number: round(each, 1) for number, each in enumerate(times) if each > 1}
+    say(f"over a second, by their place in the run: {slow}")
     await run.until_ready()
     started = time.monotonic()
     await run.until_quiet(SETTLE_SECONDS + 30)
