@@ -189,6 +189,8 @@ class Replicas(Loop):
             replica.spec.cluster_name if isinstance(replica, ModelReplica) else replica.labels.get(labels.CLUSTER, "")
         )
         if connection := self.connections.get(name):
+            if isinstance(replica, ModelReplica) and _waits_for_cluster(replica):
+                await self.store.report(replica, [condition("Ready", False, "Deleting", "its pods are being removed")])
             if not await drain(self.context, connection, replica, _owned(connection, apis.PODS, replica)):
                 return _DRAIN_POLL_SECONDS
             workloads = _workloads(connection, replica)
@@ -201,6 +203,10 @@ class Replicas(Loop):
             return RECHECK_SECONDS
         await self.store.let_go(replica)
         return None
+
+
+def _waits_for_cluster(replica: ModelReplica) -> bool:
+    return (ready := replica.status.condition("Ready")) is not None and ready.reason == "WaitingForCluster"
 
 
 def _given_up(cluster: Stored) -> bool:

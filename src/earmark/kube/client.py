@@ -1,5 +1,6 @@
 """Requests to one API server. Objects are plain JSON; failures become KubeError."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -17,7 +18,8 @@ from earmark.kube.kubeconfig import Kubeconfig
 
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 _WATCH_SECONDS = 300
-_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10)
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10, sock_read=90)
+"""Silence may be a connection that died unannounced. Most servers send a bookmark each minute, but none has to."""
 _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
@@ -118,9 +120,17 @@ class Client:
         return [item for items, _ in pages for item in items], pages[0][1]
 
     async def watch(self, api: Api, version: str, namespace: str = "", **selectors: str) -> AsyncGenerator[Json]:
+        """Ends without an error when the server closes it or falls silent. The caller opens the next."""
         options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         params = selectors | options | {"resourceVersion": version}
-        async with self._send("GET", api.path(namespace), params, timeout=_WATCH_TIMEOUT) as response:
+        async with contextlib.AsyncExitStack() as stack:
+            opening = self._send("GET", api.path(namespace), params, timeout=_WATCH_TIMEOUT)
+            try:
+                async with asyncio.timeout(_REQUEST_TIMEOUT.total):
+                    response = await stack.enter_async_context(opening)
+            except TimeoutError:
+                raise UnreachableError(f"cannot reach {self.config.server}: a watch was not answered") from None
+            stack.enter_context(contextlib.suppress(aiohttp.SocketTimeoutError))
             pending = b""
             # Split bytes, not text: an annotation may hold characters that text routines take for line breaks.
             async for chunk in response.content.iter_any():
