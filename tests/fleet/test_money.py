@@ -27,7 +27,8 @@ def test_the_page_follows_the_fleet(fleet, url, page):
     expect(page.get_by_text("machines are simulated")).to_be_visible()
     expect(page.locator(".figure").nth(1)).to_contain_text("$55.04")
     expect(page.get_by_role("row", name="h100-block")).to_contain_text("Work leaves in 4 h")
-    expect(page.get_by_role("row", name="qwen-72b")).to_contain_text("on-demand")
+    # They need 28 H100s, and 24 are reserved. Which of them spills depends on which arrived first.
+    expect(page.get_by_role("row", name=re.compile("^qwen-.*on-demand")).first).to_be_visible()
     fleet.kubectl("-n", "assistant", "scale", "md/qwen-72b", "--replicas=0")
     fleet.kubectl("-n", "coding", "scale", "md/qwen-coder", "--replicas=0")
     fleet.kubectl("-n", "search", "scale", "md/reranker", "--replicas=0")
