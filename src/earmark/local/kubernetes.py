@@ -160,5 +160,8 @@ def running_controller_manager(site: Site) -> contextlib.AbstractAsyncContextMan
     own = [
         f"--root-ca-file={Pki(site.folder / 'pki').authority}",
         f"--flex-volume-plugin-dir={site.folder / 'plugins'}",
+        # After an API server restarts, this program can see no heartbeat for a minute, and would mark healthy pods
+        # not ready. A simulated machine never falls silent: it runs, or its Node is deleted.
+        "--node-monitor-grace-period=24h",
     ]
     return site.running("kube-controller-manager", [*_component_flags(site), *own])
