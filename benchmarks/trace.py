@@ -169,12 +169,11 @@ def main():
     parser.add_argument("--settle", type=int, default=300)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    pods = read_pods(args.folder / "openb_pod_list_gpuspec33.csv", args.first_day)
-    machines, first, last = (
-        read_machines(args.folder / "prices-aws.csv"),
-        args.first_day * DAY,
-        max(e.end for e in pods),
-    )
+    trace, prices = args.folder / "openb_pod_list_gpuspec33.csv", args.folder / "prices-aws.csv"
+    if not (trace.is_file() and prices.is_file()):
+        parser.error(f"{args.folder} is not a folder with {trace.name} and {prices.name}")
+    pods, machines = read_pods(trace, args.first_day), read_machines(prices)
+    first, last = args.first_day * DAY, max(each.end for each in pods)
     bought, mean = purchases(pods, machines, last - first)
     demands, samples = {each.name: demand(each) for each in pods}, range(first + 1, last, 600)
     moving, still = Settings(settling_time=timedelta(seconds=args.settle)), Settings(budget=0)
