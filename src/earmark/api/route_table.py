@@ -6,6 +6,7 @@ An edge's table holds only its certificate: it routes to the engine pods that it
 import base64
 import gzip
 import zlib
+from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -101,6 +102,16 @@ class RouteTable(Observed):
     """None means plain HTTP, and empty means that nothing is served."""
     allows_loopback: bool = False
     """For outside backends of the local fleet, where everything is on loopback."""
+
+    @cached_property
+    def endpoints(self) -> frozenset[tuple[str, str]]:
+        """Its backends' ModelEndpoints, by namespace and name. Every replica that drains asks twice a second."""
+        return frozenset(
+            (route.model.partition("/")[0], each.name)
+            for route in self.models
+            for entry in route.entries
+            for each in entry.backends
+        )
 
     def as_data(self) -> dict[str, str]:
         """Compressed, since a Secret holds a megabyte."""

@@ -17,7 +17,7 @@ from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.route_table import ProxyRole, RouteTable, proxy_name, table_in
 from earmark.controllers.trimming import TRIMS
 from earmark.kube import apis
-from earmark.kube.apis import Api, Key, api_for, key_of
+from earmark.kube.apis import Api, api_for, key_of
 from earmark.kube.client import Client
 from earmark.kube.errors import KubeError
 from earmark.kube.informer import Informer
@@ -60,7 +60,6 @@ class Connection:
         self.policy_conditions: dict[str, Condition] = {}
         self._tasks = {api: self._start(each) for api, each in self.informers.items()}
         self._table: tuple[Json | None, RouteTable | None] = None, None
-        self._backends: tuple[RouteTable | None, set[Key]] = None, set()
 
     def _start(self, informer: Informer) -> asyncio.Task[None]:
         informer.trim = TRIMS.get(informer.api, informer.trim)
@@ -86,13 +85,6 @@ class Connection:
         if (data := (self.table_secret("gateway") or {}).get("data")) != self._table[0]:
             self._table = data, table_in({"data": data or {}})
         return self._table[1]
-
-    def gateway_backends(self) -> set[Key]:
-        """The ModelEndpoints in its gateway's table. Every replica that drains asks twice a second."""
-        if (table := self.gateway_table()) is not self._backends[0]:
-            entries = ((e.model.partition("/")[0], each) for e in (table.models if table else ()) for each in e.entries)
-            self._backends = table, {(space, each.name) for space, entry in entries for each in entry.backends}
-        return self._backends[1]
 
     async def put_gateway_table(self, table: RouteTable) -> None:
         if table != self.gateway_table():

@@ -17,9 +17,9 @@ _DRAIN_TIME = timedelta(minutes=10)
 
 
 def _still_routes(connection: Connection | None, replica: Stored) -> bool:
-    if connection is None or connection.gateway_table() is None:
+    if connection is None or (table := connection.gateway_table()) is None:
         return False
-    return replica.key in connection.gateway_backends() or not connection.has_loaded_table()
+    return replica.key in table.endpoints or not connection.has_loaded_table()
 
 
 async def drain(context: Context, connection: Connection, replica: Stored, pods: list[Json]) -> bool:
