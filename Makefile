@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint faults generate lock
+.PHONY: install demo test lint faults generate golden lock
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ faults: install
 
 generate: install
 	$(BIN)/python -m tools.generate
+
+golden: install
+	EARMARK_RECORD=1 $(BIN)/pytest tests/golden
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
