@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.audit.accounts import aws, ec2, odcr
 from tests.driving import earmark
-from tests.waste.accounts import aws, ec2, odcr
 
 
 def account(instances):

@@ -9,9 +9,9 @@ import time
 
 from benchmarks.synthetic import Synthetic
 from earmark.files.manifests import Manifests
-from earmark.planner import manifests
-from earmark.planner.fleet import Snapshots
+from earmark.planner.output import manifests
 from earmark.planner.plan import plan
+from earmark.planner.snapshot import Snapshots
 from tests.builders import NOW
 
 

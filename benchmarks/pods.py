@@ -11,9 +11,9 @@ import highspy
 
 from earmark.files.manifests import Manifests
 from earmark.files.what_if import read_pods
-from earmark.planner.fleet import Snapshots
+from earmark.planner.demand import pod_needs
 from earmark.planner.plan import plan
-from earmark.planner.pods import needs
+from earmark.planner.snapshot import Snapshots
 from tests import builders as b
 
 ZONES = ["us-east-1a", "us-east-1b", "us-east-1c"]
@@ -81,7 +81,7 @@ def main():
     read, times = Manifests(), []
     read.add("synthetic", [*types, b.cluster("east", b.choosing(most=5000, zones=ZONES)), *(each[0] for each in pods)])
     for _ in range(args.repeats):
-        needs._digest.cache_clear()
+        pod_needs._digest.cache_clear()
         gc.collect()
         gc.disable()
         started = time.perf_counter()

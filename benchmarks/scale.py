@@ -21,7 +21,7 @@ import uvloop
 
 from benchmarks.clusters import Clusters
 from benchmarks.synthetic import TEAMS, Synthetic
-from earmark import processes, serving
+from earmark import http_server, processes
 from earmark.api import labels
 from earmark.api.kinds import parse
 from earmark.api.model_deployment import ModelDeployment
@@ -29,8 +29,8 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.clouds.purchases import Purchases
 from earmark.clouds.simulated import Books, SimulatedCloud
-from earmark.controllers import interpreter
 from earmark.controllers.permissions import LEASE
+from earmark.controllers.runtime import interpreter
 from earmark.kube import apis
 from earmark.kube.apis import api_of, key_of
 from earmark.kube.client import Client
@@ -76,7 +76,7 @@ class Run:
             kubernetes.running_etcd(kubernetes.Site(binaries, self.folder / "etcd", self.folder)) as etcd,
             kubernetes.running_api_server(site, etcd) as config,
             Client(config, "user") as self.client,
-            serving.listening(self.clusters.app(), (processes.LOOPBACK, port), self.clusters.tls),
+            http_server.listening(self.clusters.app(), (processes.LOOPBACK, port), self.clusters.tls),
             serving_cloud(lambda _, method, args: getattr(cloud, method)(*args)) as self.cloud_url,
         ):
             await install_api(self.client)

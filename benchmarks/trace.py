@@ -17,11 +17,11 @@ from benchmarks.chart import line_chart
 from earmark.api.kinds import parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.files.manifests import Manifests
-from earmark.planner.demand import demand_of
-from earmark.planner.fleet import Snapshots
-from earmark.planner.outlook import carried_out
+from earmark.planner.demand.deployments import demand_of
+from earmark.planner.forecast import carried_out
 from earmark.planner.plan import plan
 from earmark.planner.settings import Settings
+from earmark.planner.snapshot import Snapshots
 from tests import builders as b
 
 HOUR, DAY = 3600, 86400

@@ -11,7 +11,7 @@ import sys
 import aiohttp
 from aiohttp import web
 
-from earmark import processes, serving
+from earmark import http_server, processes
 from earmark.clouds.cloud import CloudError
 from earmark.kube import fence
 
@@ -55,13 +55,13 @@ async def serving_cloud(call):
 
     app, port = web.Application(client_max_size=2**26), processes.free_port()
     app.router.add_post("/{caller}/{method}", answer)
-    async with serving.listening(app, (processes.LOOPBACK, port)):
+    async with http_server.listening(app, (processes.LOOPBACK, port)):
         yield f"http://{processes.LOOPBACK}:{port}"
 
 
 if __name__ == "__main__":
     from earmark.cli.main import main
-    from earmark.controllers import credentials
+    from earmark.controllers.runtime import credentials
 
     cloud = functools.cache(functools.partial(RemoteCloud, sys.argv.pop(1)))
 

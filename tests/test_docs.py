@@ -5,14 +5,14 @@ from typing import get_args
 
 import pytest
 
+from earmark.accounting import usage
 from earmark.clouds.cloud import Failure
-from earmark.controllers.context import Context
-from earmark.controllers.metrics import metrics
-from earmark.controllers.store import Store
-from earmark.waste import usage
+from earmark.controllers.reporting.metrics import metrics
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.store import Store
 from tests import builders as b
+from tests.accounting.test_usage import planned
 from tests.driving import earmark
-from tests.waste.test_usage import planned
 from tools.generate import ROOT
 
 PAGES = {each: each.read_text(encoding="utf-8") for each in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 from prometheus_client import generate_latest
 
-from earmark.controllers.context import Context
-from earmark.controllers.monitor import Monitor
-from earmark.controllers.store import Store
-from earmark.waste import usage
+from earmark.accounting import usage
+from earmark.controllers.reporting.monitor import Monitor
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.store import Store
 from tests import builders as b
-from tests.waste.test_usage import planned
+from tests.accounting.test_usage import planned
 from tools.generate import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on the PATH")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.audit.accounts import aws, ec2, gce_reservation, odcr, vm
 from tests.driving import earmark
-from tests.waste.accounts import aws, ec2, gce_reservation, odcr, vm
 
 EXAMPLE = Path(__file__).parents[2] / "examples/audit"
 

@@ -7,7 +7,7 @@ import pytest
 
 from earmark.api.kinds import parse
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.machines import JOIN_TIME, overdue
+from earmark.controllers.nodegroup.machines import JOIN_TIME, overdue
 from earmark.workloads.device_drivers import namespace_and_quota
 from tests import builders as b
 from tests.clouds.rigs import failure_of

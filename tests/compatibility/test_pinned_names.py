@@ -1,13 +1,15 @@
 """Names and digests that running fleets depend on. A change to any of them would replace nodes or restart models."""
 
+from earmark.accounting import usage
 from earmark.api import labels
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import parse
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.clouds import ownership
-from earmark.controllers import connections, gangs, manager
-from earmark.waste import usage
+from earmark.controllers import manager
+from earmark.controllers.model import gangs
+from earmark.controllers.runtime import connections
 from earmark.workloads import caches, engine_pod, engines
 from tests import builders as b
 from tests.planner.planning import Planned
@@ -110,7 +112,7 @@ def test_the_usage_config_map():
 
 
 def test_the_values_of_the_loop_label():
-    assert [loop.__name__ for loop in (*manager._LOOPS, manager.Observer, manager.Standby)] == [
+    assert [loop.name for loop in (*manager._LOOPS, manager.Observer, manager.Standby)] == [
         "Notices",
         "Classes",
         "Reservations",

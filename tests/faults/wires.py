@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import aiohttp
 from aiohttp import web
 
-from earmark import processes, serving
+from earmark import http_server, processes
 from earmark.clouds.cloud import CloudError
 from earmark.kube.credentials import Credentials
 from earmark.kube.kubeconfig import Kubeconfig
@@ -132,7 +132,7 @@ class Wires:
             aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
             ) as self.session,
-            serving.listening(app, (processes.LOOPBACK, port)),
+            http_server.listening(app, (processes.LOOPBACK, port)),
             serving_cloud(self._call_cloud) as self.cloud_url,
         ):
             yield self

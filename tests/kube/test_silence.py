@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from earmark import processes, serving
+from earmark import http_server, processes
 from earmark.kube import apis
 from earmark.kube.client import Client
 from earmark.kube.informer import Informer
@@ -44,7 +44,7 @@ async def test_an_informer_gets_past_a_swallowed_watch(monkeypatch, is_answered,
     app, port = web.Application(), processes.free_port()
     app.router.add_get("/{path:.*}", answer)
     config = Kubeconfig(f"http://{processes.LOOPBACK}:{port}")
-    async with serving.listening(app, (processes.LOOPBACK, port)), Client(config) as client:
+    async with http_server.listening(app, (processes.LOOPBACK, port)), Client(config) as client:
         informer = Informer(client, apis.CONFIG_MAPS)
         informer.on_object(lambda _: seen.set())
         async with processes.background(informer.run()):

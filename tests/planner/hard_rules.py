@@ -34,7 +34,7 @@ def faults(planned):
     for name, deployment in by_kind["ModelDeployment"].items():
         wanted, clusters = deployment["spec"]["replicas"], planned.where("cluster", name)
         # One that must move and has nowhere to go serves on, and its replacement counts as unplaced.
-        stuck = len(planned.plan.standings[deployment["metadata"]["namespace"], name].leaving)
+        stuck = len(planned.plan.deployments[deployment["metadata"]["namespace"], name].leaving)
         if clusters.total() - stuck + planned.unplaced.get(name, 0) != wanted:
             yield f"{name} has the wrong number of replicas"
         spread = deployment["spec"]["template"]["spec"]["placement"].get("minClusters", 1)

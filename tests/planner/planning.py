@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from earmark.files.manifests import Manifests
 from earmark.files.what_if import read_pods
-from earmark.planner import manifests
-from earmark.planner.fleet import Snapshots
+from earmark.planner.output import manifests
+from earmark.planner.output.report import report
 from earmark.planner.plan import plan
-from earmark.planner.report import report
+from earmark.planner.snapshot import Snapshots
 from tests.builders import NOW, flattened
 
 

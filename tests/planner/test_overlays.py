@@ -18,7 +18,7 @@ def test_one_overlay_gives_every_type_a_resource():
     types, pod = [b.sized(f"c5.{size}x", size, price=size) for size in range(2, 500)], b.pod(extended={FUSE: 1})
     assert "pod" in Planned(types, EAST, pod).unplaced
     planned = Planned(types, EAST, pod, b.overlay(capacity={FUSE: 1000}))
-    assert (planned.types, planned.plan.fleet.platform.overlays["overlay"].types) == ({"c5.2x": 1}, 498)
+    assert (planned.types, planned.plan.snapshot.supply.overlays["overlay"].types) == ({"c5.2x": 1}, 498)
 
 
 def test_an_instance_type_has_the_last_word_on_a_resource():

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from earmark.planner.output.report import report
 from earmark.planner.plan import plan
-from earmark.planner.report import report
 from earmark.planner.settings import Settings
 from tests import builders as b
 from tests.planner.planning import Planned
@@ -60,9 +60,9 @@ def test_half_empty_nodes_are_repacked_and_a_node_being_emptied_takes_no_more():
     before = running(BIG, b.cluster("east", b.pool("big")), b.deployment("a", 6)).then(b.deployment("b", 4))
     moving = before.then(started=True).then(b.deployment("a", 3)).then(now=LATER)
     assert (len(moving.plan.written), moving.cost) == (2, 12)
-    (emptied,) = {old.seats[0].nodes[0] for old in moving.plan.standings["team", "b"].leaving}
+    (emptied,) = {old.assignments[0].nodes[0] for old in moving.plan.deployments["team", "b"].leaving}
     crowded = moving.then(b.deployment("c", 2), now=LATER)
-    assert emptied not in {each.seats[0].nodes[0] for each in crowded.plan.written}
+    assert emptied not in {each.assignments[0].nodes[0] for each in crowded.plan.written}
     assert moving.then(started=True, now=LATER).cost == 6
 
 
@@ -95,13 +95,13 @@ def test_room_that_was_made_is_filled_even_by_a_plan_that_seeks_no_savings():
 def test_a_plan_that_is_given_up_at_any_step_leaves_the_next_one_the_same():
     due = running(SMALL, EAST, b.deployment(replicas=3)).then(b.reservation(count=2), now=LATER, started=True)
     steps = []
-    plan(due.plan.fleet, LATER, between_steps=lambda: steps.append(None))
+    plan(due.plan.snapshot, LATER, between_steps=lambda: steps.append(None))
     assert len(steps) > 3
     assert due.plan.written
     for count in range(len(steps)):
         with pytest.raises(StopIteration):
-            plan(due.plan.fleet, LATER, between_steps=iter(range(count)).__next__)
-        assert report(plan(due.plan.fleet, LATER)) == due.report
+            plan(due.plan.snapshot, LATER, between_steps=iter(range(count)).__next__)
+        assert report(plan(due.plan.snapshot, LATER)) == due.report
 
 
 def crowded_out(live):

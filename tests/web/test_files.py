@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 
 from benchmarks.synthetic import Synthetic
 from earmark.processes import free_port
+from tests.audit.accounts import audited, aws, ec2, odcr
 from tests.driving import as_list, earmark
-from tests.waste.accounts import audited, aws, ec2, odcr
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTILE = "<img src=x onerror=alert(1)>\"'></td><script>alert(1)</script>"

@@ -2,19 +2,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, StringConstraints
 
-from earmark.api.base import (
-    Column,
-    Keyed,
-    LabelValue,
-    Model,
-    Name,
-    Names,
-    Observed,
-    Region,
-    Resource,
-    Spec,
-    Status,
-)
+from earmark.api.base import Column, Keyed, LabelValue, Model, Name, Names, Observed, Region, Resource, Spec, Status
 from earmark.api.capacity_reservation import GkeProject
 from earmark.api.inference_class import Device
 from earmark.api.instance_type import InstanceTypeSpec

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from earmark.api.base import Json
+from earmark.audit.findings import audit
 from earmark.cli.output import complain, dollars, print_csv, print_json, print_table, say
 from earmark.clouds.cloud import CloudError, Driver
 from earmark.clouds.drivers import open_driver
@@ -13,7 +14,6 @@ from earmark.errors import BadInputError
 from earmark.files.accounts import MAX_BYTES, SavedAccount
 from earmark.files.documents import documents_in, without_collecting
 from earmark.planner.refusals import plural
-from earmark.waste.audit import audit
 
 ABOVE_THE_LIMIT = 3
 

@@ -17,12 +17,12 @@ from earmark.cli.output import capacity, complain, print_json, say
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
 from earmark.files.what_if import what_if
-from earmark.planner.explain import explain_cluster, explain_deployment, explain_reservation
-from earmark.planner.fleet import Snapshots
+from earmark.planner.demand.replicas import Replica
+from earmark.planner.output.explain import explain_cluster, explain_deployment, explain_reservation
 from earmark.planner.plan import Plan, plan
-from earmark.planner.replicas import Replica
 from earmark.planner.settings import Settings
-from earmark.planner.standing import Standing
+from earmark.planner.snapshot import Snapshots
+from earmark.planner.state.deployments import DeploymentState
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def run(
     if output == "json":
         print_json(data)
     else:
-        if any(each.status.simulated for each in result.fleet.platform.clusters.values()):
+        if any(each.status.simulated for each in result.snapshot.supply.clusters.values()):
             say("The cloud and its machines are simulated.")
         _print(data)
     return 2 if errors else 0
@@ -75,12 +75,12 @@ def _parse_target(target: str, namespace: str | None) -> tuple[type[Resource], s
 
 
 def _explain(result: Plan, kind: type[Resource], namespace: str | None, name: str) -> Json:
-    platform = result.fleet.platform
+    platform = result.snapshot.supply
     candidates: dict[tuple[str, str], object] = {}
     if kind is ModelDeployment:
-        candidates.update(result.standings)
+        candidates.update(result.deployments)
     elif kind is ModelReplica:
-        candidates.update({(r.namespace, r.name): (s, r) for s in result.standings.values() for r in s.kept})
+        candidates.update({(r.namespace, r.name): (s, r) for s in result.deployments.values() for r in s.kept})
     else:
         candidates.update(
             {
@@ -88,7 +88,7 @@ def _explain(result: Plan, kind: type[Resource], namespace: str | None, name: st
                 for each in (platform.clusters if kind is InferenceCluster else platform.reservations).values()
             }
         )
-    candidates.update({each.key: each for each in result.fleet.unreadable if each.kind is kind})
+    candidates.update({each.key: each for each in result.snapshot.unreadable if each.kind is kind})
     key = _find(candidates, kind, namespace, name)
     head = {"namespace": key[0] or None, "name": key[1]}
     match candidates[key]:
@@ -98,9 +98,9 @@ def _explain(result: Plan, kind: type[Resource], namespace: str | None, name: st
             return head | explain_reservation(result, reservation)
         case InferenceCluster() as cluster:
             return head | explain_cluster(result, cluster)
-        case (Standing() as standing, Replica() as replica):
+        case (DeploymentState() as standing, Replica() as replica):
             return head | explain_deployment(result, standing, replica)
-    return head | explain_deployment(result, result.standings[key])
+    return head | explain_deployment(result, result.deployments[key])
 
 
 def _find(

@@ -6,16 +6,16 @@ from pathlib import Path
 import yaml
 
 from earmark.api.base import Json
+from earmark.audit.prices import HOURS_PER_MONTH
 from earmark.cli.flags import parse_time
 from earmark.cli.output import capacity, complain, dollars, print_json, print_table, say
 from earmark.files.documents import documents_in
 from earmark.files.manifests import Manifests
 from earmark.files.what_if import what_if
-from earmark.planner import manifests
+from earmark.planner.output import manifests
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
-from earmark.waste.prices import HOURS_PER_MONTH
 
 
 def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:

@@ -45,11 +45,11 @@ def controller(
 
     from earmark import logs, processes
     from earmark.api.inference_class import NVIDIA
-    from earmark.controllers import interpreter
-    from earmark.controllers.context import Context
-    from earmark.controllers.credentials import Drivers
     from earmark.controllers.manager import Duty, serve
-    from earmark.controllers.store import Store
+    from earmark.controllers.runtime import interpreter
+    from earmark.controllers.runtime.context import Context
+    from earmark.controllers.runtime.credentials import Drivers
+    from earmark.controllers.runtime.store import Store
     from earmark.kube.client import Client
     from earmark.kube.kubeconfig import load_or_in_cluster
     from earmark.workloads.device_drivers import CHARTS, EFA, Chart

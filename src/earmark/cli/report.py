@@ -4,6 +4,7 @@ import asyncio
 from datetime import UTC, datetime
 from pathlib import Path
 
+from earmark.accounting import usage
 from earmark.api.base import Json
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.cli.live import config_of
@@ -11,7 +12,6 @@ from earmark.cli.output import dollars, print_csv, print_json, print_table, say
 from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.client import Client
-from earmark.waste import usage
 
 
 async def _read(kubeconfig: Path | None) -> Json:

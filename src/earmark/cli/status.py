@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from earmark.accounting.observed import waiting
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
@@ -13,7 +14,6 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.cli.output import capacity, print_table, say
-from earmark.waste.observed import waiting
 
 
 def summarise(objects: list[Stored], *, local: bool) -> Json:

@@ -9,29 +9,29 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from earmark import processes, serving
-from earmark.controllers.accounting import Accounting
-from earmark.controllers.caches import Caches
-from earmark.controllers.classes import Classes
-from earmark.controllers.clusters import Clusters
-from earmark.controllers.context import Context, Loop
-from earmark.controllers.deployments import Deployments
-from earmark.controllers.endpoints import Endpoints
-from earmark.controllers.gateways import Gateways
-from earmark.controllers.mirrors import Mirrors
-from earmark.controllers.monitor import Monitor
-from earmark.controllers.node_groups import NodeGroups
-from earmark.controllers.notices import Notices
-from earmark.controllers.observer import Observer, Standby
-from earmark.controllers.outlook import Outlook
-from earmark.controllers.overlays import Overlays
+from earmark import http_server, processes
+from earmark.controllers.capacity.classes import Classes
+from earmark.controllers.capacity.overlays import Overlays
+from earmark.controllers.capacity.reservations import Reservations
+from earmark.controllers.cluster.clusters import Clusters
+from earmark.controllers.cluster.policies import Policies
+from earmark.controllers.model.caches import Caches
+from earmark.controllers.model.deployments import Deployments
+from earmark.controllers.model.mirrors import Mirrors
+from earmark.controllers.model.replicas import Replicas
+from earmark.controllers.nodegroup.node_groups import NodeGroups
 from earmark.controllers.permissions import LEASE
-from earmark.controllers.planning import Planning
-from earmark.controllers.pods import Pods
-from earmark.controllers.policies import Policies
-from earmark.controllers.replicas import Replicas
-from earmark.controllers.reservations import Reservations
-from earmark.controllers.services import Services
+from earmark.controllers.planning.forecast import Forecast
+from earmark.controllers.planning.observer import Observer, Standby
+from earmark.controllers.planning.plans import Planning
+from earmark.controllers.planning.pods import Pods
+from earmark.controllers.reporting.accounting import Accounting
+from earmark.controllers.reporting.monitor import Monitor
+from earmark.controllers.reporting.notices import Notices
+from earmark.controllers.routing.endpoints import Endpoints
+from earmark.controllers.routing.gateways import Gateways
+from earmark.controllers.routing.services import Services
+from earmark.controllers.runtime.context import Context, Controller
 from earmark.kube import fence
 from earmark.kube.client import Client
 from earmark.kube.election import Election
@@ -46,7 +46,7 @@ _LOOPS = (
     Reservations,
     Clusters,
     Planning,
-    Outlook,
+    Forecast,
     NodeGroups,
     Overlays,
     Pods,
@@ -108,7 +108,7 @@ async def _serve_a_term(context: Context, election: Election, monitor: Monitor) 
         log.warning("lease lost; standing by identity=%s", election.identity)
 
 
-async def _fenced(loop: Loop, may_write: Callable[[], bool]) -> None:
+async def _fenced(loop: Controller, may_write: Callable[[], bool]) -> None:
     with fence.only_while(may_write):
         await loop.run()
 
@@ -117,7 +117,7 @@ async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], du
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     async with Client(config) as client, Election(config, LEASE, identity, duty.lease_seconds) as election:
         monitor = Monitor(context := context_for(client), election.leads)
-        async with serving.listening(monitor.app(), duty.listen) if duty.listen else contextlib.nullcontext():
+        async with http_server.listening(monitor.app(), duty.listen) if duty.listen else contextlib.nullcontext():
             if duty.observe_only:
                 return await _observe(context, monitor)
             while True:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from earmark.accounting import usage
 from earmark.api import labels
 from earmark.api.base import Json, Resource
 from earmark.api.capacity_reservation import CapacityReservation
@@ -13,8 +14,7 @@ from earmark.api.model_cache import ModelCache
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.identities import AUTHORITIES
-from earmark.waste import usage
+from earmark.controllers.routing.identities import AUTHORITIES
 
 LEASE = labels.SYSTEM_NAMESPACE, "earmark-controller"
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from earmark.api import labels
 from earmark.api.instance_type import InstanceType
 from earmark.api.kinds import only
+from earmark.audit.prices import Prices
 from earmark.files.documents import Document
 from earmark.files.manifests import Manifests, is_manifest
-from earmark.waste.prices import Prices
-from earmark.waste.records import Records
+from earmark.inventory.records import Records
 
 MAX_BYTES = 2**30
 """EC2 takes about 6 KB to describe an instance."""

@@ -9,14 +9,14 @@ from earmark.api.base import Json
 from earmark.api.kinds import InvalidError
 from earmark.files.documents import Document, without_collecting
 from earmark.files.manifests import Manifests, read_manifests
-from earmark.planner.fleet import Snapshots
+from earmark.planner.demand.cluster_pods import ClusterPods, daemon_of, is_ordinary, pod_of
+from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.output.report import report
 from earmark.planner.plan import Plan, plan
-from earmark.planner.platform import Daemons
-from earmark.planner.pods.needs import PodNeeds
-from earmark.planner.pods.population import Population, daemon_of, is_ordinary, pod_of
 from earmark.planner.refusals import plural
-from earmark.planner.report import report
 from earmark.planner.settings import Settings
+from earmark.planner.snapshot import Snapshots
+from earmark.planner.supply.supply import Daemons
 
 
 class WhatIf(NamedTuple):
@@ -41,10 +41,10 @@ def what_if(documents: Iterable[Document], now: datetime, settings: Settings) ->
         return WhatIf(given, result, time.perf_counter() - started)
 
 
-def read_pods(given: Manifests) -> tuple[dict[str, Population], Daemons]:
+def read_pods(given: Manifests) -> tuple[dict[str, ClusterPods], Daemons]:
     """What is invalid is added to the errors."""
     claims = {key[:3]: each for key, (_, each) in given.workloads.items() if key[0].startswith("ResourceClaim")}
-    populations: dict[str, Population] = {}
+    populations: dict[str, ClusterPods] = {}
     daemons: list[tuple[str | None, PodNeeds]] = []
     unlabelled = 0
     for (kind, _, _, cluster), (where, document) in sorted(given.workloads.items()):
@@ -54,7 +54,7 @@ def read_pods(given: Manifests) -> tuple[dict[str, Population], Daemons]:
             elif kind == "Pod" and not cluster:
                 unlabelled += 1
             elif kind == "Pod" and is_ordinary(document):
-                populations.setdefault(cluster, Population()).pods.append(pod_of(document, claims, what_if=True))
+                populations.setdefault(cluster, ClusterPods()).pods.append(pod_of(document, claims, what_if=True))
         except InvalidError as error:
             given.errors.append(f"{where}: {error}")
     if unlabelled:

@@ -16,9 +16,9 @@ from earmark.api.core import condition_of
 from earmark.api.crds import crds, warning_policies
 from earmark.clouds.purchases import Purchases
 from earmark.clouds.simulated import Books, SimulatedCloud
-from earmark.controllers.context import Context
 from earmark.controllers.manager import run_alone
-from earmark.controllers.store import Store
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.store import Store
 from earmark.errors import EarmarkError
 from earmark.files.atomic import write_atomically
 from earmark.kube import apis

@@ -2,15 +2,15 @@
 
 from datetime import UTC, datetime
 
+from earmark.accounting.observed import observed, waiting
+from earmark.accounting.overview import overview
 from earmark.api.base import Json
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import KINDS, only
 from earmark.api.model_deployment import ModelDeployment
 from earmark.kube.objects import Objects
-from earmark.planner.platform import PLATFORM_KINDS, Platform
 from earmark.planner.settings import Settings
-from earmark.waste.observed import observed, waiting
-from earmark.waste.overview import overview
+from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
 
 _NO_NODES = {"nodes": 0, "gpus": 0, "users": {}, "hourlyCost": 0, "unpricedNodes": 0, "capacityTypes": {}, "groups": []}
 _NO_REPLICAS = {"ready": 0, "gpus": 0, "capacityTypes": {}, "clusters": {}}
@@ -38,7 +38,7 @@ class LiveFleet:
 
     async def view(self) -> Json:
         objects = list(self._objects.everything(*KINDS))
-        platform = Platform(self._objects.everything(*PLATFORM_KINDS), what_if=False)
+        platform = Supply(self._objects.everything(*SUPPLY_KINDS), what_if=False)
         fleet = overview(observed(objects, platform, self._settings.drain_lead, datetime.now(UTC)))
         clusters, models = (
             {e["name"]: e for e in fleet["clusters"]},

@@ -8,17 +8,17 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from earmark.accounting.fleet_view import Dollars, FleetView
+from earmark.accounting.overview import overview
 from earmark.api.base import Count, Json
 from earmark.api.kinds import InvalidError, parse
+from earmark.audit.findings import ENDING_WITHIN_DAYS, audit
 from earmark.files.accounts import MAX_BYTES, SavedAccount
 from earmark.files.documents import Document, documents_in, files_in
 from earmark.files.manifests import is_manifest
 from earmark.files.what_if import what_if
+from earmark.inventory.records import is_cloud_output
 from earmark.planner.settings import Settings
-from earmark.waste.audit import ENDING_WITHIN_DAYS, audit
-from earmark.waste.overview import overview
-from earmark.waste.records import is_cloud_output
-from earmark.waste.snapshot import Dollars, Snapshot
 
 
 class _Printed(BaseModel):
@@ -55,7 +55,7 @@ class _Audit(_Printed):
 
 
 def _plan_page(title: str, printed: Json) -> Json:
-    snapshot = parse(Snapshot, printed)
+    snapshot = parse(FleetView, printed)
     waiting = [
         {
             "kind": each.kind,
@@ -114,7 +114,7 @@ class SavedFiles:
             found = audit(saved.records.account(now), saved.prices, now, timedelta(ENDING_WITHIN_DAYS))
             pages.append(_audit_page("Audit", found | {"errors": saved.errors}))
         if manifests and (
-            (planned := what_if(manifests, now, self._settings)).plan.fleet.platform.clusters or not clouds
+            (planned := what_if(manifests, now, self._settings)).plan.snapshot.supply.clusters or not clouds
         ):
             pages.append(_plan_page("Plan", planned.report()))
         return {"pages": pages, "problems": problems}

@@ -12,7 +12,7 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from earmark import serving
+from earmark import http_server
 from earmark.api.base import Json
 
 _ASSETS = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -82,5 +82,5 @@ async def running_dashboard(sources: Sequence[Source], address: tuple[str, int])
     app.router.add_get("/view.json", _View(sources).get)
     for each in resources.files("earmark.web").joinpath("static").iterdir():
         app.router.add_get("/" if each.name == "index.html" else f"/{each.name}", _asset(each.name))
-    async with serving.listening(app, address):
+    async with http_server.listening(app, address):
         yield

@@ -1,0 +1,1 @@
+"""Explains why reserved slots are idle, and what that costs."""

@@ -1,0 +1,1 @@
+"""Controllers for what is bought and sold: reservations, classes, overlays and catalogues."""

@@ -1,0 +1,1 @@
+"""Makes or finds each workload cluster, and installs what Earmark needs there."""

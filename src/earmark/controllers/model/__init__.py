@@ -1,0 +1,1 @@
+"""Runs replicas and stages their weights."""

@@ -1,0 +1,1 @@
+"""Launches the machines that the plan names, and terminates those that it gives up."""

@@ -1,0 +1,1 @@
+"""Keeps gateways, services and endpoints in step with the replicas that serve."""

@@ -1,0 +1,1 @@
+"""Moves work that is running, because it must go or because that saves money."""

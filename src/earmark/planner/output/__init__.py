@@ -1,0 +1,1 @@
+"""A plan as API objects, as JSON, and as explanations."""

@@ -1,0 +1,1 @@
+"""Finds nodes for work that has none."""

@@ -1,0 +1,1 @@
+"""Places ordinary pods, by packing one node after another."""

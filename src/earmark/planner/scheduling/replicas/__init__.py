@@ -1,0 +1,1 @@
+"""Places replicas, by an integer program or one at a time."""

@@ -1,0 +1,1 @@
+"""The nodes of a plan in progress, their limits, and the journal that undoes a change."""
