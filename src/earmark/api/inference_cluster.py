@@ -207,6 +207,10 @@ class InferenceClusterStatus(Status):
     catalogue: dict[str, InstanceTypeSpec] = Field(
         {}, max_length=MAX_CATALOGUE, description="What the cloud says of the instance types that the pools use."
     )
+    daemon_sets: dict[str, str] = Field(
+        {},
+        description="What each DaemonSet's pod needs of a node, as JSON, so that a dump plans as the controller does.",
+    )
 
 
 class InferenceCluster(Resource):

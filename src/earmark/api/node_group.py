@@ -67,6 +67,11 @@ class NodeStatus(Observed):
     unready_since: Time | None = None
     has_pods: bool | None = Field(None, description="Ordinary pods run on it.")
     pod_gpus: dict[str, int] = Field({}, description="The GPUs that those pods hold, by namespace.")
+    pod_requests: dict[str, int] = Field(
+        {}, description="What those pods request in all: their number, and thousandths of each resource."
+    )
+    pod_devices: dict[str, int] = Field({}, description="The devices that those pods claim, by device class.")
+    draining_since: Time | None = Field(None, description="When Earmark cordoned it, in order to remove it.")
 
 
 class LaunchFailure(Observed):
