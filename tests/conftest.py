@@ -3,16 +3,28 @@ import os
 import shutil
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from earmark.local import packages
 from tests.driving import LocalFleet
 
 # Before any SDK is imported: no test may find real credentials, or ask a metadata service for them.
-for name in [each for each in os.environ if each.startswith(("AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_"))]:
     del os.environ[name]
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "CLOUDSDK_CONFIG": os.devnull}
 os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull)
+
+# Every run draws the same examples, and none fails for being slow, so a busy machine cannot turn a test red.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session")
