@@ -17,6 +17,7 @@ from earmark.api.base import (
     Status,
     Time,
 )
+from earmark.api.providers import GKE, ProviderName
 from earmark.api.rules import Rule, immutable
 
 BLOCK_RECLAIMED_BEFORE_END = timedelta(minutes=40)
@@ -56,7 +57,7 @@ class CapacityReservationSpec(Spec):
         *map(immutable, ("provider", "gke", "eks")),
     )
 
-    provider: Literal["GKE", "EKS"]
+    provider: ProviderName
     gke: GkeReservation | None = None
     eks: EksReservation | None = None
     access: Access | None = None
@@ -78,7 +79,7 @@ class CapacityReservationSpec(Spec):
         if self.eks:
             return self.eks.region
         assert self.gke
-        return self.gke.zone.rpartition("-")[0]
+        return GKE.region_of(self.gke.zone)
 
 
 class CapacityReservationStatus(Status):

@@ -7,6 +7,7 @@ from earmark.api.capacity_reservation import GkeProject
 from earmark.api.inference_class import Device
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_pool import NodePool, Taints
+from earmark.api.providers import PROVIDERS
 from earmark.api.rules import Rule, block_rules, immutable, label_rules
 
 Source = Literal["Existing", "GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
@@ -252,7 +253,7 @@ class InferenceCluster(Resource):
     @property
     def unsupported(self) -> str | None:
         """What is admitted but not built, and what to do instead."""
-        if (source := self.spec.cluster.source) not in ("Existing", "GKE", "EKS"):
+        if (source := self.spec.cluster.source) not in ("Existing", *PROVIDERS):
             return f"{source} clusters are not built; create the cluster yourself and add it with source Existing"
         if self.spec.stack == "Dynamo":
             return "the Dynamo stack is not built; add the cluster with stack Standard"

@@ -209,9 +209,10 @@ def catalog(
     output: Annotated[Literal["yaml", "json"], Option("--output", "-o")] = "yaml",
 ) -> None:
     """Print a region's instance types and list prices as InstanceType manifests, for `plan`."""
+    from earmark.api.providers import BY_CLOUD
     from earmark.cli import catalog
 
-    catalog.run({"aws": "EKS", "gcp": "GKE"}[cloud], region, project, patterns or [], output)
+    catalog.run(BY_CLOUD[cloud].name, region, project, patterns or [], output)
 
 
 app.add_typer(production.app)

@@ -19,6 +19,7 @@ from earmark.api.capacity_reservation import (
     ReservationState,
 )
 from earmark.api.node_pool import MAX_POOL_NODES, CapacityType
+from earmark.api.providers import PROVIDERS, ProviderName
 from earmark.api.rules import Rule
 
 Offset = Annotated[str, StringConstraints(pattern=r"^-?([0-9]{1,5}[dhms]){1,4}$")]
@@ -36,7 +37,7 @@ class Purchase(Model):
         Rule("!has(self.endsIn) || !has(self.endTime)", "not allowed beside endTime", "endsIn"),
     )
 
-    provider: Literal["GKE", "EKS"]
+    provider: ProviderName
     name: GkeReservationName | None = None
     project: GkeProject | None = None
     id: ReservationId | None = None
@@ -67,7 +68,7 @@ class Purchase(Model):
 
     @property
     def region(self) -> str:
-        return self.zone.rpartition("-")[0] if self.provider == "GKE" else self.zone[:-1]
+        return PROVIDERS[self.provider].region_of(self.zone)
 
     @property
     def reclaim_time(self) -> datetime | None:

@@ -13,6 +13,7 @@ from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
+from earmark.api.providers import PROVIDERS
 from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.purchases import Purchase, Purchases
 from earmark.kube.kubeconfig import Kubeconfig
@@ -161,7 +162,7 @@ class SimulatedCloud:
     async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
         spec, known, region = group.spec, self._group(group), cluster.spec.cluster.region or ""
         purchase = self._purchase(spec.reservation.id) if spec.reservation else None
-        zone = spec.zone or (f"{region}-a" if cluster.spec.cluster.source == "GKE" else f"{region}a")
+        zone = spec.zone or PROVIDERS[cluster.spec.cluster.source].zone_in(region, "a")
         place = {labels.REGION: region, labels.ZONE: zone, labels.INSTANCE_TYPE: spec.instance_type or ""}
         template = MachineTemplate(
             instance_type=spec.instance_type or "",

@@ -8,6 +8,7 @@ from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.providers import PROVIDERS
 
 NAMESPACE = "earmark-drivers"
 EFA = "efa.networking.k8s.aws"
@@ -41,7 +42,7 @@ def _nvidia_values(source: str) -> Json:
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": ours}]}}
     return {
         "gpuResourcesEnabledOverride": True,
-        "nvidiaDriverRoot": "/home/kubernetes/bin/nvidia" if source == "GKE" else "/",
+        "nvidiaDriverRoot": PROVIDERS[source].nvidia_driver_root if source in PROVIDERS else "/",
         "resources": {"computeDomains": {"enabled": False}},
         "kubeletPlugin": {"affinity": {"nodeAffinity": required}, "tolerations": [{"operator": "Exists"}]},
     }

@@ -8,12 +8,13 @@ from earmark.api.inference_class import InferenceClass, InferenceClassSpec, Prov
 from earmark.api.kinds import parse
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import pool_labels, reservation_labels, short_id, with_accelerator_taint
+from earmark.api.providers import PROVIDERS
 
 
 def plain_class(group: NodeGroup, provider: str) -> InferenceClass:
     """Stands in for the class of a group that has none: its machine, and no device to claim."""
     facts = group.spec.type_labels
-    machine: Json = {"machineType" if provider == "GKE" else "instanceType": group.spec.instance_type}
+    machine: Json = {PROVIDERS[provider].instance_type_field: group.spec.instance_type}
     if kind := facts.get(labels.GKE_ACCELERATOR):
         machine["accelerator"] = {"type": kind, "count": int(facts.get(f"{labels.INSTANCE_FACT}gpu-count", 1))}
     provisioning = parse(Provisioning, {"provider": provider, provider.lower(): machine})
