@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import ctypes
+import fcntl
+import functools
 import os
 import random
 import signal
 import socket
 import sys
+import tempfile
 from asyncio.subprocess import DEVNULL, STDOUT, Process
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +20,9 @@ LOOPBACK = "127.0.0.1"
 
 _PR_SET_PDEATHSIG = 1
 _MAX_LOG_BYTES = 20 * 2**20
+# Below the range that the kernel gives to outgoing connections, which could take a port before its server starts.
+# Also below 20000, from where the first release picks ports without claiming them.
+_PORTS = range(10000, 20000)
 _handed_out: set[int] = set()
 
 
@@ -75,16 +81,48 @@ def last_line(log: Path) -> str:
 
 
 def free_port(preferred: int | None = None) -> int:
-    """A loopback port that nothing listens on: the preferred one if possible, so that addresses survive a restart."""
-    # Below the range that the kernel gives to outgoing connections, which could take a port before its server starts.
-    fresh = (port for port in random.sample(range(20000, 32000), 500) if port not in _handed_out)
-    for port in [*filter(None, [preferred]), *fresh]:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((LOOPBACK, port))
-            _handed_out.add(port)
+    """Return a loopback port that nothing listens on, and that no other Earmark process is about to listen on.
+
+    The preferred port is returned whenever nothing listens on it, so that addresses survive a restart.
+    """
+    if preferred and _can_bind(preferred):
+        _claim(preferred)
+        return preferred
+    for port in random.sample(_PORTS, len(_PORTS)):
+        if port not in _handed_out and _can_bind(port) and _claim(port):
             return port
     raise OSError("no free port on loopback")
+
+
+def _can_bind(port: int) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind((LOOPBACK, port))
+        return True
+    return False
+
+
+def _claim(port: int) -> bool:
+    """Keep the user's other Earmark processes from choosing a port, and return False if one of them has chosen it.
+
+    A server may take seconds to start listening, so a port that can be bound may already be spoken for. A claim is a
+    lock on one byte of a shared file, which the kernel releases when this process ends.
+    """
+    try:
+        fcntl.lockf(_claims_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Without a temporary folder that takes locks, a port that can be bound is the best choice left.
+    _handed_out.add(port)
+    return True
+
+
+@functools.cache
+def _claims_file() -> int:
+    """Return the descriptor of the file of claims. It stays open, because closing it would release them all."""
+    path = Path(tempfile.gettempdir()) / f"earmark-ports-{os.getuid()}.lock"
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
 def run_until_signalled(
