@@ -14,7 +14,7 @@ from cryptography import x509
 from earmark import certificates
 from earmark.api import labels
 from earmark.api.route_table import Backend, Entry, KeyPair, ModelRoute, Outside, RouteTable
-from earmark.controllers.routing.identities import renewed_authorities, renewed_identity
+from earmark.controllers.runtime.identities import renewed_authorities, renewed_identity
 from earmark.gateway.edge_routes import edge_config
 from earmark.gateway.envoy import running_envoy
 from earmark.gateway.fleet_routes import fleet_config

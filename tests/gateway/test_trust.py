@@ -11,7 +11,7 @@ import pytest
 from earmark.api.origins import split_origin, why_forbidden
 from earmark.api.route_table import Backend, Entry, ModelRoute, Outside, RouteTable
 from earmark.certificates import parsed
-from earmark.controllers.routing.identities import renewed_authorities, renewed_identity
+from earmark.controllers.runtime.identities import renewed_authorities, renewed_identity
 from earmark.gateway import resolver
 from earmark.processes import LOOPBACK
 from tests.gateway.path import AUTHORITIES, CHAT, NOW, PUBLIC, Engine, identity, public_pair, tls_context

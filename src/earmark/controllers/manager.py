@@ -8,6 +8,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from earmark import http_server, processes
 from earmark.controllers.capacity.classes import Classes
@@ -31,7 +32,8 @@ from earmark.controllers.reporting.notices import Notices
 from earmark.controllers.routing.endpoints import Endpoints
 from earmark.controllers.routing.gateways import Gateways
 from earmark.controllers.routing.services import Services
-from earmark.controllers.runtime.context import Context, Controller
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.controller import Controller
 from earmark.kube import fence
 from earmark.kube.client import Client
 from earmark.kube.election import Election
@@ -40,26 +42,71 @@ from earmark.kube.kubeconfig import Kubeconfig
 
 log = logging.getLogger(__name__)
 
-_LOOPS = (
-    Notices,
-    Classes,
-    Reservations,
-    Clusters,
-    Planning,
-    Forecast,
-    NodeGroups,
-    Overlays,
-    Pods,
-    Policies,
-    Mirrors,
-    Caches,
-    Replicas,
-    Deployments,
-    Endpoints,
-    Gateways,
-    Services,
-    Accounting,
-)
+_CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
+    Notices: lambda context: Notices(context.store),
+    Classes: lambda context: Classes(context.store),
+    Reservations: lambda context: Reservations(
+        context.store, context.clouds, context.clock, context.settings, context.latest_stranded
+    ),
+    Clusters: lambda context: Clusters(
+        context.store,
+        context.connections,
+        context.clouds,
+        context.clock,
+        context.identities,
+        context.proxies,
+        context.charts,
+        context.latest_plan,
+    ),
+    Planning: lambda context: Planning(
+        context.store, context.connections, context.clock, context.settings, context.may_work, context.latest_plan
+    ),
+    Forecast: lambda context: Forecast(context.settings, context.latest_plan, context.latest_stranded),
+    NodeGroups: lambda context: NodeGroups(
+        context.store, context.connections, context.clouds, context.clock, context.settings, context.latest_plan
+    ),
+    Overlays: lambda context: Overlays(context.store, context.clock, context.latest_plan),
+    Pods: lambda context: Pods(context.store, context.connections, context.clock, context.latest_plan),
+    Policies: lambda context: Policies(context.store, context.connections),
+    Mirrors: lambda context: Mirrors(context.store, context.connections),
+    Caches: lambda context: Caches(context.store, context.connections, context.clouds, context.proxies),
+    Replicas: lambda context: Replicas(context.store, context.connections, context.clock),
+    Deployments: lambda context: Deployments(context.store, context.latest_plan, context.latest_stranded),
+    Endpoints: lambda context: Endpoints(context.store, context.is_local),
+    Gateways: lambda context: Gateways(
+        context.store, context.connections, context.identities, context.selections, context.proxies, context.is_local
+    ),
+    Services: lambda context: Services(context.store, context.connections, context.selections),
+    Accounting: lambda context: Accounting(
+        context.store,
+        context.clock,
+        context.settings,
+        context.latest_plan,
+        context.latest_overview,
+        context.latest_usage,
+    ),
+    Observer: lambda context: Observer(
+        context.store,
+        context.connections,
+        context.clouds,
+        context.clock,
+        context.settings,
+        context.latest_overview,
+        context.latest_preview,
+    ),
+    Standby: lambda context: Standby(context.store, context.connections, context.clouds),
+}
+"""What each controller is handed."""
+
+_LOOPS = tuple(kind for kind in _CONSTRUCTORS if kind not in (Observer, Standby))
+"""The controllers that a leader runs."""
+
+C = TypeVar("C", bound=Controller)
+
+
+def build(kind: type[C], context: Context) -> C:
+    """Construct one controller from the parts of the context that it needs."""
+    return cast(C, _CONSTRUCTORS[kind](context))
 
 
 @dataclass(frozen=True)
@@ -80,37 +127,37 @@ async def _caching(context: Context) -> AsyncIterator[None]:
 
 async def run_alone(context: Context) -> None:
     """For a control plane that can have no second controller."""
-    loops = [each(context) for each in _LOOPS]
-    async with _caching(context), processes.background(*(each.run() for each in loops)):
+    loops = [build(kind, context) for kind in _LOOPS]
+    async with _caching(context), processes.background(*(loop.run(context.wait_until_ready) for loop in loops)):
         await asyncio.Future()
 
 
 async def _observe(context: Context, monitor: Monitor) -> None:
-    monitor.show(context, [observer := Observer(context)])
+    monitor.show(context, [observer := build(Observer, context)])
     log.info("observing only")
     with fence.only_while(lambda: False):
         async with _caching(context):
-            await observer.run()
+            await observer.run(context.wait_until_ready)
 
 
 async def _serve_a_term(context: Context, election: Election, monitor: Monitor) -> None:
     """The loops are made at once, so that their queues fill as the caches do."""
-    loops, standby = [each(context) for each in _LOOPS], Standby(context)
+    loops, standby = [build(kind, context) for kind in _LOOPS], build(Standby, context)
     monitor.show(context, [standby])
     async with _caching(context):
-        async with processes.background(_fenced(standby, lambda: False)):
+        async with processes.background(_fenced(context, standby, lambda: False)):
             await all_synced(context.store.caches)
             loss = await election.win()
         log.info("leading identity=%s", election.identity)
         monitor.show(context, loops)
-        async with processes.background(*(_fenced(each, election.leads) for each in loops)):
+        async with processes.background(*(_fenced(context, each, election.leads) for each in loops)):
             await loss
         log.warning("lease lost; standing by identity=%s", election.identity)
 
 
-async def _fenced(loop: Controller, may_write: Callable[[], bool]) -> None:
+async def _fenced(context: Context, loop: Controller, may_write: Callable[[], bool]) -> None:
     with fence.only_while(may_write):
-        await loop.run()
+        await loop.run(context.wait_until_ready)
 
 
 async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], duty: Duty) -> None:

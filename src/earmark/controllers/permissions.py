@@ -14,7 +14,7 @@ from earmark.api.model_cache import ModelCache
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.routing.identities import AUTHORITIES
+from earmark.controllers.runtime.identities import AUTHORITIES
 
 LEASE = labels.SYSTEM_NAMESPACE, "earmark-controller"
 

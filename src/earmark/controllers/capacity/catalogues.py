@@ -1,7 +1,5 @@
 """The cloud's facts about the instance types that a cluster's pools use, for the cluster's status."""
 
-import time
-
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.inference_class import InferenceClass
@@ -54,13 +52,13 @@ class Catalogues:
     ) -> tuple[dict[str, InstanceTypeSpec], Condition]:
         """After a failure, what was last known stays."""
         source = cluster.spec.cluster
-        if (failed := self._failed.get((id(cloud), cluster.uid))) and time.monotonic() < failed[0]:
+        if (failed := self._failed.get((id(cloud), cluster.uid))) and self._store.clock.monotonic() < failed[0]:
             return cluster.status.catalogue, failed[1]
         try:
             catalogue = await cloud.catalogue(source.region or "", source.gke.project if source.gke else None)
         except CloudError as error:
             failure = condition("CatalogueRead", False, error.kind, f"{error}; an InstanceType can set a price instead")
-            self._failed[id(cloud), cluster.uid] = time.monotonic() + _RETRY_SECONDS, failure
+            self._failed[id(cloud), cluster.uid] = self._store.clock.monotonic() + _RETRY_SECONDS, failure
             return cluster.status.catalogue, failure
         classes, declared = self._store.all(InferenceClass), Catalogue(self._store.all(InstanceType))
         return entries_for(cluster, groups, classes, declared, catalogue), condition("CatalogueRead", True, "Read")

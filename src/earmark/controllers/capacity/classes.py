@@ -5,15 +5,19 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.runtime.context import Controller, with_ready
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.in_use import class_users, deletion_blocked
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 
 
 class Classes(Controller):
     name = "Classes"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
         self.store.on([InferenceClass], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster, NodeGroup], self._user_changed)
 

@@ -6,7 +6,7 @@ from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.clouds.cloud import Cloud, CloudError, Listing
-from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.planner.supply.pools import discovery_term, implied_reservations, selector_terms
 from earmark.planner.supply.reservations import is_selected
@@ -34,12 +34,12 @@ def discovered(cluster: InferenceCluster, listings: list[Listing], known: list[C
 
 
 async def undescribed(
-    context: Context, cluster: InferenceCluster, cloud: Cloud | None
+    store: Store, cluster: InferenceCluster, cloud: Cloud | None
 ) -> tuple[list[Json], list[Condition]]:
-    store, source, outcome = context.store, cluster.spec.cluster, []
+    source, outcome = cluster.spec.cluster, []
     listings: list[Listing] = []
     if cloud and not cluster.deleting:
-        others = [each for each in context.clusters_in(source.source, source.region) if each.name != cluster.name]
+        others = [each for each in store.clusters_in(source.source, source.region) if each.name != cluster.name]
         try:
             listings = await cloud.list_reservations([cluster, *others])
         except CloudError as error:
@@ -52,8 +52,8 @@ async def undescribed(
     return [each for each in documents if store.stored(CapacityReservation, apis.key_of(each)) is None], outcome
 
 
-async def discover(context: Context, cluster: InferenceCluster, cloud: Cloud | None) -> list[Condition]:
-    documents, outcome = await undescribed(context, cluster, cloud)
+async def discover(store: Store, cluster: InferenceCluster, cloud: Cloud | None) -> list[Condition]:
+    documents, outcome = await undescribed(store, cluster, cloud)
     for each in documents:
-        await context.store.apply(CapacityReservation, each)
+        await store.apply(CapacityReservation, each)
     return outcome

@@ -1,11 +1,13 @@
 """A NodeOverlay's status, from the latest plan."""
 
-from datetime import UTC, datetime
-
 from earmark.api.base import condition
 from earmark.api.instance_type import NodeOverlay
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.runtime.context import Controller, with_ready
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.latest import Latest
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
@@ -14,15 +16,19 @@ from earmark.planner.refusals import plural
 class Overlays(Controller):
     name = "Overlays"
 
-    def watch(self) -> None:
-        self.context.after_plan.append(self._planned)
+    def __init__(self, store: Store, clock: Clock, latest_plan: Latest[Plan]) -> None:
+        super().__init__()
+        self.store = store
+        self.clock = clock
+        self.latest_plan = latest_plan
+        latest_plan.subscribe(self._planned)
 
     def _planned(self, plan: Plan) -> None:
         for name in plan.snapshot.supply.overlays:
             self.queue.add(("", name))
 
     async def reconcile(self, key: Key) -> None:
-        overlay, plan, now = self.store.get(NodeOverlay, key), self.context.plan, datetime.now(UTC)
+        overlay, plan, now = self.store.get(NodeOverlay, key), self.latest_plan.value, self.clock.now()
         outcome = plan.snapshot.supply.overlays.get(key[1]) if plan else None
         if overlay is None or outcome is None or outcome.spec != overlay.spec:
             return

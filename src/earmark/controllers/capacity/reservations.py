@@ -1,7 +1,7 @@
 """CapacityReservations: read from the cloud into status, and held while they are in use."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 from earmark.api import labels
 from earmark.api.base import Condition, condition
@@ -10,10 +10,16 @@ from earmark.api.inference_cluster import DEFAULT_CREDENTIALS, InferenceCluster
 from earmark.api.kinds import Stored, Unreadable
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import Cloud, CloudError
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Context, Controller
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.in_use import deletion_blocked, reservation_users
+from earmark.controllers.runtime.latest import Latest, on_each_change
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
+from earmark.planner.forecast import Stranded
 from earmark.planner.refusals import plural
+from earmark.planner.settings import Settings
 from earmark.planner.supply.pools import selector_terms
 from earmark.planner.supply.reservations import is_selected, namespaces_allowed, phase_of, stamp
 
@@ -21,10 +27,18 @@ from earmark.planner.supply.reservations import is_selected, namespaces_allowed,
 class Reservations(Controller):
     name = "Reservations"
 
-    def watch(self) -> None:
+    def __init__(
+        self, store: Store, clouds: Clouds, clock: Clock, settings: Settings, latest_stranded: Latest[list[Stranded]]
+    ) -> None:
+        super().__init__()
+        self.store = store
+        self.clouds = clouds
+        self.clock = clock
+        self.settings = settings
+        self.latest_stranded = latest_stranded
         self.store.on([CapacityReservation], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster, NodeGroup], self._user_changed)
-        self.context.on_stranded.append(lambda each: self.queue.add(("", each.reservation)))
+        on_each_change(latest_stranded, lambda each: self.queue.add(("", each.reservation)))
 
     def _user_changed(self, user: Stored) -> None:
         if isinstance(user, NodeGroup) and user.spec.reservation:
@@ -45,7 +59,7 @@ class Reservations(Controller):
         if isinstance(stored, Unreadable):
             await self.store.report(stored, blocked)
             return None
-        status, ready, again = await read_reservation(self.context, stored)
+        status, ready, again = await read_reservation(self.store, self.clouds, self.settings, stored, self.clock.now())
         await self.store.report(stored, [ready, *self._notes(stored, status), *blocked], status.dump())
         is_gone = ready.reason in ("NotFound", "Ended") and labels.DISCOVERED in stored.labels
         if is_gone and not reservation_users(self.store, stored):
@@ -61,41 +75,45 @@ class Reservations(Controller):
             yield condition("AccessEnforced", False, "OpenMatching", message)
         elif namespaces_allowed([reservation]) is not None and status.instance_match_criteria:
             yield condition("AccessEnforced", True, "Targeted")
-        if ending := [each for each in self.context.stranded if each.reservation == reservation.name]:
+        if ending := [each for each in self.latest_stranded.value or () if each.reservation == reservation.name]:
             count, when = plural(sum(each.replicas for each in ending), "replica"), stamp(ending[0].drains_at)
             message = f"{count} must leave it from {when}, and would have nowhere to go. Extend it, or add capacity."
             yield condition("CapacityAhead", False, "NowhereToGo", message)
 
 
-def _readers(context: Context, reservation: CapacityReservation) -> list[InferenceCluster]:
+def _readers(store: Store, reservation: CapacityReservation) -> list[InferenceCluster]:
     """The clusters of its region. It has no credentials or project of its own, and borrows the first one's."""
 
     def selects(cluster: InferenceCluster) -> bool:
         return any(is_selected(reservation, term) for pool in cluster.pools for term in selector_terms(cluster, pool))
 
-    return sorted(context.clusters_in(reservation.spec.provider, reservation.spec.region), key=selects, reverse=True)
+    return sorted(store.clusters_in(reservation.spec.provider, reservation.spec.region), key=selects, reverse=True)
 
 
 async def read_reservation(
-    context: Context, reservation: CapacityReservation
+    store: Store, clouds: Clouds, settings: Settings, reservation: CapacityReservation, now: datetime
 ) -> tuple[CapacityReservationStatus, Condition, float]:
-    readers, again = _readers(context, reservation), RECHECK_SECONDS * 5
+    readers, again = _readers(store, reservation), RECHECK_SECONDS * 5
     try:
         credentials = readers[0].spec.cluster.credentials if readers else DEFAULT_CREDENTIALS
-        cloud = await context.open_cloud(reservation.spec.provider, credentials)
+        cloud = await clouds.open(reservation.spec.provider, credentials)
         again, status = cloud.poll_seconds, await cloud.read_reservation(reservation.spec, readers)
     except CloudError as error:
         # The last facts stay, since pools select by them and must know that it is this reservation that is unknown.
         unknown = reservation.status.model_copy(update={"state": "Unknown"})
         return unknown, condition("Ready", False, error.kind, str(error)), again
-    return *_judge(context, reservation, status, cloud), again
+    return *_judge(settings, reservation, status, cloud, now), again
 
 
 def _judge(
-    context: Context, reservation: CapacityReservation, status: CapacityReservationStatus | None, cloud: Cloud
+    settings: Settings,
+    reservation: CapacityReservation,
+    status: CapacityReservationStatus | None,
+    cloud: Cloud,
+    now: datetime,
 ) -> tuple[CapacityReservationStatus, Condition]:
     source = "the simulated cloud" if cloud.simulated else "the cloud"
-    last, now = reservation.status, datetime.now(UTC)
+    last = reservation.status
     if status is None and (last.state == "Expired" or (last.end_time and last.end_time <= now)):
         ended = last.model_copy(update={"state": "Expired", "available": 0, "used": 0})
         return ended, condition("Ready", False, "Ended", f"it has ended, and {source} no longer lists it")
@@ -106,7 +124,7 @@ def _judge(
         unfound = last.model_copy(update={"state": "NotFound", "available": None, "used": None})
         return unfound, condition("Ready", False, "NotFound", message)
     read = reservation.model_copy(update={"status": status})
-    _, refusal = phase_of(read, now, context.settings.drain_lead, what_if=False)
+    _, refusal = phase_of(read, now, settings.drain_lead, what_if=False)
     if refusal:
         reason = "Unusable" if status.unusable else "Draining" if status.state == "Active" else str(status.state)
         return status, condition("Ready", False, reason, str(refusal))

@@ -8,8 +8,9 @@ from earmark.api import labels
 from earmark.api.base import Condition, condition
 from earmark.api.inference_cluster import ExistingCluster, InferenceCluster
 from earmark.clouds.cloud import CloudError
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis, kubeconfig
 from earmark.kube.client import Client
 from earmark.kube.errors import KubeconfigError, KubeError
@@ -24,18 +25,20 @@ def _not_ready(reason: str, message: object) -> Condition:
     return condition("ClusterReady", False, reason, str(message))
 
 
-async def connect(context: Context, cluster: InferenceCluster, *, make: bool = True) -> Condition:
-    source, connections = cluster.spec.cluster, context.connections
+async def connect(
+    store: Store, connections: Connections, clouds: Clouds, cluster: InferenceCluster, *, make: bool = True
+) -> Condition:
+    source = cluster.spec.cluster
     if cluster.unsupported:
         return _not_ready("Unsupported", cluster.unsupported)
     if source.source == "Existing" and source.existing and source.existing.identity_secret_ref:
         cure = "use a kubeconfig that works by itself, or adopt the cluster with cluster.eks.name or cluster.gke.name"
         return _not_ready("Unsupported", f"identitySecretRef is not built; {cure}")
     try:
-        if cloud := await context.cloud_of(cluster):
+        if cloud := await clouds.of_cluster(cluster):
             config = await (cloud.ensure_cluster(cluster) if make else cloud.find_cluster(cluster))
         else:
-            config = await _kubeconfig(context.store.client, source.existing)
+            config = await _kubeconfig(store.client, source.existing)
     except CloudError as error:
         # A cloud's API can fail while the cluster itself is well.
         known = connections.get(cluster.name)

@@ -1,5 +1,7 @@
 """InferenceClusters: made or found, connected to, and given an edge."""
 
+from collections.abc import Mapping
+
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
 from earmark.api.core import is_deleting, is_ready, labels_of, why_not_ready
@@ -17,9 +19,15 @@ from earmark.controllers.capacity.discovery import discover
 from earmark.controllers.cluster.access import PING_SECONDS, connect
 from earmark.controllers.cluster.device_drivers import DeviceDrivers
 from earmark.controllers.cluster.policies import ensure_runtime_policy, remove_policies
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller, with_ready
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.identities import Identities
 from earmark.controllers.runtime.in_use import cluster_users, deletion_blocked
+from earmark.controllers.runtime.latest import Latest
+from earmark.controllers.runtime.store import Store
 from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
@@ -28,6 +36,8 @@ from earmark.kube.helm import HelmError
 from earmark.planner.plan import Plan
 from earmark.workloads import proxies
 from earmark.workloads.caches import STORAGE_CLASS
+from earmark.workloads.device_drivers import Chart
+from earmark.workloads.proxies import ProxySettings
 
 _PING, _LOOK_SECONDS = "ping", 60.0
 _NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
@@ -47,16 +57,35 @@ def proxy_condition(connection: Connection, role: ProxyRole, type: str, reason: 
 class Clusters(Controller):
     name = "Clusters"
 
-    def watch(self) -> None:
+    def __init__(
+        self,
+        store: Store,
+        connections: Connections,
+        clouds: Clouds,
+        clock: Clock,
+        identities: Identities,
+        proxy_settings: ProxySettings,
+        charts: Mapping[str, Chart],
+        latest_plan: Latest[Plan],
+    ) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.clouds = clouds
+        self.clock = clock
+        self.identities = identities
+        self.proxy_settings = proxy_settings
+        self.charts = charts
+        self.latest_plan = latest_plan
         self._platform: object = None
         self._planned: dict[tuple[str, str], object] = {}
-        self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.context.charts)
+        self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.charts, self.clock)
         self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
         self.store.on([ModelReplica, InferenceGateway], self._user_changed)
         self.store.secrets.on_object(self._secret_changed)
         self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
         self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS], self._workload_changed)
-        self.context.after_plan.append(self._platform_changed)
+        latest_plan.subscribe(self._platform_changed)
 
     def _user_changed(self, _: Stored) -> None:
         for each in self.store.everything(InferenceCluster):
@@ -116,8 +145,8 @@ class Clusters(Controller):
         cloud = await self._cloud(cluster)
         real = cloud if cloud and not cloud.simulated else None
         # Before the cluster is ready, so that its first replicas already find its reservations.
-        notes = await discover(self.context, cluster, cloud)
-        running = await connect(self.context, cluster)
+        notes = await discover(self.store, cluster, cloud)
+        running = await connect(self.store, self.connections, self.clouds, cluster)
         groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name))
         names = {each.class_name for each in cluster.pools} | {each.spec.class_name for each in groups}
         classes = [each for each in self.store.all(InferenceClass) if each.name in names]
@@ -147,22 +176,22 @@ class Clusters(Controller):
 
     async def _cloud(self, cluster: InferenceCluster) -> Cloud | None:
         try:
-            return None if cluster.unsupported else await self.context.cloud_of(cluster)
+            return None if cluster.unsupported else await self.clouds.of_cluster(cluster)
         except CloudError:  # `connect` says why.
             return None
 
     async def _install_edge(self, connection: Connection) -> Condition:
         try:
-            await connection.install([proxies.system_namespace(), *proxies.proxy("edge", self.context.proxies)])
+            await connection.install([proxies.system_namespace(), *proxies.proxy("edge", self.proxy_settings)])
             current = table_in(connection.table_secret("edge"))
-            identity = await self.context.identities.renewed("edge", current.identity if current else None)
+            identity = await self.identities.renewed("edge", current.identity if current else None)
             await connection.apply([proxies.route_table("edge", RouteTable(identity=identity))])
         except EarmarkError as error:
             return condition("BackendReady", False, "Installing", str(error))
         return proxy_condition(connection, "edge", "BackendReady", "BackendHealthy")
 
     def _pools(self, cluster: InferenceCluster) -> list[PoolStatus]:
-        planned = self.context.plan.snapshot.supply.pools if self.context.plan else {}
+        planned = self.latest_plan.value.snapshot.supply.pools if self.latest_plan.value else {}
         groups = self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name)
         statuses = []
         for spec in cluster.pools:
@@ -197,13 +226,13 @@ class Clusters(Controller):
 
     async def _take_down(self, cluster: InferenceCluster) -> tuple[str, str] | None:
         """Returns what it is waiting for."""
-        cloud = None if cluster.unsupported else await self.context.cloud_of(cluster)
+        cloud = None if cluster.unsupported else await self.clouds.of_cluster(cluster)
         if not (cloud and cloud.simulated):
-            await connect(self.context, cluster, make=False)
+            await connect(self.store, self.connections, self.clouds, cluster, make=False)
             if connection := self.connections.get(cluster.name):
                 # First, since a load balancer outlives its cluster, and then keeps the network from being deleted.
                 await connection.delete(
-                    [*reversed(proxies.proxy("edge", self.context.proxies)), proxies.route_table("edge", RouteTable())]
+                    [*reversed(proxies.proxy("edge", self.proxy_settings)), proxies.route_table("edge", RouteTable())]
                 )
                 balanced = await connection.client.list(
                     apis.SERVICES, labels.SYSTEM_NAMESPACE, labelSelector=labels.PROXY

@@ -1,7 +1,6 @@
 """Puts the DRA drivers on a cloud's cluster, unless it has its own, and takes ours off an adopted one."""
 
 import hashlib
-import time
 from collections.abc import Mapping
 
 import orjson
@@ -11,6 +10,7 @@ from earmark.api.base import Condition, Json, condition
 from earmark.api.core import annotations_of
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK, Clock
 from earmark.errors import EarmarkError
 from earmark.kube import apis, helm
 from earmark.kube.client import Client
@@ -32,12 +32,13 @@ def _is_ours(device_class: Json, release: Release) -> bool:
 
 
 class DeviceDrivers:
-    def __init__(self, charts: Mapping[str, Chart]) -> None:
+    def __init__(self, charts: Mapping[str, Chart], clock: Clock = SYSTEM_CLOCK) -> None:
+        self.clock = clock
         self._charts = charts
         self._failed: dict[str, tuple[float, Condition]] = {}
 
     async def ensure(self, client: Client, cluster: InferenceCluster, classes: list[InferenceClass]) -> Condition:
-        if (failed := self._failed.get(cluster.uid)) and time.monotonic() < failed[0]:
+        if (failed := self._failed.get(cluster.uid)) and self.clock.monotonic() < failed[0]:
             return failed[1]
         needed = device_classes_needed(cluster, classes)
         for release in releases(cluster.spec.cluster.source, self._charts):
@@ -47,7 +48,7 @@ class DeviceDrivers:
             except EarmarkError as error:
                 message = f"the driver for {release.device_class} is not installed: {error}"
                 failure = condition("DriversReady", False, "DriverInstallFailed", message)
-                self._failed[cluster.uid] = time.monotonic() + _RETRY_SECONDS, failure
+                self._failed[cluster.uid] = self.clock.monotonic() + _RETRY_SECONDS, failure
                 return failure
         return condition("DriversReady", True, "Installed")
 

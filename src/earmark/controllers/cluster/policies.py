@@ -6,8 +6,9 @@ from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import Controller
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError
@@ -45,7 +46,10 @@ async def ensure_runtime_policy(connection: Connection) -> None:
 class Policies(Controller):
     name = "Policies"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
         self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
         self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
         self.connections.on([apis.NODES], lambda cluster, _: self.queue.add(("", cluster)))

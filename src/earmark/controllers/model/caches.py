@@ -12,21 +12,30 @@ from earmark.api.kinds import Stored, only
 from earmark.api.model_cache import CacheOnCluster, CachePhase, ModelCache
 from earmark.api.model_replica import ModelReplica
 from earmark.clouds.cloud import CloudError
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller, with_ready
+from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.in_use import deletion_blocked
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import KubeError
 from earmark.planner.refusals import plural
 from earmark.workloads import caches
 from earmark.workloads.engines import namespace_for
+from earmark.workloads.proxies import ProxySettings
 
 
 class Caches(Controller):
     name = "Caches"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections, clouds: Clouds, proxy_settings: ProxySettings) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.clouds = clouds
+        self.proxy_settings = proxy_settings
         self.store.on([ModelCache], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster], lambda _: self._add_all())
         self.store.on([ModelReplica], self._user_changed)
@@ -120,7 +129,7 @@ class Caches(Controller):
                 return "Pending", "its claim was deleted, and will be made again"
             if not claim and (storage_class := await self._storage_class(cluster, connection)) is None:
                 return "Pending", "the cluster's storage is being set up"
-            document = caches.job(cache, name, self.context.proxies.image)
+            document = caches.job(cache, name, self.proxy_settings.image)
             document["metadata"]["annotations"] = annotations_of(document) | {
                 labels.REVISION: caches.job_name(cache, None)
             }
@@ -133,7 +142,7 @@ class Caches(Controller):
         return "Pending", "its Job is starting"
 
     async def _storage_class(self, cluster: InferenceCluster, connection: Connection) -> str | None:
-        cloud = await self.context.cloud_of(cluster)
+        cloud = await self.clouds.of_cluster(cluster)
         if cluster.own_storage_class or cloud is None:
             return cluster.own_storage_class
         if (driver := await cloud.ensure_storage(cluster)) is None:

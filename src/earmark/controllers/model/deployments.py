@@ -5,8 +5,12 @@ from earmark.api.base import Condition, condition
 from earmark.api.kinds import Stored, Unreadable
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
-from earmark.controllers.runtime.context import Controller, with_ready
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.latest import Latest, on_each_change
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
+from earmark.planner.forecast import Stranded
 from earmark.planner.plan import Plan
 from earmark.planner.state.deployments import DeploymentState
 
@@ -16,7 +20,11 @@ _GATHER_SECONDS = 0.3
 class Deployments(Controller):
     name = "Deployments"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, latest_plan: Latest[Plan], latest_stranded: Latest[list[Stranded]]) -> None:
+        super().__init__()
+        self.store = store
+        self.latest_plan = latest_plan
+        self.latest_stranded = latest_stranded
         self._seen: dict[Key, object] = {}
         self.store.on([ModelDeployment], lambda each: self.queue.add(each.key))
         self.store.on(
@@ -25,8 +33,8 @@ class Deployments(Controller):
                 (each.namespace, each.labels.get(labels.DEPLOYMENT, "")), _GATHER_SECONDS
             ),
         )
-        self.context.after_plan.append(self._planned)
-        self.context.on_stranded.append(lambda each: self.queue.add(each.deployment))
+        latest_plan.subscribe(self._planned)
+        on_each_change(latest_stranded, lambda each: self.queue.add(each.deployment))
 
     def _planned(self, plan: Plan) -> None:
         seen, self._seen = self._seen, {}
@@ -36,11 +44,11 @@ class Deployments(Controller):
             if seen.get(key) != self._seen[key]:
                 self.queue.add(key)
 
-    def lane(self, key: Key) -> None:
+    def worker_pool(self, key: Key) -> None:
         return None
 
     async def reconcile(self, key: Key) -> None:
-        deployment, plan = self.store.get(ModelDeployment, key), self.context.plan
+        deployment, plan = self.store.get(ModelDeployment, key), self.latest_plan.value
         if deployment is None or plan is None or (standing := plan.deployments.get(key)) is None:
             return
         if (standing.demand.source.uid, standing.demand.source.generation) != (deployment.uid, deployment.generation):
@@ -71,7 +79,7 @@ class Deployments(Controller):
                 standing.demand.problem if standing.demand.problem and "Cache" in standing.demand.problem[0] else None
             )
             current.append(condition("ModelCacheResolved", not problem, *problem or ["ModelCacheResolved"]))
-        if ending := " ".join(str(each) for each in self.context.stranded if each.deployment == key):
+        if ending := " ".join(str(each) for each in self.latest_stranded.value or () if each.deployment == key):
             current.append(condition("CapacityAhead", False, "NowhereToGo", ending))
         await self.store.report(
             deployment, with_ready(*conditions) + current, {"replicas": {"total": len(replicas), "ready": ready}}

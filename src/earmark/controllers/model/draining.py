@@ -1,14 +1,14 @@
 """Taking a deleted replica out of service: gateways first, then edges, and only then its pods."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 
 _UNROUTE_TIME = timedelta(seconds=30)
@@ -22,13 +22,15 @@ def _still_routes(connection: Connection | None, replica: Stored) -> bool:
     return replica.key in table.endpoints or not connection.has_loaded_table()
 
 
-async def drain(context: Context, connection: Connection, replica: Stored, pods: list[Json]) -> bool:
+async def drain(
+    store: Store, connections: Connections, connection: Connection, replica: Stored, pods: list[Json], now: datetime
+) -> bool:
     """Returns whether no request is left on it. Its endpoint must be gone."""
-    document = context.store.document(replica) or {"metadata": {}}
+    document = store.document(replica) or {"metadata": {}}
     since = document["metadata"].get("deletionTimestamp")
-    waited = datetime.now(UTC) - datetime.fromisoformat(since) if since else _DRAIN_TIME
+    waited = now - datetime.fromisoformat(since) if since else _DRAIN_TIME
     if taking := [each for each in pods if is_ready(each) and labels.DRAINING not in annotations_of(each)]:
-        hosts = (context.connections.get(each.spec.cluster_name) for each in context.store.all(InferenceGateway))
+        hosts = (connections.get(each.spec.cluster_name) for each in store.all(InferenceGateway))
         if waited < _UNROUTE_TIME and any(_still_routes(each, replica) for each in hosts):
             return False
         for pod in taking:

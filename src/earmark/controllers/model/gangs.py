@@ -1,11 +1,12 @@
 """Restarts a gang of StatefulSets together, which a LeaderWorkerSet does by itself."""
 
 import hashlib
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, is_deleting, is_ready
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK
 from earmark.controllers.runtime.connections import Connection
 from earmark.kube import apis
 
@@ -33,9 +34,9 @@ def broken(pods: list[Json], now: datetime) -> list[Json]:
     return living if is_stuck else []
 
 
-async def keep_together(connection: Connection, pods: list[Json], size: int) -> bool:
+async def keep_together(connection: Connection, pods: list[Json], size: int, now: datetime | None = None) -> bool:
     """Returns whether the gang stands."""
-    if doomed := broken(pods, datetime.now(UTC)):
+    if doomed := broken(pods, now or SYSTEM_CLOCK.now()):
         await connection.delete(doomed)
     elif len(pods) == size and all(map(is_ready, pods)):
         stamp = {"metadata": {"annotations": {labels.GANG: membership(pods)}}}

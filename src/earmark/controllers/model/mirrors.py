@@ -9,7 +9,9 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_replica import ModelReplica
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.connections import Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Api, Key, key_of
 from earmark.workloads.engines import namespace_for
@@ -37,7 +39,10 @@ class Mirrors(Controller):
 
     name = "Mirrors"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
         self._wanted: dict[Key, set[tuple[Api, str]]] = {}
         self.store.on([ModelReplica, ModelCache], self._user_changed)
         for each in (self.store.secrets, self.store.config_maps):
@@ -59,7 +64,7 @@ class Mirrors(Controller):
         if namespace := labels_of(copy).get(labels.COPIED_FROM):
             self.queue.add((cluster, namespace))
 
-    def lane(self, key: Key) -> str:
+    def worker_pool(self, key: Key) -> str:
         return key[0]
 
     async def reconcile(self, key: Key) -> float | None:

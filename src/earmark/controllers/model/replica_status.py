@@ -7,8 +7,8 @@ from earmark.api.base import Condition, Json, condition
 from earmark.api.core import annotations_of, is_deleting, is_finished, is_ready, labels_of, why_not_ready
 from earmark.api.model_replica import ModelReplica, PodStatus
 from earmark.api.node_group import NodeGroup
+from earmark.controllers.runtime.conditions import with_ready
 from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import with_ready
 from earmark.kube import apis
 from earmark.matching.requirements import selects
 from earmark.planner.demand.shapes import pod_shape

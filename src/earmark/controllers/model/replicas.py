@@ -14,8 +14,10 @@ from earmark.api.node_group import NodeGroup
 from earmark.controllers.model import replica_status
 from earmark.controllers.model.draining import drain
 from earmark.controllers.model.gangs import keep_together
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import ApiError
@@ -32,7 +34,11 @@ _WORKLOADS = (*_RUNNERS, apis.SERVICES, apis.RESOURCE_CLAIM_TEMPLATES)
 class Replicas(Controller):
     name = "Replicas"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections, clock: Clock) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.clock = clock
         self._marks: dict[str, object] = {}
         """What each Node last said that its replicas' status repeats."""
         self.store.on([ModelReplica, ModelEndpoint], lambda each: self.queue.add(each.key))
@@ -75,7 +81,7 @@ class Replicas(Controller):
         elif owner := annotations_of(document).get(labels.OWNER):
             self.queue.add((labels_of(document).get(labels.NAMESPACE, ""), owner))
 
-    def lane(self, key: Key) -> str | None:
+    def worker_pool(self, key: Key) -> str | None:
         return replica.labels.get(labels.CLUSTER) if (replica := self.store.stored(ModelReplica, key)) else None
 
     async def reconcile(self, key: Key) -> float | None:
@@ -168,7 +174,7 @@ class Replicas(Controller):
         stateful = {labels_of(each)[labels.WORKLOAD] for each in _owned(connection, apis.STATEFUL_SETS, replica)}
         for copy in (each for each in engines.copies_of(replica) if each.name in stateful) if stateful else ():
             own = [each for each in pods if labels_of(each).get(labels.WORKLOAD) == copy.name]
-            if not await keep_together(connection, own, copy.size):
+            if not await keep_together(connection, own, copy.size, self.clock.now()):
                 pods = [each for each in pods if each not in own]
         return pods
 
@@ -193,7 +199,14 @@ class Replicas(Controller):
         if connection := self.connections.get(name):
             if isinstance(replica, ModelReplica) and _waits_for_cluster(replica):
                 await self.store.report(replica, [condition("Ready", False, "Deleting", "its pods are being removed")])
-            if not await drain(self.context, connection, replica, _owned(connection, apis.PODS, replica)):
+            if not await drain(
+                self.store,
+                self.connections,
+                connection,
+                replica,
+                _owned(connection, apis.PODS, replica),
+                self.clock.now(),
+            ):
                 return _DRAIN_POLL_SECONDS
             workloads = _workloads(connection, replica)
             await connection.delete(each for each in workloads if not is_deleting(each))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, condition
@@ -14,10 +14,16 @@ from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus
 from earmark.clouds.cloud import Cloud, CloudError, Instance
 from earmark.controllers.nodegroup import nodes
 from earmark.controllers.nodegroup.machines import JOIN_TIME, bind, failure_after, overdue, unadvertised_after
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.latest import Latest
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
+from earmark.planner.plan import Plan
+from earmark.planner.settings import Settings
 from earmark.planner.supply.gpus import gpus_of_pod
 from earmark.workloads.nodes import plain_class
 
@@ -40,7 +46,22 @@ class _Found:
 class NodeGroups(Controller):
     name = "NodeGroups"
 
-    def watch(self) -> None:
+    def __init__(
+        self,
+        store: Store,
+        connections: Connections,
+        clouds: Clouds,
+        clock: Clock,
+        settings: Settings,
+        latest_plan: Latest[Plan],
+    ) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.clouds = clouds
+        self.clock = clock
+        self.settings = settings
+        self.latest_plan = latest_plan
         self.store.on([NodeGroup], lambda each: self.queue.add(each.key))
         self.store.on([InferenceClass], self._class_changed)
         self.connections.on([apis.NODES], self._node_changed)
@@ -68,7 +89,7 @@ class NodeGroups(Controller):
             # Each look costs calls to the cloud, and pods come and go all day.
             self._node_changed(cluster, node, unless_settled=document["kind"] == "Pod")
 
-    def lane(self, key: Key) -> str | None:
+    def worker_pool(self, key: Key) -> str | None:
         return group.spec.cluster_name if (group := self.store.get(NodeGroup, key)) else None
 
     async def reconcile(self, key: Key) -> float | None:
@@ -80,16 +101,16 @@ class NodeGroups(Controller):
             waiting = condition("Ready", False, "WaitingForCluster", "the cluster cannot be reached")
             await self.store.report(group, [waiting])
             return RECHECK_SECONDS
-        now, cloud = datetime.now(UTC), None
+        now, cloud = self.clock.now(), None
         try:
-            if cloud := await self.context.cloud_of(cluster):
+            if cloud := await self.clouds.of_cluster(cluster):
                 found = await self._size(cloud, cluster, group, connection, now)
             else:
                 names = [
                     each["metadata"]["name"]
                     for each in connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
                 ]
-                found = _Found(bind(group, [Instance(name, name) for name in names], nodes.busy(connection))[0])
+                found = _Found(bind(group, [Instance(name, name) for name in names], nodes.busy(connection, now))[0])
             if group.deleting and not (group.spec.nodes or found.leaving):
                 if cloud and not await cloud.delete_group(cluster, group):
                     return cloud.poll_seconds
@@ -107,7 +128,7 @@ class NodeGroups(Controller):
     ) -> _Found:
         found = _Found(failure=group.status.launch_failure)
         error = await self._launch(cloud, cluster, group, found, now)
-        found.bound, spare = bind(group, await cloud.instances(cluster, group), nodes.busy(connection))
+        found.bound, spare = bind(group, await cloud.instances(cluster, group), nodes.busy(connection, now))
         if error and len(found.bound) < group.spec.size and self._is_final(error, group):
             found.failure = failure_after(found.failure, error.kind, str(error), now)
         unready = found.node_names - nodes.usable(connection, group, found.node_names)
@@ -122,7 +143,9 @@ class NodeGroups(Controller):
                 await nodes.mark(connection, group, instance, cordoned=False)
         for instance in spare:
             await nodes.mark(connection, group, instance, cordoned=True)
-            if await nodes.empty(connection, instance.node_name, self._has_somewhere(cluster.name, instance.node_name)):
+            if await nodes.empty(
+                connection, instance.node_name, self._has_somewhere(cluster.name, instance.node_name), now
+            ):
                 await cloud.remove_instance(cluster, group, instance)
             else:
                 found.leaving.append(instance)
@@ -132,7 +155,7 @@ class NodeGroups(Controller):
         """Whether the plan saw a pod on this Node and chose to move it, and the node that it has in mind is ready."""
         groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster))
         ready = {node.name for each in groups for node in each.status.nodes if node.ready}
-        nominated = self.context.plan.nominated.get(cluster, {}) if self.context.plan else {}
+        nominated = self.latest_plan.value.nominated.get(cluster, {}) if self.latest_plan.value else {}
         return {pod.key for pod, node in nominated.items() if pod.node_name == node_name and node in ready}.__contains__
 
     async def _launch(
@@ -174,7 +197,7 @@ class NodeGroups(Controller):
     def _pod_gpus(self, cluster: str) -> dict[str, dict[str, int]]:
         """By Node and namespace."""
         held: dict[str, dict[str, int]] = {}
-        if (plan := self.context.plan) and (population := plan.snapshot.cluster_pods.get(cluster)):
+        if (plan := self.latest_plan.value) and (population := plan.snapshot.cluster_pods.get(cluster)):
             for pod in population.pods:
                 here = held.setdefault(pod.node_name or "", {})
                 here[pod.namespace] = here.get(pod.namespace, 0) + gpus_of_pod(plan.snapshot.supply, pod.needs.shape)
@@ -215,7 +238,7 @@ class NodeGroups(Controller):
             now < failure.retry_time or ready <= group.status.ready
         ):  # A new node ends the run of failures.
             fields["launchFailure"] = failure.dump()
-        lacking = nodes.lacking(connection, group, usable, now - self.context.settings.settling_time)
+        lacking = nodes.lacking(connection, group, usable, now - self.settings.settling_time)
         conditions = [found.trouble or summary]
         if unadvertised := unadvertised_after(group.status.unadvertised, lacking, now):
             fields["unadvertised"] = unadvertised.dump()

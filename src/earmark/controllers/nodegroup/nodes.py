@@ -1,7 +1,7 @@
 """The Kubernetes side of a group's machines: whether each is usable, its labels, and emptying one that is to go."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from earmark.api import labels, quantity
 from earmark.api.base import Json
@@ -24,14 +24,14 @@ def _pods(connection: Connection) -> list[Json]:
     return [each for each in connection.informers[apis.PODS].objects.values() if each["spec"].get("nodeName")]
 
 
-def _occupies(pod: Json) -> bool:
+def _occupies(pod: Json, now: datetime) -> bool:
     due = pod["metadata"].get("deletionTimestamp")
-    is_stuck = due is not None and datetime.now(UTC) - datetime.fromisoformat(due) > _STUCK_STOPPING
+    is_stuck = due is not None and now - datetime.fromisoformat(due) > _STUCK_STOPPING
     return not (is_daemon(pod) or is_finished(pod) or is_stuck)
 
 
-def busy(connection: Connection) -> set[str]:
-    return {each["spec"]["nodeName"] for each in _pods(connection) if _occupies(each)}
+def busy(connection: Connection, now: datetime) -> set[str]:
+    return {each["spec"]["nodeName"] for each in _pods(connection) if _occupies(each, now)}
 
 
 def with_ordinary_pods(connection: Connection) -> set[str]:
@@ -78,7 +78,7 @@ async def mark(connection: Connection, group: NodeGroup, instance: Instance, *, 
         connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, key, patch))
 
 
-async def empty(connection: Connection, node_name: str, has_somewhere: Callable[[Key], bool]) -> bool:
+async def empty(connection: Connection, node_name: str, has_somewhere: Callable[[Key], bool], now: datetime) -> bool:
     """Evicts the ordinary pods whose next node is ready. Returns whether the cordoned node is empty."""
     # Ask the API server, now that nothing more can be scheduled there: the cache may be behind.
     pods, _ = await connection.client.list(apis.PODS, fieldSelector=f"spec.nodeName={node_name}")
@@ -90,4 +90,4 @@ async def empty(connection: Connection, node_name: str, has_somewhere: Callable[
             except ApiError as error:
                 if error.code not in (404, 409, 429, 500):  # Gone, replaced, or held by one or several budgets.
                     raise
-    return not any(map(_occupies, pods))
+    return not any(_occupies(pod, now) for pod in pods)

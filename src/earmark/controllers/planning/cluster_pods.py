@@ -10,12 +10,13 @@ from earmark.api.base import Json
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod, budget_of, daemon_of, is_ordinary, node_of, pod_of
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.plan import Plan
 from earmark.planner.supply.supply import Daemons
 
 log = logging.getLogger(__name__)
@@ -24,16 +25,16 @@ _CLAIMS = (apis.RESOURCE_CLAIMS, apis.RESOURCE_CLAIM_TEMPLATES)
 
 
 class ClusterPodsReader:
-    def __init__(self, context: Context, on_change: Callable[[], object]) -> None:
-        self._context, self._on_change = context, on_change
+    def __init__(self, store: Store, connections: Connections, on_change: Callable[[], object]) -> None:
+        self._store, self._connections, self._on_change = store, connections, on_change
         self._known: dict[str, tuple[ClusterPods, list[PodNeeds]]] = {}
         self._pods: dict[str, dict[Key, tuple[Json, Pod]]] = {}
         self._stale: set[str] = set()
         watched = (apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS, *_CLAIMS)
-        context.connections.on(watched, self._changed)
+        connections.on(watched, self._changed)
 
     def _changed(self, cluster: str, document: Json) -> None:
-        kind, connection = document["kind"], self._context.connections.get(cluster)
+        kind, connection = document["kind"], self._connections.get(cluster)
         if labels.MODEL_REPLICA in labels_of(document) or (kind == "Pod" and not is_ordinary(document)):
             return
         self._stale.add(cluster)
@@ -44,16 +45,16 @@ class ClusterPodsReader:
         elif kind in ("Pod", "DaemonSet"):
             self._on_change()
 
-    def take(self) -> tuple[dict[str, ClusterPods], Daemons]:
+    def take(self, last_plan: Plan | None = None) -> tuple[dict[str, ClusterPods], Daemons]:
         """A cluster that cannot be reached keeps what was last seen of it."""
-        names = sorted(each.name for each in self._context.store.everything(InferenceCluster))
+        names = sorted(each.name for each in self._store.everything(InferenceCluster))
         for name in names:
-            if (connection := self._context.connections.get(name)) and (name in self._stale or name not in self._known):
+            if (connection := self._connections.get(name)) and (name in self._stale or name not in self._known):
                 self._stale.discard(name)
                 self._known[name] = self._read(name, connection)
         self._known = {name: self._known[name] for name in names if name in self._known}
         self._pods = {name: self._pods[name] for name in self._known}
-        last = self._context.plan.nominated if self._context.plan else {}
+        last = last_plan.nominated if last_plan else {}
         populations = {
             name: replace(each, nominated={pod.key: node for pod, node in last.get(name, {}).items()})
             for name, (each, _) in self._known.items()

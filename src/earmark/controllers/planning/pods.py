@@ -1,13 +1,15 @@
 """Pending pods: an event for each that gets no node, and a toleration for each that gets a restricted one."""
 
-import time
-from datetime import UTC, datetime
+from datetime import datetime
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import Controller
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.latest import Latest
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
@@ -20,9 +22,14 @@ _REPEAT_SECONDS = 1800
 class Pods(Controller):
     name = "Pods"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections, clock: Clock, latest_plan: Latest[Plan]) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.clock = clock
+        self.latest_plan = latest_plan
         self._said: dict[str, dict[str, tuple[str, float]]] = {}
-        self.context.after_plan.append(self._planned)
+        latest_plan.subscribe(self._planned)
 
     def _planned(self, plan: Plan) -> None:
         for name, unplaced in plan.unplaced_pods.items():
@@ -30,7 +37,7 @@ class Pods(Controller):
                 self.queue.add(("", name))
 
     async def reconcile(self, key: Key) -> None:
-        plan, cluster = self.context.plan, key[1]
+        plan, cluster = self.latest_plan.value, key[1]
         if plan is None or (connection := self.connections.get(cluster)) is None:
             return
         groups = (
@@ -44,9 +51,9 @@ class Pods(Controller):
         for pod, message in plan.unplaced_pods.get(cluster, {}).items():
             if (document := connection.get(apis.PODS, pod.key)) and not document["spec"].get("nodeName"):
                 waiting.add(uid := document["metadata"]["uid"])
-                if uid not in said or said[uid][0] != message or said[uid][1] < time.monotonic():
-                    await connection.client.apply(_event(document, message))
-                    said[uid] = message, time.monotonic() + _REPEAT_SECONDS
+                if uid not in said or said[uid][0] != message or said[uid][1] < self.clock.monotonic():
+                    await connection.client.apply(_event(document, message, self.clock.now()))
+                    said[uid] = message, self.clock.monotonic() + _REPEAT_SECONDS
         self._said[cluster] = {uid: said[uid] for uid in waiting}
 
 
@@ -58,7 +65,7 @@ async def _tolerate(connection: Connection, pod: Json, taint: Json) -> None:
         connection.informers[apis.PODS].remember(await connection.client.patch(apis.PODS, apis.key_of(pod), patch))
 
 
-def _event(pod: Json, message: str) -> Json:
+def _event(pod: Json, message: str, now: datetime) -> Json:
     about = {"apiVersion": "v1", "kind": "Pod"} | {each: pod["metadata"][each] for each in ("namespace", "name", "uid")}
     return apis.EVENTS.new(
         (about["namespace"], labels.derived_name(about["name"], about["uid"], limit=253, digits=16)),
@@ -67,5 +74,5 @@ def _event(pod: Json, message: str) -> Json:
         reason="Unsupported" if message.startswith("Unsupported") else "NoNode",
         message=message[:1024],
         source={"component": "earmark"},
-        lastTimestamp=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
+        lastTimestamp=f"{now:%Y-%m-%dT%H:%M:%SZ}",
     )

@@ -1,7 +1,7 @@
 """The controller's Prometheus metrics, worked out at each scrape from what its loops last found."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from pydantic.alias_generators import to_snake
@@ -9,7 +9,8 @@ from pydantic.alias_generators import to_snake
 from earmark.accounting.usage import QUANTITIES, totals_of
 from earmark.api.base import Json
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.controllers.runtime.context import Context, Controller
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.controller import Controller
 
 # Prometheus gives the label `namespace` to the controller's own.
 _LABELS = {"reservations": ["reservation"], "namespaces": ["tenant"], "fleet": []}
@@ -53,7 +54,7 @@ def _money(context: Context) -> Iterator[Metric]:
                         names, datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
                     )
             yield gauge
-    totals = totals_of(context.usage, datetime.now(UTC)) if context.usage else {}
+    totals = totals_of(context.usage, context.clock.now()) if context.usage else {}
     for sort, fields in QUANTITIES.items() if totals else ():
         for field in fields:
             name = f"earmark_{_PREFIXES[sort]}{to_snake(field).replace('cost', 'dollars')}"

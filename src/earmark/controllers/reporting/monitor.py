@@ -7,7 +7,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, PROCESS_COLLECTOR, Metric, generate_latest
 
 from earmark.controllers.reporting.metrics import metrics
-from earmark.controllers.runtime.context import Context, Controller
+from earmark.controllers.runtime.context import Context
+from earmark.controllers.runtime.controller import Controller
 
 
 class Monitor:

@@ -5,7 +5,8 @@ import logging
 from earmark.api.base import condition
 from earmark.api.instance_type import InstanceType
 from earmark.api.kinds import KINDS, Stored, Unreadable
-from earmark.controllers.runtime.context import Controller
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 
 log = logging.getLogger(__name__)
@@ -14,7 +15,9 @@ log = logging.getLogger(__name__)
 class Notices(Controller):
     name = "Notices"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
         self._warned: dict[str, str] = {}
         self.store.on(KINDS, self._changed)
 
@@ -22,7 +25,7 @@ class Notices(Controller):
         if isinstance(stored, Unreadable | InstanceType):
             self.queue.add(stored.key)
 
-    def lane(self, key: Key) -> None:
+    def worker_pool(self, key: Key) -> None:
         return None
 
     async def reconcile(self, key: Key) -> None:

@@ -12,7 +12,10 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.origins import split_origin, why_forbidden
 from earmark.api.route_table import Backend, Outside, split_address
-from earmark.controllers.runtime.context import Context, Controller, with_ready
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.selections import Selections
+from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key, key_of
 from earmark.workloads.routes import as_key, backend_of
 
@@ -27,19 +30,19 @@ def edge_address(cluster: Stored | None) -> str | None:
     return cluster.status.gateway.address if isinstance(cluster, InferenceCluster) and cluster.status.gateway else None
 
 
-def _backend(context: Context, endpoint: Stored) -> Backend | Condition:
+def _backend(store: Store, endpoint: Stored, is_local: bool) -> Backend | Condition:
     """A replica's comes from the replica and its cluster, since the endpoint's own spec is a team's to edit."""
-    store, replica = context.store, context.store.stored(ModelReplica, endpoint.key)
+    replica = store.stored(ModelReplica, endpoint.key)
     if endpoint.deleting:
         return _unusable("Deleting", "")
     if replica and is_owned_by(endpoint, replica):
         address = edge_address(store.stored(InferenceCluster, replica.labels.get(labels.CLUSTER, "")))
         return backend_of(replica, address) if address else _unusable("WaitingForCluster", "its edge has no address")
-    return _outside(context, endpoint) if isinstance(endpoint, ModelEndpoint) else _unusable("Invalid", "")
+    return _outside(store, endpoint, is_local) if isinstance(endpoint, ModelEndpoint) else _unusable("Invalid", "")
 
 
-def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
-    store, spec, key = context.store, endpoint.spec, None
+def _outside(store: Store, endpoint: ModelEndpoint, is_local: bool) -> Backend | Condition:
+    spec, key = endpoint.spec, None
     try:
         tls, host, port = split_origin(spec.origin)
     except ValueError:
@@ -48,9 +51,7 @@ def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
         return _unusable("InvalidURL", "spec.api.prefix must be a plain path, such as /openai/v1")
     ours = [edge_address(each) for each in store.everything(InferenceCluster)]
     ours += [each.status.address for each in store.all(InferenceGateway)]
-    if what := why_forbidden(
-        host, port, [split_address(each) for each in ours if each], allows_loopback=context.is_local
-    ):
+    if what := why_forbidden(host, port, [split_address(each) for each in ours if each], allows_loopback=is_local):
         return _unusable("ForbiddenOrigin", f"spec.origin points at {what}")
     if spec.credential and spec.credential.api_key:
         named = spec.credential.api_key.secret_ref
@@ -60,15 +61,20 @@ def _outside(context: Context, endpoint: ModelEndpoint) -> Backend | Condition:
     return Backend(name=endpoint.name, host=host, port=port, model=spec.model or "", outside=outside)
 
 
-def backends_of(context: Context, service: ModelService) -> list[tuple[Stored, Backend]]:
-    found = ((each, _backend(context, each)) for each in context.selections.endpoints_of(service))
+def backends_of(
+    store: Store, selections: Selections, service: ModelService, is_local: bool
+) -> list[tuple[Stored, Backend]]:
+    found = ((each, _backend(store, each, is_local)) for each in selections.endpoints_of(service))
     return [(endpoint, backend) for endpoint, backend in found if isinstance(backend, Backend)]
 
 
 class Endpoints(Controller):
     name = "Endpoints"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, is_local: bool) -> None:
+        super().__init__()
+        self.store = store
+        self.is_local = is_local
         self._outside: set[Key] = set()
         self.store.on([ModelEndpoint, ModelReplica], lambda each: self.queue.add(each.key))
         self.store.on([InferenceCluster, InferenceGateway], lambda _: self._add_outside())
@@ -79,14 +85,14 @@ class Endpoints(Controller):
             if namespace in (None, each[0]):
                 self.queue.add(each)
 
-    def lane(self, key: Key) -> None:
+    def worker_pool(self, key: Key) -> None:
         return None
 
     async def reconcile(self, key: Key) -> None:
         self._outside.discard(key)
         if (endpoint := self.store.get(ModelEndpoint, key)) is None:
             return
-        found = _backend(self.context, endpoint)
+        found = _backend(self.store, endpoint, self.is_local)
         if isinstance(found, Condition) or found.outside:
             self._outside.add(key)
         usable = found if isinstance(found, Condition) else condition("EndpointReady", True, "EndpointUsable")

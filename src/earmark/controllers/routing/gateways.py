@@ -15,12 +15,17 @@ from earmark.api.model_service import ModelService
 from earmark.api.route_table import KeyPair, ModelRoute, RouteTable, join_address
 from earmark.controllers.cluster.clusters import proxy_condition
 from earmark.controllers.routing.endpoints import backends_of, edge_address
-from earmark.controllers.runtime.connections import Connection
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller, with_ready
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.identities import Identities
+from earmark.controllers.runtime.selections import Selections
+from earmark.controllers.runtime.store import Store
 from earmark.errors import EarmarkError
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.workloads import proxies
+from earmark.workloads.proxies import ProxySettings
 from earmark.workloads.routes import callers_in, model_route
 
 _GATHER_SECONDS, _GATHER_SECONDS_PER_ROUTE = 0.1, 0.001
@@ -30,14 +35,29 @@ _RENEW_CHECK_SECONDS = 3600.0
 class Gateways(Controller):
     name = "Gateways"
 
-    def watch(self) -> None:
+    def __init__(
+        self,
+        store: Store,
+        connections: Connections,
+        identities: Identities,
+        selections: Selections,
+        proxy_settings: ProxySettings,
+        is_local: bool,
+    ) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.identities = identities
+        self.selections = selections
+        self.proxy_settings = proxy_settings
+        self.is_local = is_local
         self._known: dict[Key, ModelRoute] = {}
         """Each service's route, until something that it is made from changes."""
         self._addresses: dict[tuple[str, str], str | None] = {}
         self.store.on([InferenceGateway], lambda _: self._add_all())
         self.store.on([InferenceGateway, InferenceCluster], self._address_changed)
         self.store.on([ModelService], lambda each: self._forget([each.key]))
-        self.store.on([ModelEndpoint], lambda each: self._forget(self.context.selections.services_of(each)))
+        self.store.on([ModelEndpoint], lambda each: self._forget(self.selections.services_of(each)))
         self.store.on([ModelReplica], self._replica_changed)
         self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
         self.store.secrets.on_object(lambda each: self._forget([k for k in self._known if k[0] == key_of(each)[0]]))
@@ -63,7 +83,7 @@ class Gateways(Controller):
 
     def _replica_changed(self, replica: Stored) -> None:
         if endpoint := self.store.stored(ModelEndpoint, replica.key):
-            self._forget(self.context.selections.services_of(endpoint))
+            self._forget(self.selections.services_of(endpoint))
 
     def _workload_changed(self, _: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "gateway":
@@ -106,7 +126,7 @@ class Gateways(Controller):
         await self.store.report(gateway, with_ready(condition("GatewayReady", False, reason, message)), {})
 
     async def _remove(self, connection: Connection) -> None:
-        parts = proxies.proxy("gateway", self.context.proxies)
+        parts = proxies.proxy("gateway", self.proxy_settings)
         await connection.delete([*reversed(parts), proxies.route_table("gateway", RouteTable())])
 
     async def _install(self, gateway: InferenceGateway, connection: Connection) -> Condition:
@@ -115,12 +135,12 @@ class Gateways(Controller):
         try:
             table = RouteTable(
                 models=self._routes(gateway, last),
-                identity=await self.context.identities.renewed("gateway", last.identity),
+                identity=await self.identities.renewed("gateway", last.identity),
                 callers=callers,
                 certificates=pairs,
-                allows_loopback=self.context.is_local,
+                allows_loopback=self.is_local,
             )
-            await connection.install([proxies.system_namespace(), *proxies.proxy("gateway", self.context.proxies)])
+            await connection.install([proxies.system_namespace(), *proxies.proxy("gateway", self.proxy_settings)])
             await connection.put_gateway_table(table)
         except EarmarkError as error:
             return condition("GatewayReady", False, "Refused", str(error))
@@ -164,7 +184,9 @@ class Gateways(Controller):
             if gateway.selects(service.labels):
                 if isinstance(service, ModelService):
                     if service.key not in self._known:
-                        self._known[service.key] = model_route(service, backends_of(self.context, service))
+                        self._known[service.key] = model_route(
+                            service, backends_of(self.store, self.selections, service, self.is_local)
+                        )
                     routes.append(self._known[service.key])
                 else:
                     routes += [each for each in last.models if each.model == "/".join(service.key)]

@@ -9,7 +9,11 @@ from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import only
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_service import ModelService
-from earmark.controllers.runtime.context import RECHECK_SECONDS, Controller, with_ready
+from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.connections import Connections
+from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.selections import Selections
+from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
 
@@ -21,11 +25,15 @@ def _refuses_all(gateway: InferenceGateway) -> bool:
 class Services(Controller):
     name = "Services"
 
-    def watch(self) -> None:
+    def __init__(self, store: Store, connections: Connections, selections: Selections) -> None:
+        super().__init__()
+        self.store = store
+        self.connections = connections
+        self.selections = selections
         self.store.on([ModelService], lambda each: self.queue.add(each.key))
         self._served: dict[str, frozenset[str]] = {}
         """By cluster."""
-        self.store.on([ModelEndpoint], lambda each: self._add(self.context.selections.services_of(each)))
+        self.store.on([ModelEndpoint], lambda each: self._add(self.selections.services_of(each)))
         self.store.on([InferenceGateway], lambda _: self._add(each.key for each in self.store.everything(ModelService)))
         self.connections.on([apis.PODS], self._pod_changed)
 
@@ -44,7 +52,7 @@ class Services(Controller):
         connection = self.connections.get(gateway.spec.cluster_name)
         return connection is not None and service.model in connection.routes("gateway")
 
-    def lane(self, key: Key) -> None:
+    def worker_pool(self, key: Key) -> None:
         return None
 
     async def reconcile(self, key: Key) -> float | None:
@@ -53,7 +61,7 @@ class Services(Controller):
         selecting = [each for each in self.store.all(InferenceGateway) if each.selects(service.labels)]
         listening = [each for each in selecting if each.status.address]
         carrying = sum(self._carries(each, service) for each in listening)
-        endpoints = self.context.selections.endpoints_of(service)
+        endpoints = self.selections.endpoints_of(service)
         resolved = any(each.status.holds("Ready") for each in only(ModelEndpoint, endpoints))
         if not selecting:
             reason, message = "NoGatewayServesThisService", "no InferenceGateway selects it"

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import time
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from operator import and_
@@ -15,6 +14,7 @@ from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_ready, routes_served
 from earmark.api.route_table import ProxyRole, RouteTable, proxy_name, table_in
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK, Clock
 from earmark.controllers.runtime.trimming import TRIMS
 from earmark.kube import apis
 from earmark.kube.apis import Api, api_for, key_of
@@ -158,7 +158,8 @@ def _digest(document: Json) -> str:
 
 
 class Connections:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.clock = clock
         self._open: dict[str, Connection] = {}
         self.since: float | None = None
         """When the first was opened."""
@@ -187,7 +188,7 @@ class Connections:
         if cluster in self._open and self._open[cluster].client.config != config:
             await self.close(cluster)
         if cluster not in self._open:
-            now = time.monotonic()  # A hundred clusters' handshakes at once would time out.
+            now = self.clock.monotonic()  # A hundred clusters' handshakes at once would time out.
             self._next_turn, self.since = max(now, self._next_turn) + _OPEN_EVERY_SECONDS, self.since or now
             await asyncio.sleep(self._next_turn - _OPEN_EVERY_SECONDS - now)
         if cluster not in self._open:

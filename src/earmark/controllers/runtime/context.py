@@ -1,112 +1,103 @@
-"""What every loop shares."""
+"""The parts from which the manager builds the controllers. No controller is handed the whole of it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, TypeVar
 
 from earmark.accounting.usage import Usage
-from earmark.api.base import Condition, Json, condition
-from earmark.api.inference_cluster import InferenceCluster
-from earmark.clouds.cloud import Cloud
-from earmark.controllers.routing.identities import Identities
-from earmark.controllers.routing.selections import Selections
+from earmark.api.base import Json
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.clouds import Clouds, OpenCloud
 from earmark.controllers.runtime.connections import Connections
+from earmark.controllers.runtime.identities import Identities
+from earmark.controllers.runtime.latest import Output, on_each_change
+from earmark.controllers.runtime.selections import Selections
 from earmark.controllers.runtime.store import Store
-from earmark.kube.apis import Key
 from earmark.kube.informer import all_synced
-from earmark.kube.queue import WorkQueue
 from earmark.planner.forecast import Stranded
 from earmark.planner.plan import Plan
 from earmark.planner.settings import Settings
 from earmark.workloads.device_drivers import CHARTS, Chart
 from earmark.workloads.proxies import ProxySettings
 
-RECHECK_SECONDS = 2.0
-"""While waiting for a cluster that cannot be reached, which sends no event when it comes back."""
+T = TypeVar("T")
 
 
-@dataclass
+class _ValueOf(Generic[T]):
+    """Presents the `latest_NAME` result as the plain attribute `NAME`, which an earlier release had."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._output_name = f"latest_{name}"
+
+    def __get__(self, context: "Context", owner: type) -> T | None:
+        output: Output[T] = getattr(context, self._output_name)
+        return output.value
+
+    def __set__(self, context: "Context", value: T) -> None:
+        getattr(context, self._output_name).publish(value)
+
+
 class Context:
-    store: Store
-    open_cloud: Callable[[str, str], Awaitable[Cloud]]
-    """By provider and the name of the credentials."""
-    proxies: ProxySettings
-    settings: Settings = field(default_factory=Settings)
-    charts: Mapping[str, Chart] = field(default_factory=lambda: CHARTS)
-    is_local: bool = False
-    """Everything is on loopback, outside backends included."""
-    connections: Connections = field(default_factory=Connections)
-    plan: Plan | None = None
-    """The latest one that was carried out."""
-    after_plan: list[Callable[[Plan], object]] = field(default_factory=list)
-    stranded: list[Stranded] = field(default_factory=list)
-    on_stranded: list[Callable[[Stranded], object]] = field(default_factory=list)
-    """Told of each entry that comes or goes."""
-    overview: Json | None = None
-    usage: Usage | None = None
-    preview: Json | None = None
-    """What an observer would do."""
+    """The caches, clouds, settings and results of one set of controllers. Its clock is the store's.
 
-    def __post_init__(self) -> None:
-        self.selections = Selections(self.store)
+    The arguments from `plan` on give the results their first values and subscribers.
+    """
+
+    plan = _ValueOf[Plan]()
+    stranded = _ValueOf[list[Stranded]]()
+    overview = _ValueOf[Json]()
+    usage = _ValueOf[Usage]()
+    preview = _ValueOf[Json]()
+
+    def __init__(
+        self,
+        store: Store,
+        open_cloud: OpenCloud,
+        proxies: ProxySettings,
+        settings: Settings | None = None,
+        charts: Mapping[str, Chart] = CHARTS,
+        is_local: bool = False,
+        connections: Connections | None = None,
+        plan: Plan | None = None,
+        after_plan: Iterable[Callable[[Plan], object]] = (),
+        stranded: Iterable[Stranded] = (),
+        on_stranded: Iterable[Callable[[Stranded], object]] = (),
+        overview: Json | None = None,
+        usage: Usage | None = None,
+        preview: Json | None = None,
+    ) -> None:
+        self.store = store
+        self.clock: Clock = store.clock
+        self.clouds = Clouds(open_cloud)
+        self.proxies = proxies
+        self.settings = settings or Settings()
+        self.charts = charts
+        self.is_local = is_local
+        """Whether everything is on loopback, outside backends included."""
+        self.connections = connections or Connections(self.clock)
+        self.selections = Selections(store)
+        self.identities = Identities(store)
+
+        self.latest_plan = Output(plan)
+        """The last plan that was carried out. Planning writes it."""
+        self.latest_stranded = Output(list(stranded))
+        """The replicas that would have nowhere to go when their reservation ends. Forecast writes it."""
+        self.latest_overview = Output(overview)
+        """What the fleet costs now. Accounting writes it, or the Observer when that runs alone."""
+        self.latest_usage = Output(usage)
+        """The running totals. Accounting writes them."""
+        self.latest_preview = Output(preview)
+        """What a leader would do. The Observer writes it."""
+        for plan_subscriber in after_plan:
+            self.latest_plan.subscribe(plan_subscriber)
+        for stranded_subscriber in on_stranded:
+            on_each_change(self.latest_stranded, stranded_subscriber)
+
         self.may_work = asyncio.Event()
-        """Cleared for a moment while a team waits for a plan, whose thread shares the interpreter with every loop."""
+        """Cleared briefly while a team waits for a plan, whose thread shares the interpreter with every controller."""
         self.may_work.set()
 
-    @cached_property
-    def identities(self) -> Identities:
-        return Identities(self.store)
-
-    @property
-    def tick_seconds(self) -> float:
-        """Drain windows open, and replicas settle, with no event."""
-        return min(15.0, max(2.0, self.settings.settling_time.total_seconds() / 4))
-
-    async def cloud_of(self, cluster: InferenceCluster) -> Cloud | None:
-        """None if its machines are not Earmark's to make."""
-        source = cluster.spec.cluster
-        return await self.open_cloud(source.source, source.credentials) if source.cloud else None
-
-    def clusters_in(self, provider: str, region: str | None) -> list[InferenceCluster]:
-        here = (each for each in self.store.all(InferenceCluster) if each.spec.cluster.source == provider)
-        return sorted((each for each in here if each.spec.cluster.region == region), key=lambda each: each.name)
-
-
-class Controller:
-    """A queue of keys, and what to do about each."""
-
-    name: ClassVar[str]
-    """The value of the `loop` label in metrics, which must not change when a class is renamed."""
-
-    def __init__(self, context: Context) -> None:
-        self.context, self.store, self.connections = context, context.store, context.connections
-        self.queue: WorkQueue[Key] = WorkQueue(self.name)
-        self.watch()
-
-    def watch(self) -> None:
-        """Say which changes put which keys in the queue."""
-        raise NotImplementedError
-
-    def lane(self, key: Key) -> Hashable:
-        """Keys in one lane share a few workers. Those that wait for different clusters or clouds must not."""
-        return key
-
-    async def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds after which to look again, if nothing else will prompt that."""
-        raise NotImplementedError
-
-    async def run(self) -> None:
-        async def when_synced(key: Key) -> float | None:
-            await all_synced(self.store.caches)  # "Missing" is said only after a real look.
-            await self.context.may_work.wait()
-            return await self.reconcile(key)
-
-        await self.queue.run(when_synced, lane=self.lane)
-
-
-def with_ready(*conditions: Condition) -> list[Condition]:
-    """Adds `Ready`, which repeats the first condition that does not hold."""
-    failing = next((each for each in conditions if not each.holds), None)
-    return [*conditions, failing.named("Ready") if failing else condition("Ready", True, "Available")]
+    async def wait_until_ready(self) -> None:
+        """Wait until a controller may reconcile. The caches must be synced, or an object could seem to be missing."""
+        await all_synced(self.store.caches)
+        await self.may_work.wait()

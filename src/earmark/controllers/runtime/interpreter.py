@@ -2,7 +2,8 @@
 
 import gc
 import sys
-import time
+
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK
 
 _SLOW_COLLECTION_SECONDS, _THAW_SECONDS = 0.1, 3600
 
@@ -11,12 +12,12 @@ class _Freezer:
     """A full collection stops everything, so what survives a slow one is left out of the next, for an hour."""
 
     def __init__(self) -> None:
-        self._started = self._thawed = time.monotonic()
+        self._started = self._thawed = SYSTEM_CLOCK.monotonic()
 
     def __call__(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] < 2:
             return
-        now = time.monotonic()
+        now = SYSTEM_CLOCK.monotonic()
         if phase == "start":
             self._started = now
             if now - self._thawed > _THAW_SECONDS:

@@ -2,11 +2,12 @@
 
 import base64
 from collections.abc import Iterable
-from datetime import UTC, datetime
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, Resource
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, kind_of
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK, Clock
 from earmark.kube import apis
 from earmark.kube.client import Client
 from earmark.kube.informer import Informer
@@ -16,8 +17,9 @@ _NOT_FOR_PODS = "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-to
 
 
 class Store(Objects):
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, clock: Clock = SYSTEM_CLOCK) -> None:
         super().__init__(client)
+        self.clock = clock
         self.secrets = Informer(client, apis.SECRETS, fieldSelector=_NOT_FOR_PODS)
         self.config_maps = Informer(client, apis.CONFIG_MAPS)
 
@@ -31,6 +33,10 @@ class Store(Objects):
         return found and {
             key: base64.b64decode(each).decode(errors="replace") for key, each in (found.get("data") or {}).items()
         }
+
+    def clusters_in(self, provider: str, region: str | None) -> list[InferenceCluster]:
+        here = (each for each in self.all(InferenceCluster) if each.spec.cluster.source == provider)
+        return sorted((each for each in here if each.spec.cluster.region == region), key=lambda each: each.name)
 
     async def apply(self, kind: type[Resource], document: Json) -> None:
         self.informers[kind].remember(await self.client.apply(document))
@@ -69,7 +75,7 @@ class Store(Objects):
             return
         old = document.get("status", {})
         before = {each.get("type"): each for each in old.get("conditions", [])}
-        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        now = f"{self.clock.now():%Y-%m-%dT%H:%M:%SZ}"
         merged = dict(before) if fields is None else {}
         for each in conditions:
             previous = before.get(each.type, {})

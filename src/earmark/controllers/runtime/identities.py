@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import orjson
 from cryptography import x509
@@ -51,7 +51,7 @@ class Identities:
         self._store, self._lock = store, asyncio.Lock()
 
     async def renewed(self, role: ProxyRole, current: Identity | None) -> Identity:
-        now = datetime.now(UTC)
+        now = self._store.clock.now()
         async with self._lock:
             secret = self._store.secrets.objects.get(AUTHORITIES)
             try:
