@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m earmark`."""
+
 from earmark.cli.main import main
 
 main()

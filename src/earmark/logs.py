@@ -12,8 +12,11 @@ _FIELD = re.compile(r" (\w+)=%[sd]")
 
 
 class _JsonFormatter(logging.Formatter):
+    """Writes a record as one JSON object, with a key for each `name=%s` field of its message."""
+
     def format(self, record: logging.LogRecord) -> str:
-        names, values = _FIELD.findall(str(record.msg)), record.args if isinstance(record.args, tuple) else ()
+        names = _FIELD.findall(str(record.msg))
+        values = record.args if isinstance(record.args, tuple) else ()
         entry: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -29,6 +32,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def log_to_stderr(form: LogFormat = "text") -> None:
+    """Send the process's logs, from level INFO up, to standard error."""
     handler = logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s %(message)s")
     handler.setFormatter(_JsonFormatter() if form == "json" else text)

@@ -27,13 +27,14 @@ _handed_out: set[int] = set()
 
 
 def _die_with_parent() -> Callable[[], None] | None:
+    """Return a function for a child to run before its program, after which Linux kills it when we die."""
     if sys.platform != "linux":
         return None
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
     def arrange() -> None:
         prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != parent:
+        if os.getppid() != parent:  # The parent died before the call took effect.
             os._exit(1)
 
     return arrange
@@ -48,9 +49,8 @@ async def spawn(command: Sequence[str | Path], log: Path | None, env: Mapping[st
         output = None
         if log:
             log.parent.mkdir(parents=True, exist_ok=True)
-            output = stack.enter_context(
-                log.open("wb" if log.exists() and log.stat().st_size > _MAX_LOG_BYTES else "ab")
-            )
+            is_too_large = log.exists() and log.stat().st_size > _MAX_LOG_BYTES
+            output = stack.enter_context(log.open("wb" if is_too_large else "ab"))
         return await asyncio.create_subprocess_exec(
             *command,
             stdin=DEVNULL,
@@ -62,6 +62,7 @@ async def spawn(command: Sequence[str | Path], log: Path | None, env: Mapping[st
 
 
 async def stop(process: Process, grace: float = 10) -> None:
+    """Send SIGTERM, kill the process if it still runs after `grace` seconds, and wait for it to exit."""
     try:
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.terminate()
@@ -73,7 +74,7 @@ async def stop(process: Process, grace: float = 10) -> None:
 
 
 def last_line(log: Path) -> str:
-    """What a process said last, to explain its exit."""
+    """Return the last line of a process's log, to explain its exit. An unreadable log gives an empty string."""
     with contextlib.suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2000))
         return file.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -132,8 +133,8 @@ def run_until_signalled(
 
     async def run() -> None:
         task = asyncio.create_task(main)
-        for each in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(each, lambda: task.cancelling() or task.cancel())
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(signal_number, lambda: task.cancelling() or task.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
@@ -142,6 +143,7 @@ def run_until_signalled(
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel the tasks and wait until they have ended, ignoring their errors."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -149,8 +151,9 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
 
 @contextlib.asynccontextmanager
 async def background(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs the work for as long as the block does. If any of it fails, the block ends with that error."""
-    body, tasks = asyncio.current_task(), [asyncio.create_task(each) for each in work]
+    """Run the work for as long as the block does. If any of it fails, the block ends with that error."""
+    body = asyncio.current_task()
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
     failures: list[BaseException] = []
 
     def finished(task: asyncio.Task[None]) -> None:

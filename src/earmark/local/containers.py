@@ -20,93 +20,102 @@ EARMARK_IMAGE = "earmark:local"
 
 
 def main_container(pod: Json) -> Json:
-    """Only one process runs for a pod. Its other containers are simulated as running."""
+    """Return the one container that runs as a process: the engine, or else the first.
+
+    The pod's other containers are only reported as running.
+    """
     containers = pod["spec"]["containers"]
-    return dict(next((each for each in containers if each["name"] == "engine"), containers[0]))
+    engines = (container for container in containers if container["name"] == "engine")
+    return dict(next(engines, containers[0]))
 
 
 def is_earmark(container: Json) -> bool:
+    """Return whether the container runs Earmark itself, as a gateway or a download does."""
     return bool(container["image"] == EARMARK_IMAGE)
 
 
 def needs_a_process(pod: Json) -> bool:
-    """Any other pod is only said to run."""
+    """Return whether the pod is an engine or Earmark's own. Any other pod is only reported as running."""
     container = main_container(pod)
     return labels.MODEL_REPLICA in labels_of(pod) or is_earmark(container) or "llama.cpp" in container["image"]
 
 
 def _expand(text: str, env: dict[str, str]) -> str:
-    return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda match: env.get(match[1], match[0]) if match[1] is not None else "$", text
-    )
+    """Expand $(NAME) as the kubelet does: an unknown name stays as it is, and $$ is a dollar sign."""
+
+    def replacement(match: re.Match[str]) -> str:
+        name = match[1]
+        return "$" if name is None else env.get(name, match[0])
+
+    return re.sub(r"\$\$|\$\(([^)]*)\)", replacement, text)
 
 
 def mounted(pod: Json, env: dict[str, str], folder_of: Callable[[Key], Path]) -> dict[str, str]:
-    """A variable that names a claim's mount point gets the claim's folder."""
-    claims = {each["name"]: each.get("persistentVolumeClaim") for each in pod["spec"].get("volumes", [])}
+    """Return the environment with each value that is a claim's mount point replaced by the claim's folder."""
+    claims = {volume["name"]: volume.get("persistentVolumeClaim") for volume in pod["spec"].get("volumes", [])}
     for mount in main_container(pod).get("volumeMounts", []):
         if claim := claims.get(mount["name"]):
             folder = str(folder_of((pod["metadata"]["namespace"], claim["claimName"])))
-            env = {key: folder if each == mount["mountPath"] else each for key, each in env.items()}
+            env = {name: folder if value == mount["mountPath"] else value for name, value in env.items()}
     return env
 
 
 def command(container: Json, env: dict[str, str], port: int) -> tuple[list[str], dict[str, str]]:
-    """No image is pulled and no command of a manifest is run: each is one of three programs that Earmark has."""
-    args = [_expand(each, env) for each in container.get("args", [])]
-    python, own = (
-        [sys.executable, "-P", "-m"],
-        {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_") and key != "HF_TOKEN"},
-    )
+    """Return the command line and the environment of the process that stands for the container.
+
+    No image is pulled and no command of a manifest is run. The process is Earmark itself, llama.cpp or the stand-in
+    engine, and it gets only those of the container's variables that are meant for that program.
+    """
+    args = [_expand(argument, env) for argument in container.get("args", [])]
+    python = [sys.executable, "-P", "-m"]
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("LLAMA_") and name != "HF_TOKEN"
+    }
     if is_earmark(container):
-        theirs = {key: value for key, value in env.items() if key.startswith(("EARMARK_", "HF_"))}
-        return [*python, "earmark", *args], own | theirs | {
-            "EARMARK_LISTEN": f"{LOOPBACK}:{port}",
-            "EARMARK_WORKERS": "1",
-        }
+        listening = {"EARMARK_LISTEN": f"{LOOPBACK}:{port}", "EARMARK_WORKERS": "1"}
+        return [*python, "earmark", *args], inherited | _with_prefix(env, "EARMARK_", "HF_") | listening
     if "llama.cpp" in container["image"]:
-        theirs = {
-            key: value for key, value in env.items() if key.startswith("LLAMA_") or key in ("HF_TOKEN", "HF_HUB_CACHE")
-        }
-        return [*python, "earmark.local.llama", str(port), *args], own | theirs
-    return [
-        *python,
-        "earmark.local.stand_in",
-        str(port),
-        container["image"],
-        env.get("MODELPLANE_SERVED_MODEL_NAME", ""),
-    ], own | {key: value for key, value in env.items() if key.startswith("MODELPLANE_")}
+        hub = {name: env[name] for name in ("HF_TOKEN", "HF_HUB_CACHE") if name in env}
+        return [*python, "earmark.local.llama", str(port), *args], inherited | _with_prefix(env, "LLAMA_") | hub
+    model = env.get("MODELPLANE_SERVED_MODEL_NAME", "")
+    stand_in = [*python, "earmark.local.stand_in", str(port), container["image"], model]
+    return stand_in, inherited | _with_prefix(env, "MODELPLANE_")
+
+
+def _with_prefix(env: dict[str, str], *prefixes: str) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(prefixes)}
 
 
 async def environment(client: Client, pod: Json, container: Json) -> dict[str, str]:
+    """Return the container's variables, with references to Secrets, ConfigMaps and the pod's fields resolved."""
     env: dict[str, str] = {}
-    for each in container.get("env", []):
-        value = (
-            await _referenced(client, pod, each["valueFrom"])
-            if "valueFrom" in each
-            else _expand(each.get("value", ""), env)
-        )
+    for variable in container.get("env", []):
+        if "valueFrom" in variable:
+            value = await _resolve(client, pod, variable["valueFrom"])
+        else:
+            value = _expand(variable.get("value", ""), env)
         if value is not None:
-            env[each["name"]] = value
+            env[variable["name"]] = value
     return env
 
 
-async def _referenced(client: Client, pod: Json, source: Json) -> str | None:
-    metadata = pod["metadata"]
+async def _resolve(client: Client, pod: Json, source: Json) -> str | None:
+    """Return the value that a `valueFrom` refers to, or None for an optional key or a field that is absent."""
+    namespace = pod["metadata"]["namespace"]
     for field, api in (("secretKeyRef", apis.SECRETS), ("configMapKeyRef", apis.CONFIG_MAPS)):
         if reference := source.get(field):
-            holder = await client.get(api, (metadata["namespace"], reference["name"])) or {}
+            holder = await client.get(api, (namespace, reference["name"])) or {}
             value = holder.get("data", {}).get(reference["key"])
             if value is None and not reference.get("optional"):
-                raise EarmarkError(
-                    f"{api.kind} {metadata['namespace']}/{reference['name']} has no key {reference['key']}"
-                )
+                raise EarmarkError(f"{api.kind} {namespace}/{reference['name']} has no key {reference['key']}")
             return base64.b64decode(value).decode(errors="replace") if value and api is apis.SECRETS else value
+    return _downward_api(pod).get(source.get("fieldRef", {}).get("fieldPath"))
+
+
+def _downward_api(pod: Json) -> dict[str, str]:
+    """Return the value of each path that a `fieldRef` can name."""
+    metadata = pod["metadata"]
     fields = {f"metadata.{name}": metadata[name] for name in ("name", "namespace", "uid")}
-    fields |= {
-        f"metadata.{kind}['{key}']": each
-        for kind in ("labels", "annotations")
-        for key, each in metadata.get(kind, {}).items()
-    }
-    fields |= {"spec.nodeName": pod["spec"]["nodeName"], "status.podIP": LOOPBACK, "status.hostIP": LOOPBACK}
-    return fields.get(source.get("fieldRef", {}).get("fieldPath"))
+    for section in ("labels", "annotations"):
+        fields |= {f"metadata.{section}['{key}']": value for key, value in metadata.get(section, {}).items()}
+    return fields | {"spec.nodeName": pod["spec"]["nodeName"], "status.podIP": LOOPBACK, "status.hostIP": LOOPBACK}

@@ -6,6 +6,7 @@ import logging
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 from earmark import processes
 from earmark.clouds.simulated import MachineTemplate
@@ -27,6 +28,7 @@ CONTROL_PLANE = "control-plane"
 
 @contextlib.asynccontextmanager
 async def running_cluster(site: Site, etcd: Etcd, nodes: Nodes) -> AsyncIterator[Kubeconfig]:
+    """Run one workload cluster's control plane and node agent for as long as the block does."""
     async with (
         kubernetes.running_api_server(site, etcd) as config,
         Client(config, "node-agent") as client,
@@ -38,10 +40,20 @@ async def running_cluster(site: Site, etcd: Etcd, nodes: Nodes) -> AsyncIterator
         yield config
 
 
+class _RunningCluster(NamedTuple):
+    task: asyncio.Task[None]
+    nodes: Nodes
+
+
 class LocalDatacenter:
+    """The simulated cloud's datacenter, which runs each of its clusters as child processes."""
+
     def __init__(self, home: Home, binaries: Path, etcd: Etcd, control_plane: Kubeconfig) -> None:
-        self._home, self._binaries, self._etcd, self._control_plane = home, binaries, etcd, control_plane
-        self._running: dict[str, tuple[asyncio.Task[None], Nodes]] = {}
+        self._home = home
+        self._binaries = binaries
+        self._etcd = etcd
+        self._control_plane = control_plane
+        self._running: dict[str, _RunningCluster] = {}
         self._configs: dict[str, Kubeconfig] = {}
         self._write_kubeconfig()
 
@@ -49,15 +61,18 @@ class LocalDatacenter:
         return Site(self._binaries, self._home.fleet / "clusters" / name, self._home.logs / "clusters" / name)
 
     def _write_kubeconfig(self) -> None:
-        """A context for each cluster, after the control plane's, which is the current one."""
-        clusters = {f"{name}.cluster" if name == CONTROL_PLANE else name: each for name, each in self._configs.items()}
-        write_atomically(self._home.kubeconfig, kubeconfig_text({CONTROL_PLANE: self._control_plane} | clusters))
+        """Write the fleet's kubeconfig: the control plane's context, which is current, and one for each cluster."""
+        contexts = {CONTROL_PLANE: self._control_plane}
+        for name, config in self._configs.items():
+            contexts[f"{name}.cluster" if name == CONTROL_PLANE else name] = config
+        write_atomically(self._home.kubeconfig, kubeconfig_text(contexts))
 
     def run_cluster(self, name: str, machines: dict[str, MachineTemplate]) -> Kubeconfig | None:
+        """Keep the cluster running with these machines. Return its kubeconfig, or None while it is starting."""
         if name not in self._running:
             nodes = Nodes()
-            self._running[name] = asyncio.create_task(self._run(name, nodes)), nodes
-        self._running[name][1].set_machines(machines)
+            self._running[name] = _RunningCluster(asyncio.create_task(self._run(name, nodes)), nodes)
+        self._running[name].nodes.set_machines(machines)
         return self._configs.get(name)
 
     async def _run(self, name: str, nodes: Nodes) -> None:
@@ -72,11 +87,13 @@ class LocalDatacenter:
                 await asyncio.sleep(5)
 
     async def destroy_cluster(self, name: str) -> None:
+        """Stop the cluster and delete its files."""
         if running := self._running.pop(name, None):
-            await processes.cancel(running[0])
+            await processes.cancel(running.task)
         self._configs.pop(name, None)
         self._write_kubeconfig()
         shutil.rmtree(self._site(name).folder, ignore_errors=True)
 
     async def stop(self) -> None:
-        await processes.cancel(*(task for task, _ in self._running.values()))
+        """Stop every cluster and keep its files, so that it can start again."""
+        await processes.cancel(*(cluster.task for cluster in self._running.values()))

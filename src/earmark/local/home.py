@@ -17,22 +17,25 @@ M = TypeVar("M", bound=Model)
 
 
 def cache_folder() -> Path:
+    """Return the folder for downloads, which all of the user's fleets share."""
     return Path(os.environ.get("EARMARK_CACHE") or platformdirs.user_cache_path("earmark")).absolute()
 
 
 @dataclass(frozen=True)
 class Home:
+    """The folder that holds one local fleet, and the paths of the files in it."""
+
     root: Path
 
     @classmethod
     def default(cls) -> Self:
-        return cls(
-            Path(os.environ.get("EARMARK_HOME") or platformdirs.user_data_path("earmark")).expanduser().absolute()
-        )
+        """Return the home that EARMARK_HOME names, or else the one in the user's data folder."""
+        root = Path(os.environ.get("EARMARK_HOME") or platformdirs.user_data_path("earmark"))
+        return cls(root.expanduser().absolute())
 
     @property
     def fleet(self) -> Path:
-        """All that `down --purge` removes. The user may keep other things in the root."""
+        """The folder that `down --purge` removes. The user may keep other things in the root."""
         return self.root / "fleet"
 
     @property
@@ -41,15 +44,17 @@ class Home:
 
     @property
     def purchases(self) -> Path:
+        """The file that lists what was bought from the simulated cloud."""
         return self.fleet / "purchases.json"
 
     @property
     def books(self) -> Path:
+        """The file in which the simulated cloud records its clusters and machines."""
         return self.fleet / "cloud.json"
 
     @property
     def dashboard(self) -> Path:
-        """Holds its address."""
+        """The file that holds the dashboard's address."""
         return self.fleet / "dashboard"
 
     @property
@@ -58,16 +63,17 @@ class Home:
 
     @property
     def lock(self) -> Path:
-        """Locked for as long as the supervisor lives, and holds its process id."""
+        """The file that holds the supervisor's process id, and that is locked for as long as it lives."""
         return self.fleet / "supervisor.lock"
 
     @property
     def outcome(self) -> Path:
-        """Written by the supervisor when it has started: empty, or why it could not."""
+        """The file that the supervisor writes when it has started. It is empty, or says why starting failed."""
         return self.fleet / "started"
 
 
 def load(model: type[M], path: Path) -> M:
+    """Read a file that holds one document of the model. Raise BadInputError, naming the file, if it is invalid."""
     try:
         return parse(model, read_single(path))
     except InvalidError as error:
@@ -75,8 +81,10 @@ def load(model: type[M], path: Path) -> M:
 
 
 def load_or_empty(model: type[M], path: Path) -> M:
+    """Read the file as `load` does, or return the model's defaults if there is no such file."""
     return load(model, path) if path.exists() else model()
 
 
 def save(path: Path, content: Model) -> None:
+    """Write the model as JSON, in a way that survives a crash."""
     write_atomically(path, content.model_dump_json(exclude_none=True, indent=1).encode(), durable=True)

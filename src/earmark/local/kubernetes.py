@@ -26,13 +26,15 @@ _FEATURES = "WatchList=false,DRAConsumableCapacity=true"
 
 @dataclass(frozen=True)
 class Etcd:
+    """A running etcd, which all the local clusters share, and the certificates that reach it."""
+
     url: str
     pki: Pki
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where one cluster's programs come from, and where they keep their files."""
+    """The folders of one cluster: where its programs come from, and where they keep their files and logs."""
 
     binaries: Path
     folder: Path
@@ -43,7 +45,7 @@ class Site:
         return self.folder / "kubeconfig"
 
     def port(self, name: str) -> int:
-        """The same as last time if it is free, so that saved addresses keep working."""
+        """Return a free port for the named use: last time's if possible, so that saved addresses keep working."""
         saved = self.folder / f"{name}.port"
         port = processes.free_port(int(saved.read_text()) if saved.exists() else None)
         write_atomically(saved, str(port).encode())
@@ -51,7 +53,7 @@ class Site:
 
     @contextlib.asynccontextmanager
     async def running(self, program: str, flags: Sequence[str]) -> AsyncIterator[None]:
-        """Started again if it exits."""
+        """Run the program for as long as the block does, and start it again whenever it exits."""
 
         async def keep_running() -> None:
             while True:
@@ -69,28 +71,32 @@ class Site:
 
 @contextlib.asynccontextmanager
 async def running_etcd(site: Site) -> AsyncIterator[Etcd]:
+    """Run etcd for as long as the block does."""
     pki = Pki(site.folder / "pki").ensure()
-    clients, peers = (f"https://{LOOPBACK}:{site.port(each)}" for each in ("client", "peer"))
+    client_url = f"https://{LOOPBACK}:{site.port('client')}"
+    peer_url = f"https://{LOOPBACK}:{site.port('peer')}"
     flags = [
         f"--data-dir={site.folder / 'data'}",
-        f"--listen-client-urls={clients}",
-        f"--advertise-client-urls={clients}",
-        f"--listen-peer-urls={peers}",
-        f"--initial-advertise-peer-urls={peers}",
-        f"--initial-cluster=default={peers}",
+        f"--listen-client-urls={client_url}",
+        f"--advertise-client-urls={client_url}",
+        f"--listen-peer-urls={peer_url}",
+        f"--initial-advertise-peer-urls={peer_url}",
+        f"--initial-cluster=default={peer_url}",
         # etcd 3.4 cannot be asked how far a watch has got, so it has to keep saying.
         "--experimental-watch-progress-notify-interval=1s",
     ]
-    for side in ("--", "--peer-"):
-        flags += [f"{side}cert-file={pki.certificate}", f"{side}key-file={pki.key}", f"{side}client-cert-auth"]
-        flags += [f"{side}trusted-ca-file={pki.authority}"]
+    for prefix in ("--", "--peer-"):
+        flags += [f"{prefix}cert-file={pki.certificate}", f"{prefix}key-file={pki.key}", f"{prefix}client-cert-auth"]
+        flags += [f"{prefix}trusted-ca-file={pki.authority}"]
     async with site.running("etcd", flags):
-        yield Etcd(clients, pki)
+        yield Etcd(client_url, pki)
 
 
 @contextlib.asynccontextmanager
 async def running_api_server(site: Site, etcd: Etcd) -> AsyncIterator[Kubeconfig]:
-    pki, port = Pki(site.folder / "pki").ensure(), site.port("api")
+    """Run kube-apiserver for as long as the block does. Yield an administrator's kubeconfig once it is ready."""
+    pki = Pki(site.folder / "pki").ensure()
+    port = site.port("api")
     # A cluster that is deleted and made again must not find the old one's objects.
     prefix = hashlib.sha256(pki.authority.read_bytes()).hexdigest()[:16]
     flags = [
@@ -137,31 +143,33 @@ async def _await_ready(site: Site, config: Kubeconfig) -> None:
                     with contextlib.suppress(KubeError):
                         return await client.ping()
                     await asyncio.sleep(0.1)
-    said = processes.last_line(site.logs / "kube-apiserver.log")
-    raise EarmarkError(f"kube-apiserver was not ready in {_START_SECONDS} s: {said} (logs are in {site.logs})")
+    last_line = processes.last_line(site.logs / "kube-apiserver.log")
+    raise EarmarkError(f"kube-apiserver was not ready in {_START_SECONDS} s: {last_line} (logs are in {site.logs})")
 
 
 def _component_flags(site: Site) -> list[str]:
-    rates = ["--kube-api-qps=200", "--kube-api-burst=200"]
     return [
         f"--kubeconfig={site.kubeconfig}",
         "--leader-elect=false",
         "--secure-port=0",
         f"--feature-gates={_FEATURES}",
-        *rates,
+        "--kube-api-qps=200",
+        "--kube-api-burst=200",
     ]
 
 
 def running_scheduler(site: Site) -> contextlib.AbstractAsyncContextManager[None]:
+    """Run kube-scheduler for as long as the block does."""
     return site.running("kube-scheduler", _component_flags(site))
 
 
 def running_controller_manager(site: Site) -> contextlib.AbstractAsyncContextManager[None]:
-    own = [
+    """Run kube-controller-manager for as long as the block does."""
+    flags = [
         f"--root-ca-file={Pki(site.folder / 'pki').authority}",
         f"--flex-volume-plugin-dir={site.folder / 'plugins'}",
         # After an API server restarts, this program can see no heartbeat for a minute, and would mark healthy pods
         # not ready. A simulated machine never falls silent: it runs, or its Node is deleted.
         "--node-monitor-grace-period=24h",
     ]
-    return site.running("kube-controller-manager", [*_component_flags(site), *own])
+    return site.running("kube-controller-manager", [*_component_flags(site), *flags])

@@ -23,7 +23,10 @@ _STOP_SECONDS = 45
 
 
 def supervisor_pid(home: Home) -> int | None:
-    """The lock, which the kernel drops with its holder, proves that the id is still the supervisor's."""
+    """Return the supervisor's process id, or None if it is not running.
+
+    The lock, which the kernel drops with its holder, proves that the id is still the supervisor's.
+    """
     with contextlib.suppress(FileNotFoundError), home.lock.open() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -33,12 +36,14 @@ def supervisor_pid(home: Home) -> int | None:
 
 
 def control_plane(home: Home) -> kubeconfig.Kubeconfig:
+    """Return the kubeconfig of the fleet's control plane. Raise EarmarkError if the fleet is not running."""
     if supervisor_pid(home) is None or not home.kubeconfig.exists():
         raise EarmarkError("the local fleet is not running; start it with `earmark up`")
     return kubeconfig.load(home.kubeconfig)
 
 
 def kubectl_command(home: Home) -> list[str]:
+    """Return the start of a kubectl command line for the fleet. Raise EarmarkError if the fleet is not running."""
     control_plane(home)
     program = home.fleet / "binaries" / "kubectl"
     return [str(program), f"--kubeconfig={home.kubeconfig}", f"--cache-dir={home.fleet / 'kubectl-cache'}"]
@@ -46,6 +51,7 @@ def kubectl_command(home: Home) -> list[str]:
 
 @contextlib.contextmanager
 def _one_at_a_time(home: Home) -> Iterator[None]:
+    """Keep other processes from starting or stopping this fleet while the block runs."""
     home.root.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(home.root, os.O_RDONLY)
     try:
@@ -56,24 +62,30 @@ def _one_at_a_time(home: Home) -> Iterator[None]:
 
 
 def up(home: Home, binaries: Path | None) -> None:
-    """Returns when the fleet is ready. Does nothing to one that is running."""
+    """Start the fleet unless it is running, and return when it is ready."""
     with _one_at_a_time(home):
         home.fleet.mkdir(mode=0o700, exist_ok=True)
-        started = None if supervisor_pid(home) else _start(home, binaries)
-        deadline, log = time.monotonic() + _START_SECONDS, home.logs / "supervisor.log"
-        while not home.outcome.exists():
-            if (started.poll() is not None if started else not supervisor_pid(home)) and not home.outcome.exists():
-                raise EarmarkError(f"the local fleet stopped while starting: {processes.last_line(log)} (see {log})")
-            if time.monotonic() > deadline:
-                raise EarmarkError(
-                    f"the local fleet was not ready in {_START_SECONDS} s and is still trying (see {log})"
-                )
-            time.sleep(0.1)
+        child = None if supervisor_pid(home) else _start_supervisor(home, binaries)
+        _await_outcome(home, child)
         if problem := home.outcome.read_text():
             raise EarmarkError(f"the local fleet could not start: {problem}")
 
 
-def _start(home: Home, binaries: Path | None) -> subprocess.Popen[bytes]:
+def _await_outcome(home: Home, child: subprocess.Popen[bytes] | None) -> None:
+    """Wait until the supervisor says how starting went. `child` is the supervisor, if this process started it."""
+    deadline = time.monotonic() + _START_SECONDS
+    log = home.logs / "supervisor.log"
+    while not home.outcome.exists():
+        has_exited = child.poll() is not None if child else not supervisor_pid(home)
+        # It may have written the outcome just before it exited.
+        if has_exited and not home.outcome.exists():
+            raise EarmarkError(f"the local fleet stopped while starting: {processes.last_line(log)} (see {log})")
+        if time.monotonic() > deadline:
+            raise EarmarkError(f"the local fleet was not ready in {_START_SECONDS} s and is still trying (see {log})")
+        time.sleep(0.1)
+
+
+def _start_supervisor(home: Home, binaries: Path | None) -> subprocess.Popen[bytes]:
     folder = asyncio.run(packages.programs(packages.KUBERNETES, binaries))
     (home.fleet / "binaries").unlink(missing_ok=True)
     (home.fleet / "binaries").symlink_to(folder)
@@ -88,18 +100,24 @@ def _start(home: Home, binaries: Path | None) -> subprocess.Popen[bytes]:
 
 
 def down(home: Home, *, purge: bool) -> bool:
-    """Returns whether it was running."""
+    """Stop the fleet, and with `purge` delete its files. Return whether it was running."""
     if not home.fleet.exists():
         return False
     with _one_at_a_time(home):
         if pid := supervisor_pid(home):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
-                deadline = time.monotonic() + _STOP_SECONDS
-                while supervisor_pid(home) == pid:
-                    if time.monotonic() > deadline:
-                        os.killpg(pid, signal.SIGKILL)
-                    time.sleep(0.05)
-        if purge and (home.lock.exists() or home.purchases.exists()):
+            _stop_supervisor(home, pid)
+        holds_a_fleet = home.lock.exists() or home.purchases.exists()
+        if purge and holds_a_fleet:
             shutil.rmtree(home.fleet)
     return pid is not None
+
+
+def _stop_supervisor(home: Home, pid: int) -> None:
+    """Ask the supervisor to stop and wait until it has. If it takes too long, kill it and its children."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while supervisor_pid(home) == pid:
+            if time.monotonic() > deadline:
+                os.killpg(pid, signal.SIGKILL)
+            time.sleep(0.05)

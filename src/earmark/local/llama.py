@@ -15,11 +15,14 @@ _DEFAULTS = {"LLAMA_ARG_THREADS": "1", "LLAMA_ARG_CACHE_RAM": "0"}
 
 
 def server() -> Path:
-    given = os.environ.get("EARMARK_BINARIES")
-    return asyncio.run(packages.programs(packages.LLAMA_CPP, Path(given) if given else None)) / "llama-server"
+    """Return the path of llama-server, downloading it first if necessary."""
+    binaries = os.environ.get("EARMARK_BINARIES")
+    folder = asyncio.run(packages.programs(packages.LLAMA_CPP, Path(binaries) if binaries else None))
+    return folder / "llama-server"
 
 
 def main(port: str, *args: str) -> None:
+    """Replace this process with llama-server, listening on the loopback port."""
     env = _DEFAULTS | {
         key: value for key, value in os.environ.items() if key not in ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
     }

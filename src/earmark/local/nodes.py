@@ -23,19 +23,25 @@ _SIMULATED = "earmark.dev/simulated"
 _LEASE_SECONDS = 10
 # A size that nobody has stated does not constrain.
 _CAPACITY = {"cpu": "4096", "memory": "64Ti", "ephemeral-storage": "1Pi", "pods": "10000"}
-# Or it would hold every pod, and none would ever wait for a node.
+# The system node is tainted, or it would hold every pod and none would ever wait for a node.
 _SYSTEM = {SYSTEM_NODE: MachineTemplate(taints=[{"key": labels.SYSTEM_TAINT, "value": "true", "effect": "NoSchedule"}])}
 
 
 class Nodes:
+    """Keeps one cluster's Node objects in step with its simulated machines, as their kubelets would."""
+
     def __init__(self) -> None:
         self.machines = dict(_SYSTEM)
         self.on_removed: Callable[[], object] = lambda: None
+        """Called when a machine has gone."""
         self._queue: WorkQueue[str] = WorkQueue("nodes")
         self._registered: dict[str, tuple[str, MachineTemplate]] = {}
+        """By name, the uid of the Node that was registered and the machine that it described."""
 
     def set_machines(self, machines: dict[str, MachineTemplate]) -> None:
-        before, self.machines = self.machines, _SYSTEM | machines
+        """Replace the set of machines, and queue the Node of each one that came, changed or went."""
+        before = self.machines
+        self.machines = _SYSTEM | machines
         for name in before.keys() | self.machines.keys():
             if before.get(name) != self.machines.get(name):
                 self._queue.add(name)
@@ -43,6 +49,7 @@ class Nodes:
             self.on_removed()
 
     async def run(self, client: Client) -> None:
+        """Reconcile the Nodes until cancelled."""
         nodes = Informer(client, apis.NODES, labelSelector=_SIMULATED)
         nodes.on_object(lambda node: self._queue.add(node["metadata"]["name"]))
         self._queue.add(SYSTEM_NODE)
@@ -51,7 +58,8 @@ class Nodes:
             await self._queue.run(lambda name: self._reconcile(client, nodes, name))
 
     async def _reconcile(self, client: Client, nodes: Informer, name: str) -> float | None:
-        node, machine = nodes.objects.get(("", name)), self.machines.get(name)
+        node = nodes.objects.get(("", name))
+        machine = self.machines.get(name)
         if machine is None:
             self._registered.pop(name, None)
             await client.delete(apis.NODES, ("", name))
@@ -65,36 +73,45 @@ class Nodes:
         return _LEASE_SECONDS
 
     async def _register(self, client: Client, name: str, machine: MachineTemplate) -> Json:
-        wanted = apis.NODES.new(("", name), spec={"taints": machine.taints})
+        """Create or update the machine's Node, publish its devices, and then mark it ready."""
+        desired = apis.NODES.new(("", name), spec={"taints": machine.taints})
         platform = {labels.HOSTNAME: name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
-        wanted["metadata"]["labels"] = platform | machine.labels | {_SIMULATED: "true"}
-        node = await client.apply(wanted)
+        desired["metadata"]["labels"] = platform | machine.labels | {_SIMULATED: "true"}
+        node = await client.apply(desired)
         for index, device in enumerate(machine.devices):
             if device.claim == "DRA" and device.device_class_name:
-                selectors = [{"cel": {"expression": f"device.driver == {orjson.dumps(device.driver).decode()}"}}]
-                await client.apply(
-                    apis.DEVICE_CLASSES.new(("", device.device_class_name), spec={"selectors": selectors})
-                )
+                await client.apply(_device_class(device.device_class_name, device.driver))
                 await client.apply(_owned_by(node, device_slice(name, index, device)))
-        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        ready = {
-            "type": "Ready",
-            "status": "True",
-            "reason": "Simulated",
-            "lastHeartbeatTime": now,
-            "lastTransitionTime": now,
-        }
-        capacity = dict.fromkeys(node.get("status", {}).get("capacity", ())) | _CAPACITY | machine.capacity
-        status = {
-            "capacity": capacity,
-            "allocatable": capacity,
-            "conditions": [ready],
-            "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
-            "nodeInfo": {"kubeletVersion": "simulated"},
-        }
-        node = await client.patch(apis.NODES, ("", name), {"status": status}, "status") or node
+        node = await client.patch(apis.NODES, ("", name), {"status": _ready_status(node, machine)}, "status") or node
         self._registered[name] = node["metadata"]["uid"], machine
         return node
+
+
+def _ready_status(node: Json, machine: MachineTemplate) -> Json:
+    """Return the merge patch of the node's status that makes it ready, with the machine's capacity."""
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    ready = {
+        "type": "Ready",
+        "status": "True",
+        "reason": "Simulated",
+        "lastHeartbeatTime": now,
+        "lastTransitionTime": now,
+    }
+    # A null removes a resource that the machine no longer has.
+    cleared = dict.fromkeys(node.get("status", {}).get("capacity", ()))
+    capacity = cleared | _CAPACITY | machine.capacity
+    return {
+        "capacity": capacity,
+        "allocatable": capacity,
+        "conditions": [ready],
+        "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
+        "nodeInfo": {"kubeletVersion": "simulated"},
+    }
+
+
+def _device_class(name: str, driver: str) -> Json:
+    selectors = [{"cel": {"expression": f"device.driver == {orjson.dumps(driver).decode()}"}}]
+    return apis.DEVICE_CLASSES.new(("", name), spec={"selectors": selectors})
 
 
 def _owned_by(node: Json, document: Json) -> Json:
@@ -103,14 +120,15 @@ def _owned_by(node: Json, document: Json) -> Json:
 
 
 def device_slice(node: str, index: int, device: Device) -> Json:
-    facts: Json = device.model_dump(mode="json", exclude_none=True, include={"attributes", "capacity"})
+    """Return the ResourceSlice that a DRA driver would publish for one entry of a machine's devices."""
+    properties: Json = device.model_dump(mode="json", exclude_none=True, include={"attributes", "capacity"})
     if device.driver == CPU_DRIVER:
-        cores = {f"{CPU_DRIVER}/{name.rpartition('/')[2]}": each for name, each in facts["capacity"].items()}
-        facts |= {"allowMultipleAllocations": True, "capacity": cores}
+        cores = {f"{CPU_DRIVER}/{name.rpartition('/')[2]}": amount for name, amount in properties["capacity"].items()}
+        properties |= {"allowMultipleAllocations": True, "capacity": cores}
     spec = {
         "driver": device.driver,
         "nodeName": node,
         "pool": {"name": f"{node}-{index}", "generation": 1, "resourceSliceCount": 1},
-        "devices": [{"name": f"device-{number}"} | facts for number in range(device.count)],
+        "devices": [{"name": f"device-{number}"} | properties for number in range(device.count)],
     }
     return apis.RESOURCE_SLICES.new(("", f"{node}-{index}"), spec=spec)

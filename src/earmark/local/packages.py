@@ -16,6 +16,8 @@ from earmark.local.home import cache_folder
 
 @dataclass(frozen=True)
 class Bundle:
+    """A set of conda-forge packages, the programs that they provide, and the size of their download."""
+
     name: str
     specs: tuple[str, ...]
     programs: tuple[str, ...]
@@ -34,23 +36,23 @@ LLAMA_CPP = Bundle("llama.cpp-9222", ("llama.cpp ==9222 cpu*",), ("llama-server"
 
 @contextlib.contextmanager
 def exclusively(name: str) -> Iterator[None]:
-    """Several pods, or several fleets, can want the same download at once."""
+    """Hold the named lock while the block runs. Several pods, or several fleets, can want one download at once."""
     cache_folder().mkdir(parents=True, exist_ok=True)
     with (cache_folder() / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def _lacking(folder: Path, bundle: Bundle) -> list[str]:
-    return [each for each in bundle.programs if not os.access(folder / each, os.X_OK)]
+def _missing_programs(folder: Path, bundle: Bundle) -> list[str]:
+    return [program for program in bundle.programs if not os.access(folder / program, os.X_OK)]
 
 
 async def programs(bundle: Bundle, given: Path | None = None) -> Path:
-    """The folder that holds the bundle's programs: the one given, or else the cache."""
-    if given and not _lacking(given, bundle):
+    """Return the folder that holds the bundle's programs: the one given, or else the cache, filled if necessary."""
+    if given and not _missing_programs(given, bundle):
         return given.absolute()
     if given and bundle is KUBERNETES:
-        raise BadInputError(f"{given} lacks {', '.join(_lacking(given, bundle))}")
+        raise BadInputError(f"{given} lacks {', '.join(_missing_programs(given, bundle))}")
     if bundle is KUBERNETES and (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise EarmarkError(
             f"conda-forge builds both Kubernetes and etcd only for Linux on x86-64, and this is {sys.platform} on "
@@ -58,7 +60,7 @@ async def programs(bundle: Bundle, given: Path | None = None) -> Path:
         )
     prefix = cache_folder() / bundle.name
     with exclusively(bundle.name):
-        if not (prefix / "installed").exists() or _lacking(prefix / "bin", bundle):
+        if not (prefix / "installed").exists() or _missing_programs(prefix / "bin", bundle):
             await _install(bundle, prefix)
             (prefix / "installed").touch()
     return prefix / "bin"
@@ -67,7 +69,8 @@ async def programs(bundle: Bundle, given: Path | None = None) -> Path:
 async def _install(bundle: Bundle, prefix: Path) -> None:
     import rattler
 
-    channel, downloads = os.environ.get("EARMARK_CHANNEL", "conda-forge"), prefix.with_name(f"{prefix.name}.downloads")
+    channel = os.environ.get("EARMARK_CHANNEL", "conda-forge")
+    downloads = prefix.with_name(f"{prefix.name}.downloads")
     print(f"Downloading {bundle.name} from conda-forge ({bundle.download}, once)", file=sys.stderr, flush=True)
     shutil.rmtree(prefix, ignore_errors=True)
     try:

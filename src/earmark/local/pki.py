@@ -15,7 +15,7 @@ from earmark.processes import LOOPBACK
 
 @dataclass(frozen=True)
 class Pki:
-    """An authority, and one certificate that both serves on loopback and is an administrator."""
+    """A folder with a certificate authority, and one certificate that serves on loopback and is an administrator."""
 
     folder: Path
 
@@ -33,9 +33,11 @@ class Pki:
 
     @property
     def token_key(self) -> Path:
+        """The key that signs service account tokens."""
         return self.folder / "tokens.key"
 
     def ensure(self) -> "Pki":
+        """Create the keys and certificates unless they exist, and return this object."""
         if self.authority.exists():
             return self
         now, life = datetime.now(UTC), timedelta(days=3650)
@@ -43,8 +45,13 @@ class Pki:
         usages = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
         hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(LOOPBACK)), x509.DNSName("localhost")])
         certificate, key = certificates.issue("admin", signer, now, life, usages, hosts, group="system:masters")
-        files = {self.key: key, self.token_key: certificates.new_key(), self.certificate: certificate}
-        # The authority is last, since its presence says that the rest is there. Its key is thrown away.
-        for path, text in (files | {self.authority: signer[0]}).items():
+        authority_certificate, _ = signer  # The authority's key is thrown away.
+        files = {
+            self.key: key,
+            self.token_key: certificates.new_key(),
+            self.certificate: certificate,
+            self.authority: authority_certificate,  # Last, since its presence says that the rest is there.
+        }
+        for path, text in files.items():
             write_atomically(path, text.encode(), durable=True)
         return self

@@ -29,8 +29,13 @@ _LONGEST_BACK_OFF = 60
 
 
 class PodRunner:
+    """Runs one pod as a local process and reports its status, as a kubelet would."""
+
     def __init__(self, client: Client, site: Site, pod: Json, port: int) -> None:
-        self._client, self._site, self._pod, self._port = client, site, pod, port
+        self._client = client
+        self._site = site
+        self._pod = pod
+        self._port = port
         self._key = apis.key_of(pod)
         self._container = containers.main_container(pod)
         self._log = site.logs / "pods" / f"{'_'.join(self._key)[:240]}.log"
@@ -40,6 +45,7 @@ class PodRunner:
         """How long the process gets to stop once the runner is cancelled."""
 
     async def run(self) -> None:
+        """Run the pod until cancelled, restarting it with a back-off. A pod that never restarts runs to its end."""
         failures = 0
         if not containers.needs_a_process(self._pod):
             await self.report({"running": {"startedAt": _now()}}, ready=True)
@@ -48,32 +54,34 @@ class PodRunner:
             while True:
                 started = time.monotonic()
                 try:
-                    status, said = await self._run_once()
+                    exit_code, last_line = await self._run_once()
                     if self._pod["spec"]["restartPolicy"] == "Never":
-                        ended = {"exitCode": status, "reason": "Error" if status else "Completed", "message": said}
-                        return await self.report(
-                            {"terminated": ended}, ready=False, phase="Failed" if status else "Succeeded"
-                        )
-                    reason, message = "CrashLoopBackOff", f"exited with status {status}: {said}"
+                        return await self._report_end(exit_code, last_line)
+                    reason, message = "CrashLoopBackOff", f"exited with status {exit_code}: {last_line}"
                 except (EarmarkError, OSError, ValueError) as error:
                     reason, message = "CreateContainerConfigError", str(error)
                 with contextlib.suppress(EarmarkError):
                     await self.report({"waiting": {"reason": reason, "message": message}}, ready=False)
-                failures = 1 if time.monotonic() - started > _LONGEST_BACK_OFF else failures + 1
+                ran_for_long = time.monotonic() - started > _LONGEST_BACK_OFF
+                failures = 1 if ran_for_long else failures + 1
                 await asyncio.sleep(min(2 ** (failures - 1), _LONGEST_BACK_OFF))
                 self._restarts += 1
         finally:
             self._kubeconfig.unlink(missing_ok=True)
 
+    async def _report_end(self, exit_code: int, message: str) -> None:
+        reason, phase = ("Error", "Failed") if exit_code else ("Completed", "Succeeded")
+        terminated = {"exitCode": exit_code, "reason": reason, "message": message}
+        await self.report({"terminated": terminated}, ready=False, phase=phase)
+
     async def _run_once(self) -> tuple[int, str]:
+        """Run the process until it exits, and return its exit code and the last line of its log."""
         env = await containers.environment(self._client, self._pod, self._container)
-        env, ports = (
-            containers.mounted(self._pod, env, partial(folder_of, self._site)),
-            {labels.HOST_PORT: str(self._port)},
-        )
+        env = containers.mounted(self._pod, env, partial(folder_of, self._site))
+        ports = {labels.HOST_PORT: str(self._port)}
         if containers.is_earmark(self._container):
             ports[labels.METRICS_PORT] = str(processes.free_port())
-            env["EARMARK_KUBECONFIG"] = await self._service_account()
+            env["EARMARK_KUBECONFIG"] = await self._write_kubeconfig()
             env["EARMARK_METRICS"] = f"{LOOPBACK}:{ports[labels.METRICS_PORT]}"
         await self._client.patch(apis.PODS, self._key, {"metadata": {"annotations": ports}})
         command, env = containers.command(self._container, env, self._port)
@@ -83,18 +91,22 @@ class PodRunner:
             await self.report(running, ready=False)
             if await self._becomes_ready(process):
                 await self.report(running, ready=True)
-            status = await process.wait()
+            exit_code = await process.wait()
         finally:
             await processes.stop(process, self.grace)
-        return status, processes.last_line(self._log)[:500]
+        return exit_code, processes.last_line(self._log)[:500]
 
-    async def _service_account(self) -> str:
+    async def _write_kubeconfig(self) -> str:
+        """Write a kubeconfig for the pod's service account, and return its path."""
         config = await acting_as(self._client, (self._key[0], self._pod["spec"]["serviceAccountName"]))
         write_atomically(self._kubeconfig, kubeconfig_text({"pod": config}))
         return str(self._kubeconfig)
 
     async def _becomes_ready(self, process: Process) -> bool:
-        """Probes at once and often, whatever delay the pod asks for."""
+        """Wait until the readiness probe passes, and return False if the process exits first.
+
+        It probes at once and often, whatever delay the pod asks for.
+        """
         if self._pod["spec"]["restartPolicy"] == "Never":
             return True
         path = self._container.get("readinessProbe", {}).get("httpGet", {}).get("path", "/health")
@@ -108,17 +120,19 @@ class PodRunner:
         return False
 
     async def report(self, state: Json, *, ready: bool, phase: str = "Running") -> None:
-        holds = {"PodScheduled": True, "Initialized": True, "ContainersReady": ready, "Ready": ready}
-        common = {"imageID": "", "ready": ready, "state": state, "restartCount": self._restarts}
+        """Write the pod's status, with every container in the given state."""
+        conditions = {"PodScheduled": True, "Initialized": True, "ContainersReady": ready, "Ready": ready}
+        container_status = {"imageID": "", "ready": ready, "state": state, "restartCount": self._restarts}
         status = {
             "phase": phase,
             "podIP": LOOPBACK,
             "podIPs": [{"ip": LOOPBACK}],
             "conditions": [
-                {"type": name, "status": str(value), "lastTransitionTime": _now()} for name, value in holds.items()
+                {"type": name, "status": str(value), "lastTransitionTime": _now()} for name, value in conditions.items()
             ],
             "containerStatuses": [
-                {"name": each["name"], "image": each["image"]} | common for each in self._pod["spec"]["containers"]
+                {"name": container["name"], "image": container["image"]} | container_status
+                for container in self._pod["spec"]["containers"]
             ],
         }
         while True:  # A pod runs on while its API server is away.

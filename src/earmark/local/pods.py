@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 from earmark import processes
 from earmark.api.base import Json
@@ -18,68 +19,82 @@ from earmark.local.pod_runner import PodRunner
 from earmark.processes import LOOPBACK
 
 
+class _RunningPod(NamedTuple):
+    uid: str
+    runner: PodRunner
+    task: asyncio.Task[None]
+
+
 class Pods:
+    """Runs the pods that are bound to one cluster's machines, and gives its LoadBalancer Services an address."""
+
     def __init__(self, client: Client, site: Site, nodes: Nodes) -> None:
-        self._client, self._site, self._nodes = client, site, nodes
-        self._pods, self._services = Informer(client, apis.PODS), Informer(client, apis.SERVICES)
+        self._client = client
+        self._site = site
+        self._nodes = nodes
+        self._pods = Informer(client, apis.PODS)
+        self._services = Informer(client, apis.SERVICES)
         self._pod_queue: WorkQueue[Key] = WorkQueue("pods")
         self._service_queue: WorkQueue[Key] = WorkQueue("load balancers")
-        self._pods.on_object(lambda each: self._pod_queue.add(key_of(each)))
-        self._services.on_object(lambda each: self._service_queue.add(key_of(each)))
-        self._running: dict[Key, tuple[str, PodRunner, asyncio.Task[None]]] = {}
+        self._pods.on_object(lambda pod: self._pod_queue.add(key_of(pod)))
+        self._services.on_object(lambda service: self._service_queue.add(key_of(service)))
+        self._running: dict[Key, _RunningPod] = {}
         self._balancer_ports: dict[Key, int] = {}
-        nodes.on_removed = self._check_running
+        nodes.on_removed = self._queue_running_pods
 
-    def _check_running(self) -> None:
+    def _queue_running_pods(self) -> None:
         for key in self._running:
             self._pod_queue.add(key)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Run the pods for as long as the block does, and then stop their processes."""
         try:
             async with processes.background(self._pods.run(), self._services.run()):
                 await all_synced([self._pods, self._services])
-                for pod in list(filter(is_ready, self._pods.objects.values())):  # Its process went with the last agent.
-                    starting = {"waiting": {"reason": "ContainerCreating"}}
-                    await PodRunner(self._client, self._site, pod, 0).report(starting, ready=False)
+                await self._mark_pods_starting()
                 async with processes.background(
-                    self._pod_queue.run(self._reconcile), self._service_queue.run(self._balance)
+                    self._pod_queue.run(self._reconcile_pod), self._service_queue.run(self._reconcile_service)
                 ):
                     yield
         finally:
-            await processes.cancel(*(task for _, _, task in self._running.values()))
+            await processes.cancel(*(pod.task for pod in self._running.values()))
 
-    async def _reconcile(self, key: Key) -> None:
+    async def _mark_pods_starting(self) -> None:
+        """Correct the status of the pods that were ready, whose processes ended with the previous node agent."""
+        for pod in list(filter(is_ready, self._pods.objects.values())):
+            starting = {"waiting": {"reason": "ContainerCreating"}}
+            await PodRunner(self._client, self._site, pod, 0).report(starting, ready=False)
+
+    async def _reconcile_pod(self, key: Key) -> None:
         pod = self._pods.objects.get(key)
         on_a_machine = pod is not None and pod["spec"].get("nodeName") in self._nodes.machines
-        wanted = (
-            pod["metadata"]["uid"] if pod and on_a_machine and not is_deleting(pod) and not is_finished(pod) else None
-        )
-        if key in self._running and self._running[key][0] != wanted:
-            _, runner, task = self._running[key]
-            if not task.cancelling():
-                runner.grace = pod["metadata"].get("deletionGracePeriodSeconds", 0) if pod else 0
-                task.add_done_callback(lambda _: self._pod_queue.add(key))
-                task.cancel()
-            if not task.done():
+        uid_to_run = None
+        if pod and on_a_machine and not is_deleting(pod) and not is_finished(pod):
+            uid_to_run = pod["metadata"]["uid"]
+
+        if (running := self._running.get(key)) and running.uid != uid_to_run:
+            if not running.task.cancelling():
+                running.runner.grace = pod["metadata"].get("deletionGracePeriodSeconds", 0) if pod else 0
+                running.task.add_done_callback(lambda _: self._pod_queue.add(key))
+                running.task.cancel()
+            if not running.task.done():
                 return
             del self._running[key]
-        if pod and wanted and key not in self._running:
+
+        if pod and uid_to_run and key not in self._running:
             runner = PodRunner(self._client, self._site, pod, self._port_for(pod))
-            self._running[key] = wanted, runner, asyncio.create_task(runner.run())
+            self._running[key] = _RunningPod(uid_to_run, runner, asyncio.create_task(runner.run()))
         elif pod and pod["spec"].get("nodeName") and (is_deleting(pod) or not on_a_machine):
             await self._client.delete(apis.PODS, key, pod["metadata"]["uid"], gracePeriodSeconds=0)
 
     def _port_for(self, pod: Json) -> int:
-        """A pod behind a load balancer listens on the balancer's own port, so no Python is on the request path."""
+        """Return the port that the pod listens on.
+
+        A pod behind a load balancer takes the balancer's own port, so that no Python is on the request path.
+        """
         for key, service in self._services.objects.items():
-            selector = service["spec"].get("selector")
-            if (
-                _is_balancer(service)
-                and key[0] == key_of(pod)[0]
-                and selector
-                and selector.items() <= labels_of(pod).items()
-            ):
+            if _is_balancer(service) and _selects(service, pod):
                 return self._balancer_port(key)
         return processes.free_port()
 
@@ -88,15 +103,20 @@ class Pods:
             self._balancer_ports[key] = self._site.port("_".join(key))
         return self._balancer_ports[key]
 
-    async def _balance(self, key: Key) -> None:
-        if (service := self._services.objects.get(key)) and _is_balancer(service):
-            ingress = [
-                {"ip": LOOPBACK, "ipMode": "VIP", "ports": [{"port": self._balancer_port(key), "protocol": "TCP"}]}
-            ]
-            if service["status"].get("loadBalancer", {}).get("ingress") != ingress:
-                await self._client.patch(
-                    apis.SERVICES, key, {"status": {"loadBalancer": {"ingress": ingress}}}, "status"
-                )
+    async def _reconcile_service(self, key: Key) -> None:
+        service = self._services.objects.get(key)
+        if not service or not _is_balancer(service):
+            return
+        ports = [{"port": self._balancer_port(key), "protocol": "TCP"}]
+        ingress = [{"ip": LOOPBACK, "ipMode": "VIP", "ports": ports}]
+        if service["status"].get("loadBalancer", {}).get("ingress") != ingress:
+            await self._client.patch(apis.SERVICES, key, {"status": {"loadBalancer": {"ingress": ingress}}}, "status")
+
+
+def _selects(service: Json, pod: Json) -> bool:
+    selector = service["spec"].get("selector")
+    same_namespace = service["metadata"]["namespace"] == pod["metadata"]["namespace"]
+    return bool(same_namespace and selector and selector.items() <= labels_of(pod).items())
 
 
 def _is_balancer(service: Json) -> bool:

@@ -13,6 +13,8 @@ _SECONDS_PER_WORD = 0.02
 
 
 class Engine(ThreadingHTTPServer):
+    """An HTTP server on loopback that stands in for the engine of one image and model."""
+
     request_queue_size = 1024
 
     def __init__(self, port: int, image: str, model: str) -> None:
@@ -21,16 +23,18 @@ class Engine(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers one request to the stand-in engine."""
+
     server: Engine
 
-    def _head(self, status: int, content_type: str) -> None:
+    def _send_headers(self, status: int, content_type: str) -> None:
         self.send_response(status)
         self.send_header("content-type", content_type)
         self.send_header("connection", "close")
         self.end_headers()
 
     def _reply(self, status: int, body: object) -> None:
-        self._head(status, "application/json")
+        self._send_headers(status, "application/json")
         self.wfile.write(json.dumps(body).encode())
 
     def _refuse(self, status: int, message: str) -> None:
@@ -59,33 +63,47 @@ class Handler(BaseHTTPRequestHandler):
         return self._complete(request, chat="chat" in path)
 
     def _complete(self, request: dict[str, Any], *, chat: bool) -> None:
-        text = f"This answer is simulated: the local fleet does not run {self.server.image}."
-        words = [f"{word} " for word in text.split()]
-        if isinstance(least := request.get("min_tokens"), int):
-            words += ["... "] * (min(least, 10_000) - len(words))
-        words[-1] = words[-1].rstrip()
-        usage = {"prompt_tokens": 0, "completion_tokens": len(words), "total_tokens": len(words)}
-
-        def body(field: str, content: str, finish: str | None) -> dict[str, Any]:
-            kind = "text_completion" if not chat else "chat.completion.chunk" if field == "delta" else "chat.completion"
-            said = {field: {"role": "assistant", "content": content}} if chat else {"text": content}
-            choices = [{"index": 0, "finish_reason": finish, **said}]
-            return {
-                "id": "simulated",
-                "object": kind,
-                "created": int(time.time()),
-                "model": self.server.model,
-                "choices": choices,
-            }
-
+        words = self._answer(request.get("min_tokens"))
+        usage = {"usage": {"prompt_tokens": 0, "completion_tokens": len(words), "total_tokens": len(words)}}
         if not request.get("stream"):
-            return self._reply(200, body("message", "".join(words), "stop") | {"usage": usage})
-        self._head(200, "text/event-stream")
-        for chunk in [*(body("delta", word, None) for word in words), body("delta", "", "stop") | {"usage": usage}]:
+            self._reply(200, self._completion("".join(words), "stop", chat=chat, streamed=False) | usage)
+            return
+        chunks = [self._completion(word, None, chat=chat, streamed=True) for word in words]
+        chunks.append(self._completion("", "stop", chat=chat, streamed=True) | usage)
+        self._send_headers(200, "text/event-stream")
+        for chunk in chunks:
             self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
             time.sleep(_SECONDS_PER_WORD)
         self.wfile.write(b"data: [DONE]\n\n")
-        return None
+
+    def _answer(self, min_tokens: object) -> list[str]:
+        """Return the words of the answer, padded to `min_tokens`. Each word counts as a token."""
+        text = f"This answer is simulated: the local fleet does not run {self.server.image}."
+        words = [f"{word} " for word in text.split()]
+        if isinstance(min_tokens, int):
+            words += ["... "] * (min(min_tokens, 10_000) - len(words))
+        words[-1] = words[-1].rstrip()
+        return words
+
+    def _completion(self, content: str, finish_reason: str | None, *, chat: bool, streamed: bool) -> dict[str, Any]:
+        """Return a whole response, or one chunk of a streamed one, in OpenAI's form."""
+        choice: dict[str, Any] = {"index": 0, "finish_reason": finish_reason}
+        if not chat:
+            kind = "text_completion"
+            choice["text"] = content
+        elif streamed:
+            kind = "chat.completion.chunk"
+            choice["delta"] = {"role": "assistant", "content": content}
+        else:
+            kind = "chat.completion"
+            choice["message"] = {"role": "assistant", "content": content}
+        return {
+            "id": "simulated",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self.server.model,
+            "choices": [choice],
+        }
 
 
 if __name__ == "__main__":

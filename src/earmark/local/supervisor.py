@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from earmark import logs, processes
+from earmark.api.base import Json
 from earmark.api.core import condition_of
 from earmark.api.crds import crds, warning_policies
 from earmark.clouds.purchases import Purchases
@@ -41,14 +42,22 @@ _SETTINGS = Settings(settling_time=timedelta(seconds=10))
 
 
 async def install_api(client: Client) -> None:
+    """Install Earmark's CRDs, admission policies and namespace, and wait until the CRDs are served."""
     for document in (*crds(), *warning_policies(), system_namespace()):
         await client.apply(document)
     for crd in crds():
-        while condition_of(await client.get(apis.CRDS, apis.key_of(crd)) or {}, "Established").get("status") != "True":
+        while not await _is_established(client, crd):
             await asyncio.sleep(0.1)
 
 
+async def _is_established(client: Client, crd: Json) -> bool:
+    stored = await client.get(apis.CRDS, apis.key_of(crd)) or {}
+    return condition_of(stored, "Established").get("status") == "True"
+
+
 async def supervise(home: Home, binaries: Path) -> None:
+    """Run the control plane, the simulated cloud, the controllers and the dashboard until cancelled."""
+
     @functools.lru_cache(maxsize=1)
     def purchases_at(_version: int) -> Purchases:
         return load_or_empty(Purchases, home.purchases)
@@ -87,6 +96,7 @@ async def supervise(home: Home, binaries: Path) -> None:
 
 
 def main(home: Home, binaries: Path) -> None:
+    """Take the fleet's lock and supervise it until a signal comes. A failure to start goes into `home.outcome`."""
     logs.log_to_stderr()
     lock = os.open(home.lock, os.O_RDWR | os.O_CREAT, 0o600)  # Never closed: `down` waits for it to drop.
     fcntl.flock(lock, fcntl.LOCK_EX)

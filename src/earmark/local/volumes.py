@@ -15,12 +15,15 @@ from earmark.local.kubernetes import Site
 
 
 def folder_of(site: Site, claim: Key) -> Path:
+    """Return the folder that holds the claim's files."""
     return site.folder / "volumes" / "_".join(claim)
 
 
 async def provide_volumes(client: Client, site: Site) -> None:
-    claims, queue = Informer(client, apis.VOLUME_CLAIMS), WorkQueue[Key]("volumes")
-    claims.on_object(lambda each: queue.add(key_of(each)))
+    """Give each claim a folder and a PersistentVolume, and delete the folder with the claim, until cancelled."""
+    claims = Informer(client, apis.VOLUME_CLAIMS)
+    queue = WorkQueue[Key]("volumes")
+    claims.on_object(lambda claim: queue.add(key_of(claim)))
 
     async def reconcile(key: Key) -> None:
         if (claim := claims.objects.get(key)) is None:
@@ -34,7 +37,7 @@ async def provide_volumes(client: Client, site: Site) -> None:
 
 
 def _volume(claim: Json, folder: Path) -> Json:
-    spec = {each: claim["spec"][each] for each in ("accessModes", "storageClassName")}
+    spec = {field: claim["spec"][field] for field in ("accessModes", "storageClassName")}
     spec |= {"capacity": claim["spec"]["resources"]["requests"], "hostPath": {"path": str(folder)}}
-    spec["claimRef"] = {each: claim["metadata"][each] for each in ("namespace", "name", "uid")}
+    spec["claimRef"] = {field: claim["metadata"][field] for field in ("namespace", "name", "uid")}
     return apis.VOLUMES.new(("", f"volume-{claim['metadata']['uid']}"), spec=spec)

@@ -18,7 +18,10 @@ _SOURCES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.saf
 
 
 def gguf_file(repository: str, file: str | None = None) -> Path:
-    """The named file, or else the publisher's safetensors, converted."""
+    """Return the path of a model's GGUF file, downloading it first if necessary.
+
+    If no file is named, the repository's safetensors are downloaded and converted.
+    """
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or (file and ".." in file):
         raise EarmarkError(
             f"{repository!r} is not a repository such as {DEMO_REPOSITORY}; name its file in LLAMA_ARG_HF_FILE"
@@ -35,8 +38,8 @@ def gguf_file(repository: str, file: str | None = None) -> Path:
             return _download(repository, file, folder)
         from earmark.local.smollm_gguf import convert
 
-        for each in _SOURCES:
-            _download(repository, each, folder / "source")
+        for source_file in _SOURCES:
+            _download(repository, source_file, folder / "source")
         convert(folder / "source", target.with_suffix(".partial"))
         target.with_suffix(".partial").replace(target)
         shutil.rmtree(folder / "source")
@@ -50,4 +53,5 @@ def _download(repository: str, file: str, folder: Path) -> Path:
     try:
         return Path(hf_hub_download(repository, file, revision=_REVISIONS.get(repository), local_dir=folder))
     except Exception as error:  # Its own, its HTTP client's or the file system's.
-        raise EarmarkError(f"cannot download {file} of {repository}: {str(error).partition(chr(10))[0]}") from None
+        first_line = str(error).partition("\n")[0]
+        raise EarmarkError(f"cannot download {file} of {repository}: {first_line}") from None
