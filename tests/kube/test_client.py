@@ -62,8 +62,8 @@ class Cable:
 
     def unplug(self):
         self.plugged = False
-        for each in self._ends:
-            each.transport.abort()
+        for end in self._ends:
+            end.transport.abort()
 
 
 async def test_an_informer_that_lost_contact_reports_what_it_missed(client, config):

@@ -30,8 +30,8 @@ async def test_an_informer_gets_past_a_swallowed_watch(monkeypatch, is_answered,
     asked, seen = [], asyncio.Event()
 
     async def answer(request):
-        asked.append("watch" if "watch" in request.query else "list")
-        if asked[-1] == "list":
+        asked.append("watch" if "watch" in request.query else "version" if request.query["limit"] == "1" else "list")
+        if asked[-1] != "watch":
             return web.json_response({"items": [], "metadata": {"resourceVersion": "1"}})
         stream, is_first = web.StreamResponse(), asked.count("watch") == 1
         if is_answered or not is_first:

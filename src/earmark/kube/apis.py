@@ -11,6 +11,8 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True)
 class Api:
+    """One kind of object, and the path at which the API server serves it."""
+
     api_version: str
     kind: str
     plural: str
@@ -21,7 +23,9 @@ class Api:
         return "/".join([root, *(quote(step, safe="") for step in steps if step)])
 
     def new(self, key: Key, **body: object) -> Json:
-        metadata = {"name": key[1]} | ({"namespace": key[0]} if key[0] else {})
+        """Return a manifest of this kind, with the given top-level fields."""
+        namespace, name = key
+        metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
         return {"apiVersion": self.api_version, "kind": self.kind, "metadata": metadata, **body}
 
 
@@ -30,8 +34,14 @@ def api_of(kind: type[Resource]) -> Api:
 
 
 def api_for(document: Json) -> Api:
+    """Return where a manifest is served. The plural is derived from its kind."""
     kind = document["kind"].lower()
-    plural = f"{kind}es" if kind.endswith("s") else f"{kind[:-1]}ies" if kind.endswith("cy") else f"{kind}s"
+    if kind.endswith("s"):
+        plural = f"{kind}es"
+    elif kind.endswith("cy"):
+        plural = f"{kind[:-1]}ies"
+    else:
+        plural = f"{kind}s"
     return Api(document["apiVersion"], document["kind"], plural)
 
 

@@ -24,6 +24,8 @@ _NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 class Client:
+    """A connection pool to one API server, with the verbs that Earmark uses."""
+
     def __init__(self, config: Kubeconfig, field_manager: str = "earmark") -> None:
         self.config = config
         self._field_manager = field_manager
@@ -99,28 +101,39 @@ class Client:
             await response.read()
 
     async def serves(self, api: Api) -> bool:
+        """Return whether the server has this kind."""
         listed = await self._unless_missing("GET", api.path().rpartition("/")[0]) or {}
-        return any(each["name"] == api.plural for each in listed.get("resources", []))
+        return any(resource["name"] == api.plural for resource in listed.get("resources", []))
 
     async def get(self, api: Api, key: Key) -> Json | None:
         return await self._unless_missing("GET", api.path(*key))
 
     async def pages(self, api: Api, namespace: str = "", **selectors: str) -> AsyncIterator[tuple[list[Json], str]]:
-        params, head = selectors | {"limit": "250"}, {"apiVersion": api.api_version, "kind": api.kind}
+        """Yield a list page by page, each with the resource version of the whole list."""
+        params = selectors | {"limit": "250"}
+        type_meta = {"apiVersion": api.api_version, "kind": api.kind}  # A list's items come without it.
         while True:
             page = await self.request("GET", api.path(namespace), params=params)
-            yield [head | item for item in page["items"] or []], page["metadata"]["resourceVersion"]
+            yield [type_meta | item for item in page["items"] or []], page["metadata"]["resourceVersion"]
             if not page["metadata"].get("continue"):
                 return
             params["continue"] = page["metadata"]["continue"]
 
     async def list(self, api: Api, namespace: str = "", **selectors: str) -> tuple[list[Json], str]:
-        """Every object, and the resource version to watch from."""
-        pages = [each async for each in self.pages(api, namespace, **selectors)]
+        """Return every object, and the resource version to watch from."""
+        pages = [page async for page in self.pages(api, namespace, **selectors)]
         return [item for items, _ in pages for item in items], pages[0][1]
 
+    async def current_version(self, api: Api, namespace: str = "", **selectors: str) -> int:
+        """Return the resource version that a list would have now, without reading the whole list."""
+        page = await self.request("GET", api.path(namespace), params=selectors | {"limit": "1"})
+        return int(page["metadata"]["resourceVersion"])
+
     async def watch(self, api: Api, version: str, namespace: str = "", **selectors: str) -> AsyncGenerator[Json]:
-        """Ends without an error when the server closes it or falls silent. The caller opens the next."""
+        """Yield the events after a resource version.
+
+        It ends without an error when the server closes it or falls silent. The caller opens the next.
+        """
         options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         params = selectors | options | {"resourceVersion": version}
         async with contextlib.AsyncExitStack() as stack:
@@ -142,18 +155,18 @@ class Client:
                     yield event
 
     async def apply(self, document: Json, subresource: str = "", *, dry_run: bool = False) -> Json:
-        """Server-side apply, taking over any field that another manager set."""
+        """Apply a manifest on the server, taking over any field that another manager set."""
         path = api_for(document).path(*key_of(document), subresource)
         params = {"fieldManager": self._field_manager, "force": "true"} | ({"dryRun": "All"} if dry_run else {})
         return await self.request("PATCH", path, document, params, "application/apply-patch+yaml")
 
     async def patch(self, api: Api, key: Key, patch: object, subresource: str = "") -> Json | None:
-        """A mapping is a merge patch and a list is a JSON patch. None if the object is gone."""
+        """Return the patched object, or None if it is gone. A mapping is a merge patch, and a list a JSON patch."""
         content_type = "application/merge-patch+json" if isinstance(patch, dict) else "application/json-patch+json"
         return await self._unless_missing("PATCH", api.path(*key, subresource), patch, content_type)
 
     async def delete(self, api: Api, key: Key, uid: str | None = None, **options: object) -> Json | None:
-        """With a uid, a newer object of the same name is safe. None if the object was already gone."""
+        """Delete an object, or return None if it is already gone. With a uid, a newer one of that name is safe."""
         preconditions = {"preconditions": {"uid": uid}} if uid else {}
         return await self._unless_missing("DELETE", api.path(*key), options | preconditions)
 
@@ -169,7 +182,7 @@ class Client:
 
 
 def _encoded(body: object) -> bytes:
-    """An apply is read as YAML, which refuses or folds some characters that JSON carries as they are."""
+    """Encode a body as JSON that is also YAML, as which an apply is read. YAML refuses or folds some characters."""
     return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", orjson.dumps(body).decode()).encode()
 
 

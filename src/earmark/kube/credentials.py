@@ -26,12 +26,16 @@ _PLUGIN_SECONDS = 30
 
 @dataclass(frozen=True)
 class Credential:
+    """What one request needs in order to authenticate, and the Unix time at which to get another."""
+
     tls: ssl.SSLContext
     token: str | None = field(repr=False)
     renew_at: float = math.inf
 
 
 class Credentials:
+    """The source of a kubeconfig's current Credential."""
+
     def __init__(self, config: Kubeconfig) -> None:
         self._config = config
         self._current: Credential | None = None
@@ -39,6 +43,7 @@ class Credentials:
         self._tls: tuple[bytes | None, ssl.SSLContext] | None = None
 
     async def get(self, rejected: Credential | None = None) -> Credential:
+        """Return the current credential, renewing it first if it is due or is the one that the server rejected."""
         async with self._lock:
             if self._current is None or self._current is rejected or time.time() >= self._current.renew_at:
                 self._current = await self._fetch()

@@ -2,6 +2,9 @@
 
 A leader counts its term from before it asks to renew, and gives up at three quarters of the lease. A rival counts a
 whole lease from after it saw the last change. The quarter between is for writes that are still on their way.
+
+A restored etcd can bring back an old Lease while a later leader's term still runs. So an old Lease proves nothing, even
+to the candidate that it names, and neither does one that looks unchanged after a time in which it could not be read.
 """
 
 import asyncio
@@ -25,22 +28,39 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TERM, _RENEW_EVERY, _LOOK_EVERY = 3 / 4, 1 / 6, 1 / 12
+"""As shares of the lease."""
+_LONGEST_GAP = 1 / 2
+"""A candidate that could not read the Lease for this share of it starts its wait again."""
 _RELEASE_SECONDS = 2
 
 
 def _holder(lease: Json | None) -> str:
-    return str((lease or {}).get("spec", {}).get("holderIdentity") or "")
+    return str(_spec(lease).get("holderIdentity") or "")
+
+
+def _spec(lease: Json | None) -> Json:
+    return dict((lease or {}).get("spec", {}))
+
+
+def _version(lease: Json | None) -> int:
+    return int(lease["metadata"]["resourceVersion"]) if lease else 0
 
 
 class Election:
-    """It has a thread and connections of its own, so that no backlog of work can cost the lead."""
+    """One candidate's part in the election.
+
+    It has a thread and connections of its own, so that no backlog of work can cost the lead.
+    """
 
     def __init__(self, config: Kubeconfig, key: Key, identity: str, seconds: int) -> None:
         self._config, self._key, self.identity, self._seconds = config, key, identity, seconds
         self._loop = asyncio.new_event_loop()
         self._term_ends = 0.0
         self._seen: Json | None = None
+        self._seen_at = 0.0
         self._free_at = 0.0
+        self._last_renew_time = ""
+        """Of our latest write, by which we know it even if its reply was lost."""
 
     def leads(self) -> bool:
         return time.monotonic() < self._term_ends
@@ -62,24 +82,25 @@ class Election:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def win(self) -> Awaitable[None]:
-        """Gives what finishes when the lead is lost."""
+        """Wait for the lead, and return an awaitable that finishes when it is lost."""
         await self._aside(self._win())
         return self._aside(self._keep())
 
     async def _win(self) -> None:
-        said = ""
+        logged = ""
         while True:
             try:
                 async with asyncio.timeout(self._seconds):
                     if await self._claim() and self.leads():
                         return
             except (KubeError, TimeoutError) as error:
-                if said != (said := str(error)):
-                    log.warning("lease cannot be read or taken error=%s", said or "no answer")
+                if str(error) != logged:
+                    logged = str(error)
+                    log.warning("lease cannot be read or taken error=%s", logged or "no answer")
             await asyncio.sleep(self._seconds * _LOOK_EVERY)
 
     async def _keep(self) -> None:
-        """A term that has run out is never taken up again."""
+        """Renew the lease until the term runs out. A term that has run out is never taken up again."""
         pause = _RENEW_EVERY
         while self.leads():
             with contextlib.suppress(KubeError, TimeoutError):
@@ -90,21 +111,35 @@ class Election:
                         pause = _RENEW_EVERY
 
     async def _resign(self) -> None:
-        """Lets the next leader start after a second, where it would wait out the lease."""
-        for each in asyncio.all_tasks() - {asyncio.current_task()}:
-            each.cancel()
+        """Shorten the lease, so that the next leader starts after a second and need not wait it out."""
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
         led, self._term_ends = self.leads(), 0.0
         with contextlib.suppress(KubeError, TimeoutError):
             async with asyncio.timeout(_RELEASE_SECONDS):
                 if led and _holder(lease := await self._client.get(apis.LEASES, self._key)) == self.identity:
                     await self._write(lease, 1)
 
+    def _note(self, lease: Json | None) -> None:
+        """Record a reading of the Lease, and from when it may be taken."""
+        now, previous = time.monotonic(), self._seen
+        after_gap = previous is not None and now - self._seen_at > self._seconds * _LONGEST_GAP
+        self._seen, self._seen_at = lease, now
+        if lease == previous and not after_gap:
+            return
+        went_back = _version(lease) < _version(previous)
+        last = lease or previous  # Its holder may not know yet that it was deleted.
+        is_our_last_write = _spec(last).get("renewTime") == self._last_renew_time and not (after_gap or went_back)
+        if _holder(last) == self.identity and (self.leads() or is_our_last_write):
+            self._free_at = now
+        else:
+            stated = _spec(last).get("leaseDurationSeconds", self._seconds)
+            self._free_at = now + (max(stated, self._seconds) if after_gap or went_back else stated)
+
     async def _claim(self) -> bool:
+        """Take or renew the Lease if it is free, and return whether that worked."""
         lease = await self._client.get(apis.LEASES, self._key)
-        if lease != self._seen:
-            last, self._seen = lease or self._seen or {}, lease  # Its holder may not know yet that it was deleted.
-            wait = last.get("spec", {}).get("leaseDurationSeconds", self._seconds) * (_holder(last) != self.identity)
-            self._free_at = time.monotonic() + wait
+        self._note(lease)
         if (asked := time.monotonic()) < self._free_at:
             self._term_ends = 0.0
             return False
@@ -118,7 +153,8 @@ class Election:
         return True
 
     async def _write(self, lease: Json | None, seconds: int) -> Json:
-        now, spec = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}", (lease or {}).get("spec", {})
+        now = self._last_renew_time = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        spec = _spec(lease)
         if _holder(lease) != self.identity:
             spec = {
                 "holderIdentity": self.identity,

@@ -1,3 +1,5 @@
+"""The ways in which a request to a cluster fails."""
+
 from earmark.errors import BadInputError, EarmarkError
 
 
@@ -14,6 +16,8 @@ class KubeconfigError(KubeError, BadInputError):
 
 
 class ApiError(KubeError):
+    """The API server answered with this HTTP status."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -24,5 +28,5 @@ class ApiError(KubeError):
 
     @property
     def is_invalid(self) -> bool:
-        """Sending the same object again cannot work. Server-side apply reports an unknown field as a 500."""
+        """Whether sending the same object again cannot work. Server-side apply reports an unknown field as a 500."""
         return self.code in (400, 422) or "failed to create typed patch object" in str(self)

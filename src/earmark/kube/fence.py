@@ -16,12 +16,12 @@ _may_write = ContextVar[Callable[[], bool]]("may_write", default=lambda: True)
 
 
 class FencedError(KubeError):
-    pass
+    """A write was withheld, because this controller does not lead."""
 
 
 @contextlib.contextmanager
 def only_while(may_write: Callable[[], bool]) -> Iterator[None]:
-    """For the block, and for the tasks that it starts."""
+    """Allow writes only while `may_write` holds, in the block and in the tasks that it starts."""
     token = _may_write.set(may_write)
     try:
         yield
@@ -30,12 +30,13 @@ def only_while(may_write: Callable[[], bool]) -> Iterator[None]:
 
 
 def before_write() -> None:
+    """Raise FencedError unless this task may write."""
     if not _may_write.get()():
         raise FencedError("this controller does not lead, so it changes nothing")
 
 
 class FencedBody(BytesPayload):
-    """Asks as it goes onto the socket, since a request can wait a long time for a connection."""
+    """A request body that checks the fence as it is sent, since a request can wait a long time for a connection."""
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
         before_write()

@@ -19,7 +19,7 @@ _SECONDS = 180
 
 
 class HelmError(EarmarkError):
-    pass
+    """The helm program is missing, failed or did not finish."""
 
 
 async def _helm(config: Kubeconfig, release: Release, *args: str, values: bytes = b"") -> bytes:
@@ -50,12 +50,12 @@ async def _helm(config: Kubeconfig, release: Release, *args: str, values: bytes 
 
 
 async def install(config: Kubeconfig, release: Release) -> None:
-    # One that was cut short leaves its release pending, and helm then refuses every later try.
-    for each in orjson.loads(await _helm(config, release, "list", "--pending", "--output=json")):
-        if each["name"] == release.name:
-            await _helm(
-                config, release, "uninstall" if each["status"] == "pending-install" else "rollback", release.name
-            )
+    """Install or upgrade a release."""
+    # A try that was cut short leaves its release pending, and helm then refuses every later try.
+    for pending in orjson.loads(await _helm(config, release, "list", "--pending", "--output=json")):
+        if pending["name"] == release.name:
+            undo = "uninstall" if pending["status"] == "pending-install" else "rollback"
+            await _helm(config, release, undo, release.name)
     source = [f"--repo={release.chart.repository}"] if release.chart.repository else []
     source += [f"--version={release.chart.version}"] if release.chart.version else []
     command = ["upgrade", "--install", release.name, release.chart.name, *source, "--values=-"]

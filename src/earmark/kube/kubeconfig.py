@@ -16,6 +16,8 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 @dataclass(frozen=True)
 class ExecPlugin:
+    """A program that a kubeconfig names, which prints a credential."""
+
     api_version: str
     command: tuple[str, ...]
     env: tuple[tuple[str, str], ...] = field(repr=False)
@@ -24,6 +26,8 @@ class ExecPlugin:
 
 @dataclass(frozen=True)
 class Kubeconfig:
+    """One context of a kubeconfig: an API server, and a way to authenticate to it."""
+
     server: str
     authority: bytes | None = field(default=None, repr=False)
     insecure: bool = False
@@ -39,10 +43,14 @@ class Kubeconfig:
 
 
 def kubeconfig_text(contexts: dict[str, Kubeconfig]) -> bytes:
-    """A file for kubectl, with the first context current. Covers certificates and tokens."""
+    """Return a file for kubectl, with the first context current. It covers certificates and tokens."""
 
     def encoded(**fields: bytes | None) -> Json:
-        return {f"{k.replace('_', '-')}-data": base64.b64encode(v).decode() for k, v in fields.items() if v}
+        return {
+            f"{name.replace('_', '-')}-data": base64.b64encode(value).decode()
+            for name, value in fields.items()
+            if value
+        }
 
     document: Json = {"apiVersion": "v1", "kind": "Config", "current-context": next(iter(contexts))}
     for name, config in contexts.items():
@@ -77,7 +85,7 @@ def load_or_in_cluster(path: Path | None) -> Kubeconfig:
 
 
 def parse(text: bytes, folder: Path | None = None) -> Kubeconfig:
-    """Without a folder the text came from a Secret, and may not point at this machine's files."""
+    """Return the current context. Without a folder the text came from a Secret, and may not name local files."""
     try:
         return _current_context(yaml.safe_load(text), folder)
     except yaml.YAMLError:
@@ -113,7 +121,8 @@ def _current_context(document: Json, folder: Path | None) -> Kubeconfig:
     if not current:
         raise KubeconfigError("the kubeconfig has no current-context")
     context = named("context", current)
-    cluster, user = named("cluster", context["cluster"]), named("user", context["user"]) if context.get("user") else {}
+    cluster = named("cluster", context["cluster"])
+    user = named("user", context["user"]) if context.get("user") else {}
     if unsupported := {"auth-provider", "username", "as"} & user.keys():
         raise KubeconfigError(f"{min(unsupported)} is not supported; use a certificate, a token or an exec plugin")
     return Kubeconfig(
@@ -133,5 +142,5 @@ def _current_context(document: Json, folder: Path | None) -> Kubeconfig:
 def _plugin(section: Json, folder: Path | None) -> ExecPlugin:
     program = section["command"]
     command = (str(folder / program) if folder and "/" in program else program, *map(str, section.get("args") or []))
-    env = tuple((each["name"], str(each["value"])) for each in section.get("env") or [])
+    env = tuple((variable["name"], str(variable["value"])) for variable in section.get("env") or [])
     return ExecPlugin(section["apiVersion"], command, env, bool(section.get("provideClusterInfo")))

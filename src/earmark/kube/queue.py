@@ -20,46 +20,55 @@ Handle = Callable[[K], Awaitable[float | None]]
 
 
 class Tally(NamedTuple):
+    """The work that a queue has done so far, for metrics."""
+
     handled: int = 0
     failed: int = 0
     seconds: float = 0
 
 
+class _Timer(NamedTuple):
+    due: float
+    """Kept here because uvloop's handles for no delay do not say when they are due."""
+    handle: asyncio.Handle
+
+
 class WorkQueue(Generic[K]):
+    """The keys that wait to be handled, now or after a delay."""
+
     def __init__(self, name: str, first_retry: float = 0.1, longest_retry: float = 30) -> None:
         self.name, self.tally = name, Tally()
         self._first_retry, self._longest_retry = first_retry, longest_retry
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         self._wanted: set[K] = set()
         self._working: set[K] = set()
-        self._timers: dict[K, tuple[float, asyncio.Handle]] = {}
-        """Each with when it is due, which uvloop's handles for no delay do not say."""
+        self._timers: dict[K, _Timer] = {}
         self._failures: dict[K, int] = {}
 
     def add(self, key: K) -> None:
         if timer := self._timers.pop(key, None):
-            timer[1].cancel()
+            timer.handle.cancel()
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._working:
                 self._ready.put_nowait(key)
 
     def add_after(self, key: K, seconds: float) -> None:
-        """The earliest request wins."""
+        """Add the key after a delay. Of several requests for one key, the earliest wins."""
         loop = asyncio.get_running_loop()
         due = loop.time() + seconds
         if timer := self._timers.get(key):
-            if timer[0] <= due:
+            if timer.due <= due:
                 return
-            timer[1].cancel()
-        self._timers[key] = due, loop.call_later(seconds, self.add, key)
+            timer.handle.cancel()
+        self._timers[key] = _Timer(due, loop.call_later(seconds, self.add, key))
 
     @property
     def depth(self) -> int:
         return len(self._wanted)
 
     async def run(self, handle: Handle[K], workers: int = 4, lane: Callable[[K], Hashable] = lambda _: None) -> None:
-        """Each lane has workers of its own, so one that hangs holds up no other."""
+        """Handle keys until cancelled. Each lane has workers of its own, so one that hangs holds up no other."""
         lanes = WeakValueDictionary[Hashable, asyncio.Semaphore]()
         try:
             async with asyncio.TaskGroup() as group:
@@ -69,8 +78,8 @@ class WorkQueue(Generic[K]):
                     if started % workers == 0:  # Handlers that never wait must not starve the watches.
                         await asyncio.sleep(0)
         finally:
-            for _, timer in self._timers.values():
-                timer.cancel()
+            for timer in self._timers.values():
+                timer.handle.cancel()
 
     async def _work(self, handle: Handle[K], key: K, workers: asyncio.Semaphore) -> None:
         async with workers:
@@ -92,6 +101,7 @@ class WorkQueue(Generic[K]):
             self.add_after(key, delay)
 
     def _back_off(self, key: K, error: Exception) -> float:
+        """Log a failure, and return the seconds until the key is tried again."""
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         if not (isinstance(error, ApiError) and error.is_conflict):
             unexpected = None if isinstance(error, EarmarkError) else error
