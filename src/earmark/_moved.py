@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "clouds.gcp.session:last": "inventory.compute_engine:last",
     "controllers.accounting": "controllers.reporting.accounting",
     "controllers.caches": "controllers.model.caches",
     "controllers.catalogues": "controllers.capacity.catalogues",

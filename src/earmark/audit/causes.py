@@ -13,54 +13,90 @@ _TRAITS = {
     "gpus": ("Shape", "GPUs"),
     "local_ssd": ("Shape", "local SSD"),
 }
+"""For each field of Traits but the zone: the cause's name, and the trait in words."""
 
 
 class Cause(NamedTuple):
+    """One reason for a finding. The name is for programs, and the two sentences are for people."""
+
     name: str
     why: str
     cure: str
 
 
+class _Terms(NamedTuple):
+    """One cloud's words for how a machine asks for a reservation."""
+
+    targeted: str
+    naming: str
+    market_type: str
+    opted_out: str
+    opted_in: str
+
+
+_TERMS = {
+    "aws": _Terms(
+        targeted="targeted",
+        naming="CapacityReservationTarget",
+        market_type=" and its market type",
+        opted_out="preference none",
+        opted_in="preference open in its launch template",
+    ),
+    "gcp": _Terms(
+        targeted="specific",
+        naming="affinity SPECIFIC_RESERVATION",
+        market_type="",
+        opted_out="affinity NO_RESERVATION",
+        opted_in="ANY_RESERVATION in its template or node pool",
+    ),
+}
+
+_UNEXPLAINED = Cause(
+    "Unexplained",
+    "The two match, so the cloud should have put them together",
+    "Audit again: the two lists may be from different moments",
+)
+
+
 def causes(reservation: Reservation, machine: Machine) -> tuple[Cause, ...]:
-    """Every one must be cured."""
-    found = (*_differences(reservation, machine), *_wishes(reservation, machine))
-    why = "The two match, so the cloud should have put them together"
-    return found or (Cause("Unexplained", why, "Audit again: the two lists may be from different moments"),)
+    """Return everything that keeps the machine out of the reservation. All of it must be cured."""
+    found = (*_mismatches(reservation, machine), *_launch_settings(reservation, machine))
+    return found or (_UNEXPLAINED,)
 
 
-def _differences(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
+def _mismatches(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
+    if reservation.state == "Unknown":
+        why = f"The cloud gives the reservation's state as {reservation.cloud_state!r}, so it may take no machine"
+        yield Cause("UnknownState", why, "Ask the cloud whether it can be used, and whether it is billed")
     if reservation.consumers is not None and machine.account not in reservation.consumers:
         why = f"The reservation is not shared with project {machine.account}"
         yield Cause("NotShared", why, f"Share it with {machine.account}, or run the work in {reservation.account}")
     if reservation.traits.zone != machine.traits.zone:
-        here, there = (
-            each.zone if reservation.zone != machine.zone else f"{each.zone} ({each.traits.zone})"
-            for each in (machine, reservation)
-        )
-        yield Cause("Zone", f"The machine is in another zone: {here}, not {there}", f"Launch it in {there}")
+        actual, wanted = machine.zone, reservation.zone
+        if actual == wanted:  # Two accounts can give one name to different zones.
+            actual, wanted = f"{actual} ({machine.traits.zone})", f"{wanted} ({reservation.traits.zone})"
+        yield Cause("Zone", f"The machine is in another zone: {actual}, not {wanted}", f"Launch it in {wanted}")
     for trait, (name, words) in _TRAITS.items():
-        wanted, has = getattr(reservation.traits, trait), getattr(machine.traits, trait)
-        if wanted not in (None, has):
-            why = f"The machine has {words} {has or 'none'}, and the reservation has {wanted or 'none'}"
+        wanted, actual = getattr(reservation.traits, trait), getattr(machine.traits, trait)
+        if wanted not in (None, actual):
+            why = f"The machine has {words} {actual or 'none'}, and the reservation has {wanted or 'none'}"
             yield Cause(name, why, f"Launch it with {words} {wanted or 'none'}, or reserve what you run")
 
 
-def _wishes(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
-    is_aws, name = reservation.cloud == "aws", reservation.name
-    naming = f"CapacityReservationTarget {name}" if is_aws else f"affinity SPECIFIC_RESERVATION {name}"
+def _launch_settings(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
     if machine.target == reservation.id:
         return
+    terms = _TERMS[reservation.cloud]
+    naming = f"{terms.naming} {reservation.name}"
     if reservation.market:
         why = f"A {reservation.market} takes only machines that are launched for it"
-        yield Cause("Targeted", why, f"Replace the machine with one that has {naming}{' and its market type' * is_aws}")
+        yield Cause("Targeted", why, f"Replace the machine with one that has {naming}{terms.market_type}")
     elif not reservation.is_open:
-        why = f"The reservation is {'targeted' if is_aws else 'specific'}, and the machine does not name it"
+        why = f"The reservation is {terms.targeted}, and the machine does not name it"
         yield Cause("Targeted", why, f"Replace the machine with one that has {naming}")
     elif machine.opts_out:
-        has = "preference none" if is_aws else "affinity NO_RESERVATION"
-        wanted = "preference open in its launch template" if is_aws else "ANY_RESERVATION in its template or node pool"
-        cure = f"Set {wanted}, and replace the machine"
-        yield Cause("PreferenceNone", f"The machine was launched with reservation {has}", cure)
+        why = f"The machine was launched with reservation {terms.opted_out}"
+        yield Cause("PreferenceNone", why, f"Set {terms.opted_in}, and replace the machine")
     elif machine.target:
         why = f"The machine names another target, {machine.target}, and is not in it"
         yield Cause("OtherTarget", why, f"Replace it with one that has preference open, or {naming}")

@@ -9,58 +9,74 @@ from earmark.inventory.account import Account, Machine, Offer, Reservation, Trai
 _Alike = list[Machine]
 """Machines that differ in nothing that a reservation looks at."""
 
+_Positions = tuple[int, ...]
+"""Some of the fields of Traits, by position."""
 
-def _kind(offer: Offer) -> object:
+
+def _type_and_region(offer: Offer) -> object:
     return offer.cloud, offer.region, offer.instance_type, offer.has_attached_gpus
 
 
-def _compared(reservation: Reservation) -> tuple[int, ...]:
-    return tuple(index for index, each in enumerate(reservation.traits) if each is not None)
+def _required_traits(reservation: Reservation) -> _Positions:
+    return tuple(position for position, trait in enumerate(reservation.traits) if trait is not None)
 
 
-class _Rented:
-    """The machines of one instance type in one region, indexed on first need by any set of traits."""
+class _OnDemandMachines:
+    """The unpaired machines of one instance type in one region, indexed on first need by any set of traits."""
 
     def __init__(self) -> None:
-        self.groups: dict[tuple[Traits, str | None], _Alike] = {}
-        self.left = 0
-        self._indexes: dict[tuple[tuple[int, ...], bool], dict[object, list[_Alike]]] = {}
+        self.remaining = 0
+        self._groups: dict[tuple[Traits, str | None], _Alike] = {}
+        self._indexes: dict[tuple[_Positions, bool], dict[object, list[_Alike]]] = {}
 
-    def matching(self, traits: Traits, on: tuple[int, ...], accounts: frozenset[str] | None) -> Iterator[Machine]:
-        """Each machine given is taken away."""
-        pick, by_account = itemgetter(*on) if on else lambda _: None, accounts is not None
-        if (index := self._indexes.get((on, by_account))) is None:
-            index = self._indexes[on, by_account] = {}
-            for (theirs, account), alike in self.groups.items():
-                index.setdefault((pick(theirs), account if by_account else None), []).append(alike)
+    def add(self, machine: Machine) -> None:
+        self._groups.setdefault((machine.traits, machine.account), []).append(machine)
+        self.remaining += 1
+
+    def take(self, traits: Traits, compared: _Positions, accounts: frozenset[str] | None) -> Iterator[Machine]:
+        """Yield and remove the machines that share the compared traits, in these accounts or else in any."""
+        pick = itemgetter(*compared) if compared else lambda _: None
+        by_account = accounts is not None
+        if (index := self._indexes.get((compared, by_account))) is None:
+            index = self._indexes[compared, by_account] = {}
+            for (group_traits, account), alike in self._groups.items():
+                index.setdefault((pick(group_traits), account if by_account else None), []).append(alike)
         for account in [None] if accounts is None else sorted(accounts):
-            found = index.get((pick(traits), account), [])
-            while found:
-                if not found[-1]:
-                    found.pop()
+            groups = index.get((pick(traits), account), [])
+            while groups:
+                if not groups[-1]:
+                    groups.pop()
                     continue
-                self.left -= 1
-                yield found[-1].pop()
+                self.remaining -= 1
+                yield groups[-1].pop()
 
 
 def pairs(account: Account) -> dict[Reservation, list[Machine]]:
-    """Exact matches come first, then those that differ in one trait, and so on."""
-    idle = [each for each in account.reservations if each.idle]
-    # The fussiest first, since another may take a machine that it cannot.
-    idle.sort(key=lambda each: (-len(_compared(each)), not each.is_open, each.id))
-    rented = {_kind(each): _Rented() for each in idle}
-    # One that opted out is the surest blame, so it is last, and the first to be taken.
-    for machine in sorted(account.machines, key=lambda each: (not each.opts_out, each.id), reverse=True):
-        if not machine.inside and (peers := rented.get(_kind(machine))):
-            peers.groups.setdefault((machine.traits, machine.account), []).append(machine)
-            peers.left += 1
-    paired: dict[Reservation, list[Machine]] = {each: [] for each in idle}
+    """Return the machines that could fill each reservation's idle slots.
+
+    Exact matches are paired first, then those that differ in one trait, and so on.
+    """
+    unfilled = [reservation for reservation in account.reservations if reservation.idle]
+    # The one with the most requirements goes first, since another may take a machine that it cannot.
+    unfilled.sort(
+        key=lambda reservation: (-len(_required_traits(reservation)), not reservation.is_open, reservation.id)
+    )
+    on_demand = {_type_and_region(reservation): _OnDemandMachines() for reservation in unfilled}
+    # A machine that opted out is the surest to blame, so it is added last, which makes it the first to be taken.
+    for machine in sorted(account.machines, key=lambda machine: (not machine.opts_out, machine.id), reverse=True):
+        if not machine.inside and (peers := on_demand.get(_type_and_region(machine))):
+            peers.add(machine)
+    paired: dict[Reservation, list[Machine]] = {reservation: [] for reservation in unfilled}
     for differences, respects_sharing in itertools.product(range(len(Traits._fields) + 1), (True, False)):
-        idle = [each for each in idle if len(paired[each]) < each.idle and rented[_kind(each)].left]
-        for reservation in idle:
-            compared, taken = _compared(reservation), paired[reservation]
+        unfilled = [
+            reservation
+            for reservation in unfilled
+            if len(paired[reservation]) < reservation.idle and on_demand[_type_and_region(reservation)].remaining
+        ]
+        for reservation in unfilled:
+            required, taken = _required_traits(reservation), paired[reservation]
             accounts = reservation.consumers if respects_sharing else None
-            for same in itertools.combinations(compared, max(0, len(compared) - differences)):
-                found = rented[_kind(reservation)].matching(reservation.traits, same, accounts)
-                taken += itertools.islice(found, reservation.idle - len(taken))
+            for compared in itertools.combinations(required, max(0, len(required) - differences)):
+                matching = on_demand[_type_and_region(reservation)].take(reservation.traits, compared, accounts)
+                taken += itertools.islice(matching, reservation.idle - len(taken))
     return paired

@@ -1,17 +1,31 @@
 """A cloud account's reservations and machines, in the terms that both clouds match them by."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Literal, NamedTuple
+from datetime import UTC, datetime
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel, to_pascal
 
-CloudName = Literal["aws", "gcp"]
+from earmark.api.capacity_reservation import CapacityReservationStatus, ReservationState
+from earmark.api.providers import CloudName
+
+Market = Literal["Capacity Block", "calendar reservation", "interruptible reservation"]
+"""The kinds of reservation that take only machines launched for them, and that take those machines away."""
+
+LIVE_STATES: tuple[ReservationState, ...] = ("Active", "Unknown")
+"""The states of a reservation that is neither yet to start nor over, as far as anyone knows."""
+
+RecordTime = Annotated[AwareDatetime, Field(ge=datetime(2, 1, 1, tzinfo=UTC), le=datetime(9000, 1, 1, tzinfo=UTC))]
+"""A time that is far enough from the calendar's ends for a duration to be added to it or taken from it."""
 
 
 class Traits(NamedTuple):
-    """What must be the same, beside the instance type. None on a reservation takes any."""
+    """What must be the same on a machine and a reservation, beside the instance type.
+
+    A trait that is None on a reservation accepts any machine.
+    """
 
     zone: str
     platform: str | None = None
@@ -24,52 +38,94 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """What a reservation and a machine have in common."""
+    """What a reservation and a machine have in common: an identity, a place and a shape."""
 
     cloud: CloudName
     id: str
     name: str
     account: str | None
+    """The AWS account or Google project that owns it."""
     region: str
     zone: str
     instance_type: str
+    """This is empty for a reservation that does not say which machines it is for."""
     traits: Traits
     has_attached_gpus: bool
-    """They are not part of its instance type, nor of that type's price."""
+    """Whether it has GPUs that are not part of its instance type, and so not part of that type's price."""
 
 
 @dataclass(frozen=True, slots=True)
 class Reservation(Offer):
+    """One reservation on either cloud. The drivers and the audit both read this, and never the cloud's record."""
+
     total: int
     idle: int
+    """The slots that are free after every consumer. They cost money only while the reservation is billed."""
     is_open: bool
-    market: Literal["Capacity Block", "calendar reservation", "interruptible reservation"] | None
-    """One of these takes only machines launched for it, and takes them away when it ends."""
+    """Whether a matching machine lands in it without naming it."""
+    market: Market | None
+    """This is None for an ordinary reservation, whose machines run on when it ends."""
     end_time: datetime | None
     consumers: frozenset[str] | None = None
-    """The accounts that may use it. None for any."""
+    """The accounts that may use it, or None if any may."""
+    state: ReservationState = "Active"
+    cloud_state: str = ""
+    """The cloud's own word for its state."""
+    start_time: datetime | None = None
+    reclaim_time: datetime | None = None
+    """When the cloud starts to take its machines away, if that is known ahead."""
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def as_status(self, used: int | None = None, unusable: str | None = None) -> CapacityReservationStatus:
+        """Return it as a CapacityReservation's status. `used` counts the slots that Earmark's nodes hold."""
+        return CapacityReservationStatus(
+            state=self.state,
+            instance_type=self.instance_type or None,
+            zone=self.zone,
+            total=self.total,
+            available=self.idle,
+            used=used,
+            start_time=self.start_time,
+            end_time=self.end_time,
+            reclaim_time=self.reclaim_time,
+            tags=dict(self.tags),
+            owner_id=self.account,
+            instance_match_criteria="open" if self.is_open else "targeted",
+            interruptible=self.market == "interruptible reservation" or None,
+            unusable=unusable,
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Machine(Offer):
-    """One that is running, and that is not spot."""
+    """A running machine that is not spot, and so could sit in a reservation."""
 
     opts_out: bool
+    """Whether it was launched with an order to stay out of reservations."""
     target: str | None
+    """The reservation, or group of reservations, that it asked for."""
     inside: str | None
+    """The id of the reservation that it sits in."""
 
 
 @dataclass
 class Account:
+    """Everything that an audit looks at, from one or more cloud accounts."""
+
     reservations: list[Reservation] = field(default_factory=list)
-    """The active ones."""
+    """Those in one of the live states."""
     machines: list[Machine] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+    """One note for each thing that the records did not show."""
 
 
 class AwsRecord(BaseModel):
+    """The base of the records that AWS's APIs return, whose fields are in PascalCase."""
+
     model_config = ConfigDict(alias_generator=to_pascal, frozen=True, defer_build=True, coerce_numbers_to_str=True)
 
 
 class GoogleRecord(BaseModel):
+    """The base of the records that Google's APIs return, whose fields are in camelCase."""
+
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)

@@ -1,39 +1,80 @@
-"""EC2's descriptions of reservations and instances, from the SDK or saved from the command line."""
+"""Parses EC2's descriptions of reservations and instances, from the SDK or saved from the command line."""
 
 import re
-from collections.abc import Iterable
-from typing import Literal
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, Field, NonNegativeInt
+from pydantic import Field, model_validator
 
-from earmark.inventory.account import Account, AwsRecord, Machine, Reservation, Traits
+from earmark.api.base import Count
+from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, ReservationState
+from earmark.inventory.account import LIVE_STATES, Account, AwsRecord, Machine, Market, RecordTime, Reservation, Traits
 
-_LINUX = "Linux/UNIX"
+LINUX = "Linux/UNIX"
+CAPACITY_BLOCK = "capacity-block"
+
+_ULTRASERVER_RECLAIMED_BEFORE_END = timedelta(minutes=60)
+_STATES: dict[str, ReservationState] = {
+    "active": "Active",
+    **dict.fromkeys(("pending", "scheduled", "assessing", "delayed", "payment-pending"), "Scheduled"),
+    **dict.fromkeys(("expired", "cancelled", "cancelling", "failed", "payment-failed", "unsupported"), "Expired"),
+}
+
+_Keyword = Annotated[str, Field(pattern=r"^[a-z-]+$")]
+"""A value of one of EC2's enumerations, which may gain values that are not known here."""
 
 
 class Zone(AwsRecord):
+    """An item of DescribeAvailabilityZones: one account's name for a zone."""
+
     zone_name: str
     zone_id: str
 
 
+class _Tag(AwsRecord):
+    key: str
+    value: str = ""
+
+
+class _Commitment(AwsRecord):
+    committed_instance_count: Count = 0
+
+
 class CapacityReservation(AwsRecord):
+    """An item of DescribeCapacityReservations."""
+
     capacity_reservation_id: str
     owner_id: str | None = None
     instance_type: str
-    instance_platform: str = _LINUX
+    instance_platform: str = LINUX
     availability_zone: str
     availability_zone_id: str | None = None
     tenancy: str = "default"
     placement_group_arn: str | None = None
     outpost_arn: str | None = None
-    total_instance_count: NonNegativeInt
-    available_instance_count: NonNegativeInt
-    state: str = Field(pattern=r"^[a-z-]+$")
-    instance_match_criteria: Literal["open", "targeted"] = "open"
+    total_instance_count: Count = 0
+    available_instance_count: Count = 0
+    commitment_info: _Commitment | None = None
+    """Only a future-dated reservation has this."""
+    state: _Keyword
+    instance_match_criteria: _Keyword | None = None
     reservation_type: str = "default"
     interruptible: bool = False
-    end_date: AwareDatetime | None = None
+    launch_status: str | None = None
+    """Only an UltraServer has this."""
+    start_date: RecordTime | None = None
+    end_date: RecordTime | None = None
     end_date_type: str | None = None
+    tags: list[_Tag] | None = None
+
+    @model_validator(mode="after")
+    def _require_counts_while_active(self) -> Self:
+        """Refuse an active reservation that lacks a count, which must not be read as zero."""
+        if self.state == "active" and not {"total_instance_count", "available_instance_count"} <= self.model_fields_set:
+            raise ValueError("an active reservation needs TotalInstanceCount and AvailableInstanceCount")
+        return self
 
     @property
     def key(self) -> str:
@@ -49,6 +90,7 @@ class _Placement(AwsRecord):
     availability_zone_id: str | None = None
     tenancy: str = "default"
     group_name: str = ""
+    group_id: str | None = None
 
 
 class _Target(AwsRecord):
@@ -56,20 +98,17 @@ class _Target(AwsRecord):
     capacity_reservation_resource_group_arn: str | None = None
 
 
-class _Wish(AwsRecord):
+class _ReservationRequest(AwsRecord):
     capacity_reservation_preference: str = "open"
     capacity_reservation_target: _Target = _Target.model_construct()
 
 
-class _Tag(AwsRecord):
-    key: str
-    value: str = ""
-
-
 class Instance(AwsRecord):
+    """An instance in DescribeInstances."""
+
     instance_id: str
     owner_id: str | None = None
-    """From the launch that it is listed under."""
+    """This comes from the launch that the instance is listed under."""
     instance_type: str
     state: _State
     placement: _Placement
@@ -78,7 +117,7 @@ class Instance(AwsRecord):
     instance_lifecycle: str | None = None
     outpost_arn: str | None = None
     capacity_reservation_id: str | None = None
-    capacity_reservation_specification: _Wish = _Wish.model_construct()
+    capacity_reservation_specification: _ReservationRequest = _ReservationRequest.model_construct()
     tags: list[_Tag] = Field(default_factory=list)
 
     @property
@@ -86,85 +125,161 @@ class Instance(AwsRecord):
         return self.instance_id
 
 
-class _Zones:
-    """Each account has its own names for zones, so they are compared by id wherever one is known."""
-
-    def __init__(self, zones: Iterable[Zone], reservations: list[CapacityReservation], instances: list[Instance]):
-        stated = [(each.owner_id, each.availability_zone, each.availability_zone_id) for each in reservations]
-        stated += [(e.owner_id, e.placement.availability_zone, e.placement.availability_zone_id) for e in instances]
-        self._own = {(owner, name): identity for owner, name, identity in stated if identity}
-        self._listed = {each.zone_name: each.zone_id for each in zones}
-        self._anyones = {name: identity for (_, name), identity in sorted(self._own.items(), key=str)}
-        self.guessed: set[str] = set()
-
-    def id_of(self, owner: str | None, name: str, stated: str | None) -> str:
-        if known := stated or self._own.get((owner, name)) or self._listed.get(name):
-            return known
-        if owner and name in self._anyones:
-            self.guessed.add(name)
-        return self._anyones.get(name, name)
-
-
 def _region(zone: str) -> str:
     match = re.match(r"[a-z-]+-\d+", zone)
     return match[0] if match else zone
 
 
-def _place(zone_id: str, outpost: str | None) -> str:
-    return f"{zone_id} on Outpost {outpost.rpartition('/')[2]}" if outpost else zone_id
+def _location(zone_id: str, outpost_arn: str | None) -> str:
+    return f"{zone_id} on Outpost {outpost_arn.rpartition('/')[2]}" if outpost_arn else zone_id
 
 
-def _reservation(given: CapacityReservation, zones: _Zones) -> Reservation:
-    zone, is_block = given.availability_zone, given.reservation_type == "capacity-block"
-    traits = Traits(
-        _place(zones.id_of(given.owner_id, zone, given.availability_zone_id), given.outpost_arn),
-        given.instance_platform,
-        given.tenancy,
-        given.placement_group_arn.partition("/")[2] if given.placement_group_arn else None,
-    )
+def _state(record: CapacityReservation) -> ReservationState:
+    return _STATES.get(record.state, "Unknown")
+
+
+def _market(record: CapacityReservation) -> Market | None:
+    if record.reservation_type == CAPACITY_BLOCK:
+        return "Capacity Block"
+    return "interruptible reservation" if record.interruptible else None
+
+
+def _is_open(record: CapacityReservation) -> bool:
+    if record.instance_match_criteria:
+        return record.instance_match_criteria == "open"
+    # EC2's default is open, but blocks, interruptible and future-dated reservations take only what targets them.
+    return not (_market(record) or record.commitment_info)
+
+
+def _reclaim_time(record: CapacityReservation, end: datetime | None) -> datetime | None:
+    if end is None or record.reservation_type != CAPACITY_BLOCK:
+        return None
+    return end - (_ULTRASERVER_RECLAIMED_BEFORE_END if record.launch_status else BLOCK_RECLAIMED_BEFORE_END)
+
+
+def reservation_of(
+    record: CapacityReservation, zone_names: Mapping[str, str], zone_id: str | None = None
+) -> Reservation:
+    """Return what EC2's record of a reservation means.
+
+    `zone_names` gives the reader's name for each zone id, because a shared reservation's record may use its owner's
+    name. `zone_id` stands in for the id when the record has none.
+    """
+    zone_id = record.availability_zone_id or zone_id or record.availability_zone
+    zone = zone_names.get(zone_id, record.availability_zone)
+    end = None if record.end_date_type == "unlimited" else record.end_date
+    # Before a future-dated reservation starts, only its commitment says how large it will be.
+    committed = record.commitment_info.committed_instance_count if record.commitment_info else 0
+    total = record.total_instance_count or committed
+    placement_group = record.placement_group_arn.partition("/")[2] if record.placement_group_arn else None
     return Reservation(
-        *("aws", given.key, given.key, given.owner_id, _region(zone), zone, given.instance_type, traits, False),
-        total=given.total_instance_count,
-        idle=min(given.available_instance_count, given.total_instance_count),
-        is_open=given.instance_match_criteria == "open",
-        market="Capacity Block" if is_block else "interruptible reservation" if given.interruptible else None,
-        end_time=None if given.end_date_type == "unlimited" else given.end_date,
+        cloud="aws",
+        id=record.key,
+        name=record.key,
+        account=record.owner_id,
+        region=_region(zone),
+        zone=zone,
+        instance_type=record.instance_type,
+        traits=Traits(
+            _location(zone_id, record.outpost_arn), record.instance_platform, record.tenancy, placement_group
+        ),
+        has_attached_gpus=False,
+        total=total,
+        idle=min(record.available_instance_count, total),
+        is_open=_is_open(record),
+        market=_market(record),
+        end_time=end,
+        state=_state(record),
+        cloud_state=record.state,
+        start_time=record.start_date,
+        reclaim_time=_reclaim_time(record, end),
+        tags={tag.key: tag.value for tag in record.tags or ()},
     )
 
 
-def _machine(given: Instance, zones: _Zones) -> Machine:
-    place, wish = given.placement, given.capacity_reservation_specification
-    zone, target = place.availability_zone, wish.capacity_reservation_target
-    traits = Traits(
-        _place(zones.id_of(given.owner_id, zone, place.availability_zone_id), given.outpost_arn),
-        given.platform_details or (given.platform.title() if given.platform else _LINUX),
-        place.tenancy,
-        place.group_name,
-    )
-    name = next((each.value for each in given.tags if each.key == "Name"), given.key)
+class _Zones:
+    """Finds a zone's id from its name. Each account has its own names, so zones are compared by id where possible."""
+
+    def __init__(self, zones: Collection[Zone], reservations: list[CapacityReservation], instances: list[Instance]):
+        places: list[tuple[str | None, CapacityReservation | _Placement]]
+        places = [(reservation.owner_id, reservation) for reservation in reservations]
+        places += [(instance.owner_id, instance.placement) for instance in instances]
+        self._ids_by_owner = {
+            (owner, place.availability_zone): place.availability_zone_id
+            for owner, place in places
+            if place.availability_zone_id
+        }
+        self._listed_ids = {zone.zone_name: zone.zone_id for zone in zones}
+        self._ids_of_any_owner = {name: zone_id for (_, name), zone_id in sorted(self._ids_by_owner.items(), key=str)}
+        name_counts = Counter(zone.zone_id for zone in zones)
+        self.names = {zone.zone_id: zone.zone_name for zone in zones if name_counts[zone.zone_id] == 1}
+        """The name of each zone id that the lists of zones agree on."""
+        self.guessed: set[str] = set()
+        """The names whose id had to be taken from another account's records."""
+
+    def id_of(self, owner: str | None, place: CapacityReservation | _Placement) -> str:
+        """Return the id of the place's zone, or its name if no id is known."""
+        name = place.availability_zone
+        if known := place.availability_zone_id or self._ids_by_owner.get((owner, name)) or self._listed_ids.get(name):
+            return known
+        if owner and name in self._ids_of_any_owner:
+            self.guessed.add(name)
+        return self._ids_of_any_owner.get(name, name)
+
+
+def _machine(instance: Instance, zones: _Zones, reserved_groups: Collection[str | None]) -> Machine:
+    place, request = instance.placement, instance.capacity_reservation_specification
+    target = request.capacity_reservation_target
+    platform = instance.platform_details or (instance.platform.title() if instance.platform else LINUX)
+    # A reservation's record ends its placement group's ARN with either the group's name or its id.
+    placement_group = place.group_id if place.group_id and place.group_id in reserved_groups else place.group_name
+    location = _location(zones.id_of(instance.owner_id, place), instance.outpost_arn)
     return Machine(
-        *("aws", given.key, name, given.owner_id, _region(zone), zone, given.instance_type, traits, False),
-        opts_out=wish.capacity_reservation_preference == "none",
+        cloud="aws",
+        id=instance.key,
+        name=next((tag.value for tag in instance.tags if tag.key == "Name"), instance.key),
+        account=instance.owner_id,
+        region=_region(place.availability_zone),
+        zone=place.availability_zone,
+        instance_type=instance.instance_type,
+        traits=Traits(location, platform, place.tenancy, placement_group),
+        has_attached_gpus=False,
+        opts_out=request.capacity_reservation_preference == "none",
         target=target.capacity_reservation_id or target.capacity_reservation_resource_group_arn,
-        inside=given.capacity_reservation_id,
+        inside=instance.capacity_reservation_id,
     )
+
+
+def _could_be_reserved(instance: Instance) -> bool:
+    """Return whether the instance runs, and is either on-demand or already in a reservation."""
+    is_on_demand = not instance.instance_lifecycle
+    return instance.state.name == "running" and (is_on_demand or bool(instance.capacity_reservation_id))
+
+
+def _unseen(account: Account, guessed_zones: set[str]) -> Iterable[str]:
+    if guessed_zones:
+        yield (
+            f"Which zones {', '.join(sorted(guessed_zones))} are in each account, so they were compared by name."
+            " Add the output of `aws ec2 describe-availability-zones`."
+        )
+    owners = {machine.account for machine in account.machines} - {None}
+    if len(owners) > 1:
+        yield "Which AWS accounts each reservation is shared with. It was taken to be all of them."
+    shared = sum(reservation.account not in (None, *owners) for reservation in account.reservations)
+    if owners and shared:
+        yield f"The instances of other AWS accounts, which own {shared} of these reservations."
 
 
 def account_of(zones: list[Zone], reservations: list[CapacityReservation], instances: list[Instance]) -> Account:
-    ids = _Zones(zones, reservations, instances)
-    running = (each for each in instances if each.state.name == "running")
-    account = Account(
-        [_reservation(each, ids) for each in reservations if each.state == "active"],
-        [_machine(each, ids) for each in running if each.capacity_reservation_id or not each.instance_lifecycle],
-    )
-    if ids.guessed:
-        account.unseen.append(
-            f"Which zones {', '.join(sorted(ids.guessed))} are in each account, so they were compared by name."
-            " Add the output of `aws ec2 describe-availability-zones`."
-        )
-    owners = {each.account for each in account.machines} - {None}
-    if len(owners) > 1:
-        account.unseen.append("Which AWS accounts each reservation is shared with. It was taken to be all of them.")
-    if shared := sum(each.account not in (None, *owners) for each in account.reservations) if owners else 0:
-        account.unseen.append(f"The instances of other AWS accounts, which own {shared} of these reservations.")
+    """Return the reservations and machines that an audit of these records looks at."""
+    known_zones, account = _Zones(zones, reservations, instances), Account()
+    for record in reservations:
+        if _state(record) in LIVE_STATES:
+            zone_id = known_zones.id_of(record.owner_id, record)
+            account.reservations.append(reservation_of(record, known_zones.names, zone_id))
+    reserved_groups = {reservation.traits.placement for reservation in account.reservations}
+    account.machines = [
+        _machine(instance, known_zones, reserved_groups) for instance in instances if _could_be_reserved(instance)
+    ]
+    account.unseen += _unseen(account, known_zones.guessed)
     return account

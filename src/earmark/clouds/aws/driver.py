@@ -13,6 +13,7 @@ from earmark.clouds.aws.session import Account, Region, filters
 from earmark.clouds.cloud import CloudError, Instance, Inventory, Listing
 from earmark.clouds.ownership import owned_name, owner_of, require_ours, tags_of
 from earmark.clouds.recent import CATALOGUE_SECONDS, Recent
+from earmark.clouds.survey import Survey
 from earmark.kube.kubeconfig import Kubeconfig
 
 
@@ -22,7 +23,7 @@ class Aws:
     def __init__(self, secret: Mapping[str, bytes] | None, poll_seconds: float) -> None:
         self.poll_seconds = poll_seconds
         self._account = Account(secret)
-        self._surveys = Recent[dict[str, Listing]](poll_seconds / 2)
+        self._surveys = Recent[Survey[str, Listing]](poll_seconds / 2)
         self._zones = Recent[dict[str, str]](CATALOGUE_SECONDS)
         self._catalogues = Recent[dict[str, InstanceTypeSpec]](CATALOGUE_SECONDS)
         self._scaling = scaling.Scaling()
@@ -34,7 +35,7 @@ class Aws:
     def _region(self, cluster: InferenceCluster) -> Region:
         return Region(self._account, cluster.spec.cluster.region or "")
 
-    async def _survey(self, region: str, fleet: Sequence[InferenceCluster]) -> dict[str, Listing]:
+    async def _survey(self, region: str, fleet: Sequence[InferenceCluster]) -> Survey[str, Listing]:
         aws, owners = Region(self._account, region), sorted(map(owner_of, fleet))
         zones = await self._zones.get(region, lambda: network.zone_names(aws))
         return await self._surveys.get((region, *owners), lambda: reservations.survey(aws, zones, owners, self._blocks))
@@ -42,7 +43,7 @@ class Aws:
     async def read_reservation(
         self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
     ) -> CapacityReservationStatus | None:
-        found = (await self._survey(spec.region, clusters)).get(spec.id)
+        found = (await self._survey(spec.region, clusters)).find(spec.id)
         return found.status if found else None
 
     async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
@@ -51,7 +52,7 @@ class Aws:
     async def inventory(self, scope: str) -> Inventory:
         aws, running = Region(self._account, scope), filters({"instance-state-name": "running"})
         zones = [{"ZoneId": zone, "ZoneName": name} for zone, name in (await network.zone_names(aws)).items()]
-        found = await aws.every("ec2:DescribeCapacityReservations", "CapacityReservations", MaxResults=1000)
+        found = await reservations.list_records(aws)
         launches = await aws.every("ec2:DescribeInstances", "Reservations", Filters=running, MaxResults=1000)
         return Inventory([{"AvailabilityZones": zones, "CapacityReservations": found, "Reservations": launches}], [])
 

@@ -1,51 +1,35 @@
 """Capacity Reservations and Capacity Blocks, and which instances sit in them."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from earmark.api.base import Json
-from earmark.api.capacity_reservation import (
-    BLOCK_RECLAIMED_BEFORE_END,
-    CapacityReservationSpec,
-    CapacityReservationStatus,
-    EksReservation,
-    ReservationState,
-)
-from earmark.clouds.aws.session import Region, filters, tags_on
+from earmark.api.capacity_reservation import CapacityReservationSpec, CapacityReservationStatus, EksReservation
+from earmark.api.kinds import InvalidError, parse
+from earmark.api.providers import EKS
+from earmark.clouds.aws.session import Region, filters
 from earmark.clouds.cloud import Listing
 from earmark.clouds.ownership import OWNER_TAG
-
-_ULTRASERVER_RECLAIMED_BEFORE_END = timedelta(minutes=60)
-_READS = 3
-_NOT_YET = ("pending", "scheduled", "assessing", "delayed", "payment-pending")
-_OVER = ("expired", "cancelled", "cancelling", "failed", "payment-failed", "unsupported")
+from earmark.clouds.survey import Survey, read_with_usage
+from earmark.inventory import ec2
+from earmark.inventory.account import Reservation
 
 
 def is_block(reservation: Json) -> bool:
-    return reservation.get("ReservationType") == "capacity-block"
+    """Return whether EC2's record is that of a Capacity Block."""
+    return reservation.get("ReservationType") == ec2.CAPACITY_BLOCK
 
 
-def _state(state: str) -> ReservationState:
-    return (
-        "Active"
-        if state == "active"
-        else "Scheduled"
-        if state in _NOT_YET
-        else "Expired"
-        if state in _OVER
-        else "Unknown"
-    )
-
-
-def _unusable(reservation: Json) -> str | None:
-    if _state(state := reservation.get("State", "")) == "Unknown":
-        return f"EC2 gives its state as {state!r}"
-    if (platform := reservation.get("InstancePlatform", "Linux/UNIX")) != "Linux/UNIX":
-        return f"it is for platform {platform}, and EKS nodes are Linux/UNIX"
-    if reservation.get("Interruptible"):
+def _why_unusable(reservation: Reservation, record: ec2.CapacityReservation) -> str | None:
+    if reservation.state == "Unknown":
+        return f"EC2 gives its state as {reservation.cloud_state!r}"
+    if reservation.traits.platform != ec2.LINUX:
+        return f"it is for platform {reservation.traits.platform}, and EKS nodes are {ec2.LINUX}"
+    if record.interruptible:
         return "a managed node group cannot launch into an interruptible reservation"
-    if reservation.get("OutpostArn"):
+    if record.outpost_arn:
         return "it is on an Outpost"
     return None
 
@@ -53,67 +37,58 @@ def _unusable(reservation: Json) -> str | None:
 def status_of(
     reservation: Json, zones: Mapping[str, str], used: int, scaled_down: datetime | None = None
 ) -> CapacityReservationStatus:
-    """Zones are this account's names by id. A shared reservation's own zone name may be its owner's."""
-    end = reservation.get("EndDate") if reservation.get("EndDateType") != "unlimited" else None
-    reclaim = None
-    if end and is_block(reservation):
-        reclaim = end - (
-            _ULTRASERVER_RECLAIMED_BEFORE_END if "LaunchStatus" in reservation else BLOCK_RECLAIMED_BEFORE_END
-        )
-        reclaim = min(reclaim, scaled_down or reclaim)
-    committed = reservation.get("CommitmentInfo", {}).get("CommittedInstanceCount", 0)
-    return CapacityReservationStatus(
-        state=_state(reservation.get("State", "")),
-        instance_type=reservation.get("InstanceType"),
-        zone=zones.get(reservation.get("AvailabilityZoneId", ""), reservation.get("AvailabilityZone")),
-        total=reservation.get("TotalInstanceCount") or committed,
-        available=reservation.get("AvailableInstanceCount", 0),
-        used=used,
-        start_time=reservation.get("StartDate"),
-        end_time=end,
-        reclaim_time=reclaim,
-        tags=tags_on(reservation),
-        owner_id=reservation.get("OwnerId"),
-        instance_match_criteria="open" if reservation.get("InstanceMatchCriteria") == "open" else "targeted",
-        interruptible=reservation.get("Interruptible") or None,
-        unusable=_unusable(reservation),
-    )
+    """Return the status that EC2's record gives, or raise InvalidError if the record cannot be read.
+
+    `zones` has this account's name for each zone id. `scaled_down` is when EKS will empty a block's node groups.
+    """
+    record = parse(ec2.CapacityReservation, reservation)
+    parsed = ec2.reservation_of(record, zones)
+    if parsed.reclaim_time and scaled_down:
+        parsed = dataclasses.replace(parsed, reclaim_time=min(parsed.reclaim_time, scaled_down))
+    return parsed.as_status(used, _why_unusable(parsed, record))
 
 
 async def running_instances(aws: Region, tags: Mapping[str, str | list[str]]) -> list[Json]:
+    """Return the instances that have these tags, and that are starting or running."""
     wanted = {f"tag:{key}": value for key, value in tags.items()} | {"instance-state-name": ["pending", "running"]}
     launches = await aws.every("ec2:DescribeInstances", "Reservations", Filters=filters(wanted), MaxResults=1000)
-    return [each for launch in launches for each in launch.get("Instances", [])]
+    return [instance for launch in launches for instance in launch.get("Instances", [])]
+
+
+async def list_records(aws: Region) -> list[Json]:
+    """Return EC2's record of every reservation that the account owns or shares in the region."""
+    return await aws.every("ec2:DescribeCapacityReservations", "CapacityReservations", MaxResults=1000)
 
 
 async def survey(
     aws: Region, zones: Mapping[str, str], owners: list[str], block_groups: Mapping[str, str]
-) -> dict[str, Listing]:
-    """Every reservation of the region, by id. `block_groups` gives the block that each Auto Scaling group is on."""
+) -> Survey[str, Listing]:
+    """Return every reservation of the region, by id.
+
+    `owners` are the owner tags of our clusters, and `block_groups` gives the block that each Auto Scaling group is on.
+    """
 
     async def count_ours() -> Counter[str | None]:
         ours = await running_instances(aws, {OWNER_TAG: owners}) if owners else []
-        return Counter(each.get("CapacityReservationId") for each in ours)
+        return Counter(instance.get("CapacityReservationId") for instance in ours)
 
-    # A launch between the two reads would count its slot as both free and ours.
-    used = await count_ours()
-    for _ in range(_READS):
-        found = await aws.every("ec2:DescribeCapacityReservations", "CapacityReservations", MaxResults=1000)
-        before, used = used, await count_ours()
-        if before == used:
-            break
-    scaled_down = await _scale_downs(aws, block_groups) if block_groups else {}
-    listings = {}
-    for each in found:
-        identity = each["CapacityReservationId"]
-        block = EksReservation(region=aws.name, type="CapacityBlock" if is_block(each) else "OnDemand", id=identity)
-        status = status_of(each, zones, min(before[identity], used[identity]), scaled_down.get(identity))
-        listings[identity] = Listing(CapacityReservationSpec(provider="EKS", eks=block), status)
+    records, used = await read_with_usage(lambda: list_records(aws), count_ours)
+    scale_downs = await _scale_downs(aws, block_groups) if block_groups else {}
+    listings = Survey[str, Listing]()
+    for record in records:
+        reservation_id = record.get("CapacityReservationId", "")
+        kind = "CapacityBlock" if is_block(record) else "OnDemand"
+        try:
+            eks = parse(EksReservation, {"region": aws.name, "type": kind, "id": reservation_id})
+            status = status_of(record, zones, used[reservation_id], scale_downs.get(reservation_id))
+            listings[reservation_id] = Listing(CapacityReservationSpec(provider=EKS.name, eks=eks), status)
+        except InvalidError as error:
+            listings.set_unreadable(reservation_id, str(error))
     return listings
 
 
 async def _scale_downs(aws: Region, block_groups: Mapping[str, str]) -> dict[str, datetime]:
-    """When EKS will empty each block's groups. It may not put that off when the block is extended."""
+    """Return when EKS will empty each block's groups. It may not put that off when the block is extended."""
     times: dict[str, datetime] = {}
     for action in await aws.every("autoscaling:DescribeScheduledActions", "ScheduledUpdateGroupActions"):
         block, start = block_groups.get(action.get("AutoScalingGroupName", "")), action.get("StartTime")

@@ -9,6 +9,7 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
+from earmark.api.providers import GKE
 from earmark.clouds.cloud import Instance, Inventory, Listing
 from earmark.clouds.gcp import catalogue, clusters, reservations
 from earmark.clouds.gcp.node_pools import NodePool
@@ -18,6 +19,7 @@ from earmark.clouds.gcp.session import Session
 from earmark.clouds.gcp.site import Site
 from earmark.clouds.ownership import owner_of
 from earmark.clouds.recent import CATALOGUE_SECONDS, Recent
+from earmark.clouds.survey import Survey
 from earmark.kube.kubeconfig import Kubeconfig
 
 
@@ -28,16 +30,20 @@ class Google:
         self.poll_seconds = poll_seconds
         self._google = Session(secret)
         self._operations = Operations()
-        self._surveys = Recent[dict[Place, CapacityReservationStatus]](poll_seconds / 2)
+        self._surveys = Recent[Survey[Place, CapacityReservationStatus]](poll_seconds / 2)
         self._catalogues = Recent[dict[str, InstanceTypeSpec]](CATALOGUE_SECONDS)
 
+    async def _owning_project(self, named: str | None, fleet: Sequence[InferenceCluster]) -> str:
+        """Return the project to list reservations in. A shared reservation is listed only by its owner."""
+        if not named and fleet:
+            return (await Site.of(self._google, fleet[0])).project
+        return await self._google.project(named)
+
     async def _survey(
-        self, owner: str | None, region: str, fleet: Sequence[InferenceCluster]
-    ) -> dict[Place, CapacityReservationStatus]:
-        """A shared reservation is listed only in the project that owns it."""
-        sites = [await Site.of(self._google, each) for each in fleet]
-        project = await self._google.project(owner or (sites[0].project if sites else None))
-        owners = frozenset((each.project, owner_of(each.cluster)) for each in sites)
+        self, project: str, region: str, fleet: Sequence[InferenceCluster]
+    ) -> Survey[Place, CapacityReservationStatus]:
+        sites = [await Site.of(self._google, cluster) for cluster in fleet]
+        owners = frozenset((site.project, owner_of(site.cluster)) for site in sites)
         return await self._surveys.get(
             (project, region, owners),
             lambda: reservations.survey(self._google, project, region, owners, datetime.now(UTC)),
@@ -47,15 +53,16 @@ class Google:
         self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
     ) -> CapacityReservationStatus | None:
         assert spec.gke
-        found = await self._survey(spec.gke.project, spec.region, clusters)
-        return next((status for place, status in found.items() if place[1:] == (spec.gke.zone, spec.gke.name)), None)
+        project = await self._owning_project(spec.gke.project, clusters)
+        return (await self._survey(project, spec.region, clusters)).find(Place(project, spec.gke.zone, spec.gke.name))
 
     async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
-        found = await self._survey(None, clusters[0].spec.cluster.region or "", clusters)
-        return [
-            Listing(CapacityReservationSpec(provider="GKE", gke=GkeReservation(zone=place.zone, name=place.name)), each)
-            for place, each in found.items()
-        ]
+        project, region = await self._owning_project(None, clusters), clusters[0].spec.cluster.region or ""
+        listings = []
+        for place, status in (await self._survey(project, region, clusters)).items():
+            gke = GkeReservation(zone=place.zone, name=place.name)
+            listings.append(Listing(CapacityReservationSpec(provider=GKE.name, gke=gke), status))
+        return listings
 
     async def inventory(self, scope: str) -> Inventory:
         lists = [

@@ -11,9 +11,9 @@ from earmark.clouds.gcp import pool
 from earmark.clouds.gcp.failures import sort
 from earmark.clouds.gcp.operations import Operations
 from earmark.clouds.gcp.reservations import consumed_by
-from earmark.clouds.gcp.session import last
 from earmark.clouds.gcp.site import CLUSTERS, Site, troubles
 from earmark.clouds.ownership import GROUP_TAG, is_ours, owned_name, require_ours, tags_of
+from earmark.inventory.compute_engine import last
 
 _MANAGERS = "compute.instanceGroupManagers"
 _LEAVING = ("DELETING", "ABANDONING")

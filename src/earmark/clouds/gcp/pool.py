@@ -5,7 +5,7 @@ from earmark.api.base import Json
 from earmark.api.inference_class import InferenceClass
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import CloudError
-from earmark.clouds.gcp.session import last
+from earmark.inventory.compute_engine import cpu_platform_of, last
 from earmark.workloads.nodes import node_labels, node_taints
 
 _EFFECTS = {"NoSchedule": "NO_SCHEDULE", "NoExecute": "NO_EXECUTE"}
@@ -68,8 +68,8 @@ def _reserved_shape(group: NodeGroup, reservation: Json, accelerators: list[tupl
         theirs, ours = (", ".join(f"{n} {kind}" for kind, n in each) or "no GPU" for each in (reserved, accelerators))
         raise CloudError("Refused", f"the reservation's machines have {theirs}, but the class has {ours}")
     config: Json = {}
-    if shape.get("minCpuPlatform", "Automatic").lower() not in ("automatic", "any cpu platform"):
-        config["minCpuPlatform"] = shape["minCpuPlatform"]
+    if cpu_platform := cpu_platform_of(shape.get("minCpuPlatform", "")):
+        config["minCpuPlatform"] = cpu_platform
     if disks := shape.get("localSsds"):
         count = {"localSsdCount": len(disks)}
         config |= {"ephemeralStorageLocalSsdConfig": count} if disks[0].get("interface") == "NVME" else count

@@ -1,24 +1,23 @@
 """Compute Engine's reservations, present and future, and which instances sit in them."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from earmark.api.base import Json
-from earmark.api.capacity_reservation import CapacityReservationStatus, ReservationState
-from earmark.clouds.gcp.session import Session, last
+from earmark.api.capacity_reservation import CapacityReservationStatus, GkeReservation
+from earmark.api.kinds import InvalidError, parse
+from earmark.clouds.gcp.session import Session
 from earmark.clouds.ownership import OWNER_TAG
-
-_READS = 3
-_STATES: dict[str, ReservationState] = {"READY": "Active", "UPDATING": "Active", "CREATING": "Scheduled"}
-_STATES |= {"DELETING": "Expired", "INVALID": "Expired"}
-_COMING = ("APPROVED", "COMMITTED", "PROCURING", "PROVISIONING", "PENDING_AMENDMENT_APPROVAL")
+from earmark.clouds.survey import Survey, read_with_usage
+from earmark.inventory import compute_engine
+from earmark.inventory.account import Reservation
+from earmark.inventory.compute_engine import ComputeReservation, FutureReservation, Reference, last
 
 
 class Place(NamedTuple):
-    """One name can be in several zones and projects."""
+    """A reservation's identity. One name can be in several zones and projects."""
 
     project: str
     zone: str
@@ -26,86 +25,90 @@ class Place(NamedTuple):
 
 
 def consumed_by(instance: Json) -> Place | None:
-    url = instance.get("resourceStatus", {}).get("reservationConsumptionInfo", {}).get("consumedReservation", "")
-    if match := re.search(r"projects/([^/]+)/(?:zones/[^/]+/)?reservations/([^/]+)", url):
-        return Place(match[1], last(instance["zone"]), match[2])
+    """Return the reservation that the instance sits in. Google may give its project's number in place of the id."""
+    consumption = instance.get("resourceStatus", {}).get("reservationConsumptionInfo", {})
+    project, name = Reference.of(consumption.get("consumedReservation", ""))
+    return Place(project, last(instance["zone"]), name) if project else None
+
+
+def _why_unusable(reservation: Reservation) -> str | None:
+    if not (reservation.instance_type or reservation.total):
+        return "it does not reserve machines of one type"
+    if reservation.state == "Unknown":
+        return f"Compute Engine gives its status as {reservation.cloud_state!r}"
     return None
 
 
-def _time(text: str | None) -> datetime | None:
-    return datetime.fromisoformat(text) if text else None
-
-
-def _after(start: datetime | None, duration: Json | None) -> datetime | None:
-    return start + timedelta(seconds=int(duration.get("seconds", 0))) if start and duration else None
+def _located(record: Json, project: str) -> Json:
+    """Return the record with the project that it was listed in, which its own URLs may give only by number."""
+    return record | {"selfLink": f"projects/{project}"}
 
 
 def status_of(
     reservation: Json | None, future: Json, place: Place, used: int, now: datetime
 ) -> CapacityReservationStatus:
-    """`future` is the future reservation that makes it, or empty. It alone tells of calendar mode, and of a start."""
-    present, window = reservation or {}, future.get("timeWindow", {})
-    start = _time(window.get("startTime"))
-    end = _time(present.get("deleteAtTime")) or _after(
-        _time(present.get("creationTimestamp")), present.get("deleteAfterDuration")
-    )
-    if calendar := future.get("reservationMode") == "CALENDAR":
-        end = _time(window.get("endTime")) or _after(start, window.get("duration")) or end
-    state = _STATES.get(present.get("status", ""), "Unknown") if reservation else "Scheduled"
-    if state == "Active" and start and now < start:
-        state = "Scheduled"
-    sized = present.get("specificReservation") or future.get("specificSkuProperties") or {}
-    total = int(sized.get("count", sized.get("totalCount", 0)))
-    free = min(total, int(sized.get("assuredCount", total))) - int(sized.get("inUseCount", 0))
-    unusable = f"Compute Engine gives its status as {present.get('status')!r}" if state == "Unknown" else None
-    return CapacityReservationStatus(
-        state=state,
-        instance_type=last(sized.get("instanceProperties", {}).get("machineType", "")) or None,
-        zone=place.zone,
-        total=total,
-        available=max(0, free) if state == "Active" else 0,
-        used=used,
-        start_time=start,
-        end_time=end,
-        reclaim_time=end if calendar else None,
-        owner_id=place.project,
-        instance_match_criteria="targeted" if (reservation or future).get("specificReservationRequired") else "open",
-        unusable=unusable if sized else "it does not reserve machines of one type",
-    )
+    """Return the status of one reservation, or raise InvalidError if a record cannot be read.
+
+    `future` is the future reservation that delivers it, or is empty. `reservation` is None until Google has made it.
+    """
+    where = _located({"name": place.name, "zone": place.zone}, place.project)
+    maker = parse(FutureReservation, future | where)
+    if reservation:
+        record = parse(ComputeReservation, reservation | where)
+    else:
+        record = compute_engine.promised_by(maker, place.name)
+    parsed = compute_engine.reservation_of(record, maker, now)
+    return parsed.as_status(used, _why_unusable(parsed))
 
 
 async def survey(
     google: Session, project: str, region: str, owners: Collection[tuple[str, str]], now: datetime
-) -> dict[Place, CapacityReservationStatus]:
-    """What one project owns in a region. Our clusters' owner tags come each with its own project."""
+) -> Survey[Place, CapacityReservationStatus]:
+    """Return the reservations that one project owns in a region.
 
-    async def count_ours() -> Counter[Place | None]:
-        counts: Counter[Place | None] = Counter()
-        for consumer in sorted({each for each, _ in owners}):
-            for each in await google.in_region("instances", consumer, region, filter=f"labels.{OWNER_TAG}:*"):
-                counts[consumed_by(each)] += (consumer, each["labels"][OWNER_TAG]) in owners
+    `owners` has the project and the owner tag of each of our clusters.
+    """
+
+    async def count_ours() -> Counter[Place]:
+        counts: Counter[Place] = Counter()
+        for consumer in sorted({consumer for consumer, _ in owners}):
+            for instance in await google.in_region("instances", consumer, region, filter=f"labels.{OWNER_TAG}:*"):
+                if (consumer, instance["labels"][OWNER_TAG]) in owners and (place := consumed_by(instance)):
+                    counts[place._replace(project=project) if place.project.isdecimal() else place] += 1
         return counts
 
-    # A launch between the two reads would count its slot as both free and ours.
-    used = await count_ours()
-    for _ in range(_READS):
-        listed = await google.in_region("reservations", project, region)
-        before, used = used, await count_ours()
-        if before == used:
-            break
-    found: dict[Place, Json | None] = {Place(project, last(each["zone"]), each["name"]): each for each in listed}
-    futures = {}
-    for future in await google.in_region("futureReservations", project, region):
-        progress = future.get("status", {})
-        for name in filter(None, [future.get("reservationName"), *progress.get("autoCreatedReservations", [])]):
-            place = Place(project, last(future["zone"]), last(name))
-            coming = progress.get("procurementStatus") in _COMING
-            if coming or place not in futures:
-                futures[place] = future
-            if coming:
-                found.setdefault(place, None)
-    ours: Counter[Place] = Counter()
-    for sits_in, count in (before & used).items():
-        if sits_in:  # Google may give a project's number in place of its id.
-            ours[sits_in._replace(project=project) if sits_in.project.isdecimal() else sits_in] += count
-    return {place: status_of(each, futures.get(place, {}), place, ours[place], now) for place, each in found.items()}
+    records, used = await read_with_usage(lambda: google.in_region("reservations", project, region), count_ours)
+    futures = await google.in_region("futureReservations", project, region)
+    reservations, problems = _parse_all(records, futures, project, now)
+    statuses = Survey[Place, CapacityReservationStatus]()
+    for reservation in reservations:
+        place = Place(project, reservation.zone, reservation.name)
+        try:
+            parse(GkeReservation, {"zone": place.zone, "name": place.name})  # An object must be able to point at it.
+            statuses[place] = reservation.as_status(used[place], _why_unusable(reservation))
+        except InvalidError as error:
+            problems[place] = str(error)
+    for place, problem in problems.items():
+        statuses.set_unreadable(place, problem)
+    return statuses
+
+
+def _parse_all(
+    records: list[Json], future_records: list[Json], project: str, now: datetime
+) -> tuple[list[Reservation], dict[Place, str]]:
+    """Return the reservations that the records describe, and the problem of each that cannot be read."""
+    present, futures, problems = [], [], {}
+    for record in records:
+        try:
+            present.append(parse(ComputeReservation, _located(record, project)))
+        except InvalidError as error:
+            problems[Place(project, last(record.get("zone", "")), record.get("name", ""))] = str(error)
+    for record in future_records:
+        try:
+            futures.append(parse(FutureReservation, _located(record, project)))
+        except InvalidError as error:
+            # Without its future reservation, a reservation would seem to have no start and to take no machine away.
+            delivered = [record.get("reservationName"), *record.get("status", {}).get("autoCreatedReservations", [])]
+            for name in filter(None, delivered):
+                problems[Place(project, last(record.get("zone", "")), last(name))] = f"its future reservation: {error}"
+    return compute_engine.reservations_of(present, futures, now), problems

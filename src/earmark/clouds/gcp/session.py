@@ -20,10 +20,13 @@ from google.auth import exceptions
 from google.oauth2 import service_account
 from googleapiclient import discovery, errors
 
+from earmark._moved import getattr_for
 from earmark.api.base import Json
 from earmark.clouds.cloud import CloudError
 from earmark.clouds.gcp.failures import sort
 from earmark.kube import fence
+
+__getattr__ = getattr_for(__name__)
 
 T = TypeVar("T")
 
@@ -164,8 +167,3 @@ class Session:
             return credentials.token, expiry - 120
 
         return await self._run("token", work)
-
-
-def last(url: str) -> str:
-    """The name at the end of a resource's URL."""
-    return url.rpartition("/")[2]
