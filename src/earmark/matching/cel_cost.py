@@ -24,26 +24,30 @@ _MULTIPLIERS = {"replace", "join", "format"}
 
 
 def tokens(expression: str) -> list[str]:
+    """Split an expression into its tokens, without its comments. A string literal is one token."""
     return [token for token in _TOKEN.findall(expression) if not token.startswith("//")]
 
 
 def estimate(expression: str) -> int:
+    """Return an upper estimate of the bytes that evaluating the expression handles, to compare with LIMIT."""
     words = tokens(expression)
     calls = [index for index, word in enumerate(words[:-1]) if words[index + 1] == "("]
-    size = len(expression) + 256
+    value_size = len(expression) + 256
     for index in calls:
         if words[index] in _MULTIPLIERS:
-            size *= len(expression)
+            value_size *= len(expression)
         elif words[index] in _BINDERS:
             arguments = Counter(_arguments(words, index + 1))
             variable = next((word for word in arguments if word != "("), "")
-            size *= max(1, arguments[variable] - 1)
+            uses = arguments[variable] - 1  # Its first mention declares it.
+            value_size *= max(1, uses)
     loops = sum(words[index] in _LOOPS for index in calls)
-    longest = max(32, words.count(","), len(expression) if "split" in words else 0)
-    return size * int(min(_ITERATION_LIMIT, longest**loops))
+    longest_list = max(32, words.count(","), len(expression) if "split" in words else 0)
+    return value_size * int(min(_ITERATION_LIMIT, longest_list**loops))
 
 
 def _arguments(words: list[str], opening: int) -> list[str]:
+    """Return the tokens between the parenthesis at `opening` and the one that closes it."""
     depth = 0
     for index in range(opening, len(words)):
         depth += (words[index] == "(") - (words[index] == ")")

@@ -16,6 +16,7 @@ class SelectorError(Exception):
 
 
 def _brief(error: object) -> str:
+    """Return the first line of the runtime's message, without its status codes."""
     first = str(error).partition("\n")[0]
     first = re.sub(r"^([A-Z_]+: )+|\s*\[[A-Z_]+\]$| \(in container ''\)", "", first)
     return re.sub(r"^<input>:(\d+):(\d+): ", r"line \1, column \2: ", first)[:300]
@@ -23,6 +24,7 @@ def _brief(error: object) -> str:
 
 @lru_cache(maxsize=4096)
 def _compile(expression: str) -> cel.Expression | str:
+    """Return the selector's program, or else a message that says what is wrong with it."""
     try:
         result = environment(erased=False).compile(expression).return_type()
         if result not in (cel.Type.BOOL, cel.Type.DYN):
@@ -34,10 +36,16 @@ def _compile(expression: str) -> cel.Expression | str:
         return _brief(error)
 
 
-def check(expression: str) -> None:
-    """Raises SelectorError for a selector that no device could make valid."""
+def _program(expression: str) -> cel.Expression:
+    # The cache holds a message and not an exception, which threads would share and whose traceback would grow.
     if isinstance(compiled := _compile(expression), str):
         raise SelectorError(compiled)
+    return compiled
+
+
+def check(expression: str) -> None:
+    """Raise SelectorError for a selector that no device could make valid."""
+    _program(expression)
 
 
 def _attribute(attribute: Attribute) -> object:
@@ -46,10 +54,11 @@ def _attribute(attribute: Attribute) -> object:
             return encode_semver(attribute.version)
         except ValueError:
             return attribute.version
-    return next(each for each in (attribute.string, attribute.boolean, attribute.integer) if each is not None)
+    return next(value for value in (attribute.string, attribute.boolean, attribute.integer) if value is not None)
 
 
 def _by_domain(device: Device, values: Json, expression: str) -> dict[str, Json]:
+    """Group a device's attributes or capacities by domain. A name without one is in the driver's."""
     # To the scheduler, a domain that the device lacks is an empty map. Only those that the text names can matter.
     domains: dict[str, Json] = {name: {} for name in re.findall(r"""\[\s*['"]([^'"]*)['"]\s*\]""", expression)}
     for name, value in values.items():
@@ -59,17 +68,17 @@ def _by_domain(device: Device, values: Json, expression: str) -> dict[str, Json]
 
 
 def selects(expression: str, device: Device) -> bool:
-    if isinstance(compiled := _compile(expression), str):
-        raise SelectorError(compiled)
-    attributes = {name: _attribute(each) for name, each in device.attributes.items()}
-    capacity = {name: encode_quantity(each.value) for name, each in device.capacity.items()}
+    """Return whether the selector matches the device. Raise SelectorError if it gives neither true nor false."""
+    program = _program(expression)
+    attributes = {name: _attribute(attribute) for name, attribute in device.attributes.items()}
+    capacity = {name: encode_quantity(amount.value) for name, amount in device.capacity.items()}
     data = {
         "device.driver": device.driver,
         "device.attributes": _by_domain(device, attributes, expression),
         "device.capacity": _by_domain(device, capacity, expression),
     }
     try:
-        result = compiled.eval(data=data)
+        result = program.eval(data=data)
     except RuntimeError as error:
         raise SelectorError(_brief(error)) from None
     if result.type() == cel.Type.ERROR:

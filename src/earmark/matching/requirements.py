@@ -16,26 +16,39 @@ _ORDERS = {"Gt": operator.gt, "Lt": operator.lt, "Gte": operator.ge, "Lte": oper
 def needs_of(
     requirements: Iterable[Requirement | Expression], equal: Mapping[str, str] | None = None
 ) -> tuple[Need, ...]:
-    plain = ((key, "In", (value,)) for key, value in sorted((equal or {}).items()))
-    return (*plain, *((each.key, each.operator, tuple(each.values)) for each in requirements))
+    """Return the requirements as tuples, preceded by one for each label that `equal` asks for."""
+    equalities = [(key, "In", (value,)) for key, value in sorted((equal or {}).items())]
+    others = [(requirement.key, requirement.operator, tuple(requirement.values)) for requirement in requirements]
+    return (*equalities, *others)
 
 
 def meets(value: str | None, test: str, values: Collection[str]) -> bool:
+    """Return whether a label's value, or None for an absent label, passes the operator `test`."""
+    if test == "In":
+        return value in values
+    if test == "NotIn":
+        return value not in values
+    if test == "Exists":
+        return value is not None
     if compare := _ORDERS.get(test):
         try:
-            return any(compare(int(value or ""), int(each)) for each in values)
+            return any(compare(int(value or ""), int(bound)) for bound in values)
         except ValueError:
             return False
-    return {"In": value in values, "NotIn": value not in values, "Exists": value is not None}.get(test, value is None)
+    return value is None  # DoesNotExist
 
 
 def meets_all(labels: Mapping[str, str], needs: Iterable[Need]) -> bool:
+    """Return whether the labels meet every requirement."""
     return all(meets(labels.get(key), test, values) for key, test, values in needs)
 
 
 def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
-    """An absent selector selects nothing, and an empty one everything."""
-    if selector is None or not (selector.get("matchLabels") or {}).items() <= labels.items():
+    """Return whether a label selector matches. An absent selector selects nothing, and an empty one everything."""
+    if selector is None:
         return False
-    expressions = selector.get("matchExpressions") or []
-    return all(meets(labels.get(each["key"]), each["operator"], each.get("values") or []) for each in expressions)
+    match_labels = selector.get("matchLabels") or {}
+    return match_labels.items() <= labels.items() and all(
+        meets(labels.get(expression["key"]), expression["operator"], expression.get("values") or [])
+        for expression in selector.get("matchExpressions") or []
+    )
