@@ -1,10 +1,11 @@
 """Files as people save them are read right, and hostile ones are refused with bounded work."""
 
+import gc
 import io
 
 import pytest
 
-from earmark.files.documents import MAX_BYTES, read_stream
+from earmark.files.documents import MAX_BYTES, read_stream, without_collecting
 from earmark.files.manifests import Manifests
 from tests import builders as b
 
@@ -13,10 +14,37 @@ def read(data):
     return read_stream("f", io.BytesIO(data if isinstance(data, bytes) else data.encode()))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), *(("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"))],
+)
 @pytest.mark.parametrize("text", ["a: é\r\nb: [1]\r\n", "---\n# note\n---\n{a: é, b: [1]}\n...\n", '{"a":"é","b":[1]}'])
-def test_encodings_line_ends_and_empty_documents(encoding, text):
-    assert [each.content for each in read(text.encode(encoding))] == [{"a": "é", "b": [1]}]
+def test_encodings_line_ends_and_empty_documents(mark, encoding, text):
+    assert [document.content for document in read((mark + text).encode(encoding))] == [{"a": "é", "b": [1]}]
+
+
+@pytest.mark.parametrize(
+    ("data", "where", "cause"),
+    [
+        pytest.param("a: 1\nb: é".encode("cp1252"), "f:2", "not UTF-8 text", id="Windows-1252"),
+        pytest.param(b"\xef\xbb\xbfa: 1\n\xe9: 2", "f:2", "not UTF-8 text", id="a mark that lies"),
+        pytest.param("\ufeffa: 1\nb: 2".encode("utf-16-le")[:-1], "f:2", "not UTF-16-LE text", id="cut short"),
+        pytest.param(b"\x0e\xfe\xffa: 1", "f", "scsu", id="a mark without a codec"),
+    ],
+)
+def test_what_cannot_be_decoded_is_refused_with_its_place_and_cause(data, where, cause):
+    (document,) = read(data)
+    assert document.where == where
+    assert cause in document.problem
+    assert document.problem.endswith("save the file as UTF-8")
+
+
+def test_a_collector_that_was_off_stays_off():
+    with without_collecting():
+        with without_collecting():
+            pass
+        assert not gc.isenabled()
+    assert gc.isenabled()
 
 
 def test_scalars_mean_what_they_mean_to_kubectl():
@@ -43,7 +71,6 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         pytest.param("a: " + "[" * 1000 + "]" * 1000, "nest", id="deep YAML"),
         pytest.param("a:\n\tb: 1", "not tabs", id="tabs"),
         pytest.param("a: {{ value }}", "template", id="unrendered"),
-        pytest.param("a: é".encode("latin-1"), "UTF-8", id="latin-1"),
     ],
 )
 def test_refused(data, words):
@@ -55,7 +82,7 @@ def test_an_oversized_file():
 
 
 def test_a_flawed_document_does_not_hide_the_next():
-    assert [each.content for each in read("a: 1\na: 2\n---\nb: 1")] == [None, {"b": 1}]
+    assert [document.content for document in read("a: 1\na: 2\n---\nb: 1")] == [None, {"b": 1}]
 
 
 @pytest.mark.parametrize(

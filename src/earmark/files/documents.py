@@ -4,7 +4,6 @@ YAML is built straight from the parser's events. That refuses duplicate keys, me
 anything walks the result, and keeps one bad document from hiding the ones after it.
 """
 
-import codecs
 import contextlib
 import gc
 import json
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import sniffbom
 import yaml
 
 from earmark.errors import BadInputError
@@ -25,12 +25,6 @@ MAX_ALIASED_VALUES = 1_000_000
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Plain scalars mean what they mean to kubectl. Dates stay text.
 _WORDS: dict[str, object] = {
     spelling: value
@@ -44,6 +38,8 @@ _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-
 
 @dataclass(frozen=True)
 class Document:
+    """One YAML or JSON document: its content, or else the problem that kept it from being read."""
+
     where: str
     """The file and, for YAML, the line."""
     content: Any = None
@@ -56,28 +52,39 @@ class _RefusedError(Exception):
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Little that is read becomes garbage, and looking for it takes a third of the time."""
+    """Pause the garbage collector while the block runs, and then leave it as it was.
+
+    Little that is read becomes garbage, and looking for it takes a third of the time.
+    """
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_enabled:
+            gc.enable()
 
 
 def files_in(path: Path) -> list[Path]:
+    """Return the YAML and JSON files under a folder, without hidden ones. Any other path is returned as it is."""
     if not path.is_dir():
         return [path]
-    visible = (each for each in path.rglob("*") if not any(p.startswith(".") for p in each.relative_to(path).parts))
-    return sorted(each for each in visible if each.suffix.lower() in _SUFFIXES and each.is_file())
+    visible = (entry for entry in path.rglob("*") if not _is_hidden(entry.relative_to(path)))
+    return sorted(entry for entry in visible if entry.suffix.lower() in _SUFFIXES and entry.is_file())
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def documents_in(paths: Iterable[Path], limit: int = MAX_BYTES) -> Iterator[Document]:
-    """Each path is a file, a folder, or - for standard input."""
+    """Yield the documents at each path, which is a file, a folder, or - for standard input."""
     for path in paths:
         if str(path) == "-":
             yield from read_stream("<stdin>", sys.stdin.buffer, limit)
         elif files := files_in(path):
-            yield from (document for each in files for document in read_file(each, limit))
+            for file in files:
+                yield from read_file(file, limit)
         else:
             yield Document(str(path), problem="holds no .yaml, .yml or .json file")
 
@@ -87,6 +94,7 @@ def _too_large(name: str, limit: int) -> list[Document]:
 
 
 def read_file(path: Path, limit: int = MAX_BYTES) -> list[Document]:
+    """Return the file's documents. A file that cannot be read gives one document with a problem."""
     try:
         if path.stat().st_size > limit:
             return _too_large(str(path), limit)
@@ -97,7 +105,7 @@ def read_file(path: Path, limit: int = MAX_BYTES) -> list[Document]:
 
 
 def read_single(path: Path) -> Any:
-    """The content of a file that holds one document."""
+    """Return the content of a file that holds one document. Raise BadInputError for any other file."""
     documents = read_file(path)
     for document in documents:
         if document.problem:
@@ -108,15 +116,21 @@ def read_single(path: Path) -> Any:
 
 
 def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Document]:
-    """A higher limit than the default is for JSON only."""
+    """Return the documents in a stream of YAML or JSON. A higher limit than the default applies to JSON only."""
     data = stream.read(limit + 1)
     if len(data) > limit:
         return _too_large(name, limit)
     try:
-        text = data.decode(next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8-sig"))
+        text = sniffbom.decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        return [Document(f"{name}:{line}", problem="not UTF-8 text; save the file as UTF-8")]
+        return [Document(f"{name}:{line}", problem=f"not {error.encoding.upper()} text; save the file as UTF-8")]
+    except sniffbom.UnsupportedBomError as error:
+        return [Document(name, problem=f"{error}; save the file as UTF-8")]
+    return _parse(name, text, may_be_yaml=len(data) <= MAX_BYTES)
+
+
+def _parse(name: str, text: str, *, may_be_yaml: bool) -> list[Document]:
     if name.lower().endswith(".json") and not text.strip():
         return [Document(name, problem="is empty; did the command that wrote it fail?")]
     if text.lstrip().startswith(("{", "[")):
@@ -127,13 +141,15 @@ def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Do
         except RecursionError:
             return [Document(name, problem=f"nested more than {MAX_DEPTH} deep")]
         except ValueError as error:
-            if len(data) > MAX_BYTES:  # Otherwise YAML's flow style also starts with a bracket.
+            if not may_be_yaml:  # YAML's flow style also starts with a bracket.
                 return [Document(name, problem=f"not JSON: {error}")]
-    return _too_large(name, MAX_BYTES) if len(data) > MAX_BYTES else list(_YamlReader(name, text).documents())
+    return list(_YamlReader(name, text).documents()) if may_be_yaml else _too_large(name, MAX_BYTES)
 
 
 def _json_values(text: str) -> Iterator[Any]:
-    decoder, space = json.JSONDecoder(object_pairs_hook=_json_object), re.compile(r"\s*")
+    """Yield each JSON value of a text that may hold several, one after another."""
+    decoder = json.JSONDecoder(object_pairs_hook=_json_object)
+    space = re.compile(r"\s*")
     position = 0
     while (match := space.match(text, position)) and match.end() < len(text):
         value, position = decoder.raw_decode(text, match.end())
@@ -152,8 +168,10 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    """The API server drops a field whose value is null."""
-    return {key: value for key, value in mapping.items() if value is not None} if None in mapping.values() else mapping
+    """Return the mapping without the fields whose value is null, which the API server also drops."""
+    if None not in mapping.values():
+        return mapping
+    return {key: value for key, value in mapping.items() if value is not None}
 
 
 def _plain_scalar(text: str) -> object:
@@ -161,18 +179,28 @@ def _plain_scalar(text: str) -> object:
         return _WORDS[text]
     if _INTEGER.fullmatch(text):
         digits = text.replace("_", "")
-        return int(digits, 16 if "x" in digits else 8 if digits.lstrip("+-").startswith("0") else 10)
+        if "x" in digits:
+            return int(digits, 16)
+        is_octal = digits.lstrip("+-").startswith("0")
+        return int(digits, 8 if is_octal else 10)
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
 class _YamlReader:
+    """Builds the documents of one YAML text from the parser's events."""
+
     def __init__(self, name: str, text: str) -> None:
         self._name = name
         # Files joined with `cat` can have a byte-order mark at the start of any line.
         self._events: Iterator[Any] = yaml.parse(text.replace("\n\ufeff", "\n"), _LOADER)
         self._anchors: dict[str, tuple[Any, int]] = {}
-        self._values = self._aliased = self._line = 0
+        """The value and the size of each anchor in the current document."""
+        self._size = 0
+        """How many values have been read, with aliases expanded. A long string counts as several."""
+        self._aliased_size = 0
+        self._line = 0
         self._flaw: Document | None = None
+        """The first problem in the current document, of a kind that leaves the later ones readable."""
 
     def documents(self) -> Iterator[Document]:
         try:
@@ -197,16 +225,17 @@ class _YamlReader:
         self._flaw = self._flaw or Document(f"{self._name}:{self._line}", problem=problem)
 
     def _value(self, event: Any, depth: int) -> Any:
+        """Read the value that starts with this event, to its end."""
         self._line = event.start_mark.line + 1
         if depth > MAX_DEPTH:
             raise _RefusedError(f"nested more than {MAX_DEPTH} deep")
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "")
-        before = self._values
-        self._values += 1
+        size_before = self._size
+        self._size += 1
         value: Any
         if isinstance(event, yaml.ScalarEvent):
-            self._values += len(event.value) // 64
+            self._size += len(event.value) // 64
             value = event.value if event.style or (event.tag or "").endswith(":str") else _plain_scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
@@ -215,7 +244,7 @@ class _YamlReader:
         else:
             value = self._mapping(depth)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._values - before
+            self._anchors[event.anchor] = value, self._size - size_before
         return value
 
     def _alias(self, anchor: str) -> Any:
@@ -223,13 +252,14 @@ class _YamlReader:
             self._note_flaw(f"*{anchor[:80]} refers to no earlier anchor")
             return {}
         value, size = self._anchors[anchor]
-        self._values += size
-        self._aliased += size
-        if self._aliased > MAX_ALIASED_VALUES:
+        self._size += size
+        self._aliased_size += size
+        if self._aliased_size > MAX_ALIASED_VALUES:
             raise _RefusedError(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
         return value
 
     def _mapping(self, depth: int) -> dict[str, Any]:
+        """Read a mapping to its end. Its own keys win over those that `<<` merges in."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
