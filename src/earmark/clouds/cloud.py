@@ -30,7 +30,7 @@ _MAX_MESSAGE = 600
 
 
 class CloudError(EarmarkError):
-    """Sorted by what to do next. The kind is also a condition's reason."""
+    """A call to a cloud failed. Its kind tells the caller what to do next, and is also a condition's reason."""
 
     def __init__(self, kind: Failure, message: str, code: str = "") -> None:
         super().__init__(message[:_MAX_MESSAGE])
@@ -38,24 +38,30 @@ class CloudError(EarmarkError):
 
     @property
     def is_passing(self) -> bool:
-        """It says nothing about the request itself, which is worth sending again as it is."""
+        """Whether the failure says nothing about the request itself, which is worth sending again as it is."""
         return self.kind in ("Throttled", "Unavailable")
 
 
 @dataclass(frozen=True)
 class Instance:
+    """One machine of a node group."""
+
     id: str
     node_name: str
     reservation_id: str | None = None
-    """Where it really sits, which for an on-demand machine can be an open reservation."""
+    """The reservation that it really sits in, which for an on-demand machine can be an open reservation."""
 
 
 class Listing(NamedTuple):
+    """A reservation that the cloud lists, as the two halves of a CapacityReservation."""
+
     spec: CapacityReservationSpec
     status: CapacityReservationStatus
 
 
 class Cloud(Protocol):
+    """A cloud, real or simulated, as the controllers use it. Any method may raise CloudError."""
+
     simulated: bool
     poll_seconds: float
     """How often it is worth asking again."""
@@ -63,54 +69,59 @@ class Cloud(Protocol):
     async def read_reservation(
         self, spec: CapacityReservationSpec, clusters: Sequence[InferenceCluster]
     ) -> CapacityReservationStatus | None:
-        """None only if the cloud says that there is no such reservation.
+        """Return the reservation's status, or None only if the cloud says that there is no such reservation.
 
         The clusters are the fleet's in its region. Their machines are what `used` counts, read along with `available`.
         """
 
     async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
-        """All that the first of these clusters can see in its region."""
+        """Return the reservations that the first of these clusters can see in its region."""
 
-    async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]: ...
+    async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
+        """Return the region's instance types and their prices, by name."""
 
     async def ensure_cluster(self, cluster: InferenceCluster) -> Kubeconfig | None:
-        """None while it is being made."""
+        """Make or adopt the cluster, and return how to reach it. Return None while it is being made."""
 
     async def find_cluster(self, cluster: InferenceCluster) -> Kubeconfig | None:
-        """Makes nothing. None unless it is running."""
+        """Return how to reach the cluster, or None unless it is running. This makes nothing."""
 
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
-        """Everything that carries its ownership tag, so never an adopted cluster. Returns whether all of it is gone."""
+        """Delete what carries the ownership tag, which an adopted cluster lacks. Return whether all of it is gone."""
 
     async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
-        """The fields of a ReadWriteMany StorageClass on a cluster that Earmark made. None while it is being set up."""
+        """Return the fields of a ReadWriteMany StorageClass for a cluster that Earmark made, or None until it works."""
 
     async def ensure_group(self, cluster: InferenceCluster, group: NodeGroup, of_class: InferenceClass) -> bool:
-        """Makes the group with no machines, or updates its labels and taints. Returns whether it can be resized."""
+        """Make the group with no machines, or update its labels and taints. Return whether it can be resized."""
 
     async def instances(self, cluster: InferenceCluster, group: NodeGroup) -> list[Instance]:
-        """Those that are starting or running."""
+        """Return the group's machines that are starting or running."""
 
     async def resize(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:
-        """Launches up to the size, withdraws unmet launches beyond it, and raises for a launch that has since failed.
+        """Launch up to the size, withdraw unmet launches beyond it, and raise for a launch that has since failed.
 
         It never removes a machine, since the cloud would choose which.
         """
 
-    async def remove_instance(self, cluster: InferenceCluster, group: NodeGroup, instance: Instance) -> None: ...
+    async def remove_instance(self, cluster: InferenceCluster, group: NodeGroup, instance: Instance) -> None:
+        """Terminate one machine, and lower the group's size so that it is not replaced."""
 
     async def delete_group(self, cluster: InferenceCluster, group: NodeGroup) -> bool:
-        """Returns whether it is gone."""
+        """Start to delete the group, and return whether it is gone."""
 
 
 class Inventory(NamedTuple):
+    """What a driver reads for an audit."""
+
     records: list[Json | list[Json]]
-    """As the cloud's own command line prints them."""
+    """The documents, as the cloud's own command line prints them."""
     unreachable: list[str]
+    """The zones that the cloud did not answer for."""
 
 
 class Driver(Cloud, Protocol):
-    """A real cloud."""
+    """A real cloud, which can also be audited."""
 
     async def inventory(self, scope: str) -> Inventory:
-        """Every reservation and instance of an AWS region or a Google project, whoever made it."""
+        """Return every reservation and instance of an AWS region or a Google project, whoever made it."""

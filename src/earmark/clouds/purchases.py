@@ -28,6 +28,8 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Purchase(Model):
+    """One reservation in the simulated cloud."""
+
     rules = (
         Rule("has(self.name) == (self.provider == 'GKE')", "must be set exactly when provider is GKE", "name"),
         Rule("has(self.id) == (self.provider == 'EKS')", "must be set exactly when provider is EKS", "id"),
@@ -62,9 +64,9 @@ class Purchase(Model):
     def spec(self) -> CapacityReservationSpec:
         if self.name:
             gke = GkeReservation(zone=self.zone, name=self.name, project=self.project)
-            return CapacityReservationSpec(provider="GKE", gke=gke)
+            return CapacityReservationSpec(provider=self.provider, gke=gke)
         eks = EksReservation(region=self.region, type=self.type, id=self.identity)
-        return CapacityReservationSpec(provider="EKS", eks=eks)
+        return CapacityReservationSpec(provider=self.provider, eks=eks)
 
     @property
     def region(self) -> str:
@@ -75,7 +77,7 @@ class Purchase(Model):
         return self.end_time - BLOCK_RECLAIMED_BEFORE_END if self.end_time and self.type == "CapacityBlock" else None
 
     def dated(self, now: datetime) -> "Purchase":
-        """With times in place of offsets, so that a restart does not move them."""
+        """Return a copy with times in place of offsets, so that a restart does not move them."""
         times = {
             "start_time": _at(now, self.starts_in) or self.start_time,
             "end_time": _at(now, self.ends_in) or self.end_time,
@@ -89,7 +91,7 @@ class Purchase(Model):
 
 
 class LaunchFault(Model):
-    """Launches that match every field given fail."""
+    """A failure that the simulated cloud gives for each launch that matches every field which is set."""
 
     error: Literal["NoCapacity", "QuotaExceeded", "ReservationFull", "Denied"] = "NoCapacity"
     instance_type: Name | None = None
@@ -97,11 +99,14 @@ class LaunchFault(Model):
     capacity_type: CapacityType | None = None
 
     def hits(self, instance_type: str, zone: str, capacity_type: str) -> bool:
+        """Return whether a launch of this kind fails."""
         pairs = (self.instance_type, instance_type), (self.zone, zone), (self.capacity_type, capacity_type)
         return all(wanted in (None, given) for wanted, given in pairs)
 
 
 class Purchases(Model):
+    """The contents of a `--cloud` file: what has been bought, and what goes wrong."""
+
     format_version: Literal[1] = 1
     reservations: list[Purchase] = Field([], max_length=1000)
     launch_failures: list[LaunchFault] = Field([], max_length=1000)
@@ -110,14 +115,15 @@ class Purchases(Model):
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        identities = [each.identity for each in self.reservations]
+        identities = [purchase.identity for purchase in self.reservations]
         for index, identity in enumerate(identities):
             if identity in identities[:index]:
                 raise ValueError(f"reservations[{index}]: {identity} is listed twice")
         return self
 
     def dated(self, now: datetime) -> "Purchases":
-        return self.model_copy(update={"reservations": [each.dated(now) for each in self.reservations]})
+        """Return a copy with times in place of offsets in every reservation."""
+        return self.model_copy(update={"reservations": [purchase.dated(now) for purchase in self.reservations]})
 
 
 def _at(now: datetime, offset: str | None) -> datetime | None:

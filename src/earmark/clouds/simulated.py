@@ -23,6 +23,8 @@ PROVISIONER = "earmark.dev/simulated"
 
 
 class MachineTemplate(Model):
+    """What each machine of a group registers with as a Node."""
+
     instance_type: str = ""
     labels: dict[str, str] = {}
     taints: list[Json] = []
@@ -31,24 +33,33 @@ class MachineTemplate(Model):
 
 
 class SimulatedGroup(Model):
+    """A node group in the simulated cloud."""
+
     template: MachineTemplate
     machines: dict[str, str | None] = {}
-    """Each one's name, and the reservation that it sits in."""
+    """The id of the reservation that each machine sits in, or None, by the machine's name."""
 
 
 class Books(Model):
+    """The simulated cloud's stored state: the node groups of each cluster, by name."""
+
     format_version: Literal[1] = 1
     clusters: dict[str, dict[str, SimulatedGroup]] = {}
 
 
 class Datacenter(Protocol):
-    def run_cluster(self, name: str, machines: dict[str, MachineTemplate]) -> Kubeconfig | None:
-        """Have the cluster run with exactly these machines. None until it is up."""
+    """Runs the clusters and machines that the simulated cloud has on record."""
 
-    async def destroy_cluster(self, name: str) -> None: ...
+    def run_cluster(self, name: str, machines: dict[str, MachineTemplate]) -> Kubeconfig | None:
+        """Have the cluster run with exactly these machines. Return how to reach it, or None until it is up."""
+
+    async def destroy_cluster(self, name: str) -> None:
+        """Stop the cluster and its machines, and delete what they stored."""
 
 
 class SimulatedCloud:
+    """A Cloud whose reservations come from a file, and whose machines a Datacenter runs."""
+
     simulated = True
     poll_seconds = 1.0
 
@@ -62,18 +73,21 @@ class SimulatedCloud:
     ) -> None:
         self._datacenter, self._purchases, self._save, self._clock = datacenter, purchases, save, clock
         self._clusters = {name: dict(groups) for name, groups in books.clusters.items()}
-        every = (group for groups in self._clusters.values() for group in groups.values())
-        self._used = Counter(sits_in for each in every for sits_in in each.machines.values())
+        all_groups = (group for groups in self._clusters.values() for group in groups.values())
+        self._used = Counter(sits_in for group in all_groups for sits_in in group.machines.values())
+        """How many of our machines sit in each reservation."""
 
     def resume(self) -> bool:
-        """Start what was running. Returns whether all of it is up."""
+        """Start what was running, and return whether all of it is up."""
         return None not in [self._run(name) for name in self._clusters]
 
     def _run(self, cluster: str) -> Kubeconfig | None:
         groups = self._clusters[cluster].values()
-        return self._datacenter.run_cluster(cluster, {name: each.template for each in groups for name in each.machines})
+        machines = {name: group.template for group in groups for name in group.machines}
+        return self._datacenter.run_cluster(cluster, machines)
 
     def _record(self, cluster: str, name: str, group: SimulatedGroup | None) -> None:
+        """Store a group's new state, or None to delete it, and have its cluster run the machines that result."""
         groups = self._clusters.get(cluster)
         if groups is None or groups.get(name) == group:
             return
@@ -87,7 +101,7 @@ class SimulatedCloud:
         self._run(cluster)
 
     def _purchase(self, identity: str) -> Purchase | None:
-        return next((each for each in self._purchases().reservations if each.identity == identity), None)
+        return next((purchase for purchase in self._purchases().reservations if purchase.identity == identity), None)
 
     def _is_reclaimed(self, purchase: Purchase) -> bool:
         return purchase.reclaim_time is not None and purchase.reclaim_time <= self._clock()
@@ -105,12 +119,11 @@ class SimulatedCloud:
 
     async def list_reservations(self, clusters: Sequence[InferenceCluster]) -> list[Listing]:
         source = clusters[0].spec.cluster
-        here = (
-            each
-            for each in self._purchases().reservations
-            if (each.provider, each.region) == (source.source, source.region)
-        )
-        return [Listing(each.spec, self._status(each)) for each in here]
+        return [
+            Listing(purchase.spec, self._status(purchase))
+            for purchase in self._purchases().reservations
+            if (purchase.provider, purchase.region) == (source.source, source.region)
+        ]
 
     async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
         return {}
@@ -142,7 +155,7 @@ class SimulatedCloud:
 
     async def delete_cluster(self, cluster: InferenceCluster) -> bool:
         if (groups := self._clusters.pop(cluster.name, None)) is not None:
-            self._used.subtract(sits_in for each in groups.values() for sits_in in each.machines.values())
+            self._used.subtract(sits_in for group in groups.values() for sits_in in group.machines.values())
             self._save(Books(clusters=self._clusters))
         await self._datacenter.destroy_cluster(cluster.name)
         return True
@@ -164,9 +177,10 @@ class SimulatedCloud:
         purchase = self._purchase(spec.reservation.id) if spec.reservation else None
         zone = spec.zone or PROVIDERS[cluster.spec.cluster.source].zone_in(region, "a")
         place = {labels.REGION: region, labels.ZONE: zone, labels.INSTANCE_TYPE: spec.instance_type or ""}
+        missing = self._purchases().missing_resources
         template = MachineTemplate(
             instance_type=spec.instance_type or "",
-            capacity={k: v for k, v in spec.capacity.items() if k not in self._purchases().missing_resources},
+            capacity={resource: amount for resource, amount in spec.capacity.items() if resource not in missing},
             labels=spec.type_labels
             | node_labels(group, of_class, block=purchase is not None and purchase.type == "CapacityBlock")
             | place,
@@ -179,32 +193,36 @@ class SimulatedCloud:
         return True
 
     async def instances(self, cluster: InferenceCluster, group: NodeGroup) -> list[Instance]:
+        if (known := self._group(group)) is None:
+            return []
         machines: dict[str, str | None] = {}
-        for name, sits_in in known.machines.items() if (known := self._group(group)) else ():
+        for name, sits_in in known.machines.items():
             purchase = self._purchase(sits_in) if sits_in else None
             # A block takes its machines with it. Any other reservation leaves them running, on demand.
             if not (purchase and self._is_reclaimed(purchase)):
                 machines[name] = sits_in if purchase and purchase.state(self._clock()) == "Active" else None
         self._set_machines(group, machines)
         for name in [name for name, sits_in in machines.items() if not sits_in]:
-            if known and (opened := self._open(group, known.template)):  # It takes in a running machine as well.
-                self._set_machines(group, machines := machines | {name: opened})
+            # An open reservation takes in a machine that is already running, as well as a new one.
+            if opened := self._open_slot(group, known.template):
+                machines = machines | {name: opened}
+                self._set_machines(group, machines)
         return [Instance(name, name, sits_in) for name, sits_in in machines.items()]
 
     async def resize(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:
         while (known := self._group(group)) and len(known.machines) < size:
-            launch = known.template.instance_type, known.template.labels[labels.ZONE], group.spec.capacity_type
+            instance_type, zone = known.template.instance_type, known.template.labels[labels.ZONE]
             for fault in self._purchases().launch_failures:
-                if fault.hits(*launch):
-                    raise CloudError(fault.error, f"the simulated cloud fails to launch {launch[0]} in {launch[1]}")
-            sits_in = (
-                self._targeted(group, known.template) if group.spec.reservation else self._open(group, known.template)
-            )
+                if fault.hits(instance_type, zone, group.spec.capacity_type):
+                    raise CloudError(fault.error, f"the simulated cloud fails to launch {instance_type} in {zone}")
+            find_slot = self._targeted_slot if group.spec.reservation else self._open_slot
+            sits_in = find_slot(group, known.template)
             self._set_machines(group, known.machines | {f"{group.name}-{secrets.token_hex(3)}": sits_in})
         if known is None and size:
             raise CloudError("Gone", f"node group {group.name} does not exist")
 
-    def _targeted(self, group: NodeGroup, template: MachineTemplate) -> str:
+    def _targeted_slot(self, group: NodeGroup, template: MachineTemplate) -> str:
+        """Return the id of the reservation that the group targets, or raise if it cannot take another machine."""
         assert group.spec.reservation
         identity = group.spec.reservation.id
         purchase = self._purchase(identity)
@@ -216,18 +234,20 @@ class SimulatedCloud:
             raise CloudError("ReservationFull", f"reservation {identity} has no free slot")
         return identity
 
-    def _open(self, group: NodeGroup, template: MachineTemplate) -> str | None:
+    def _open_slot(self, group: NodeGroup, template: MachineTemplate) -> str | None:
+        """Return the id of an open reservation that would take one of the group's machines, if there is one."""
         if group.spec.capacity_type != "on-demand" or group.spec.open_reservations == "Ignore":
             return None
-        for each in self._purchases().reservations:
-            is_open = each.instance_match_criteria == "open" and each.type == "OnDemand"
-            if is_open and _matches(each, template) and self._available(each):
-                return each.identity
+        for purchase in self._purchases().reservations:
+            is_open = purchase.instance_match_criteria == "open" and purchase.type == "OnDemand"
+            if is_open and _matches(purchase, template) and self._available(purchase):
+                return purchase.identity
         return None
 
     async def remove_instance(self, cluster: InferenceCluster, group: NodeGroup, instance: Instance) -> None:
         if known := self._group(group):
-            self._set_machines(group, {name: each for name, each in known.machines.items() if name != instance.id})
+            others = {name: sits_in for name, sits_in in known.machines.items() if name != instance.id}
+            self._set_machines(group, others)
 
     async def delete_group(self, cluster: InferenceCluster, group: NodeGroup) -> bool:
         self._record(cluster.name, group.name, None)

@@ -23,6 +23,7 @@ _DAEMON_MILLICORES = 200
 
 
 def spec_of(shape: Json, price: float | None, spot_price: float | None) -> InstanceTypeSpec:
+    """Return what a node of one instance type offers to pods. `shape` is its item in DescribeInstanceTypes."""
     name, cpus, mebibytes = shape["InstanceType"], shape["VCpuInfo"]["DefaultVCpus"], shape["MemoryInfo"]["SizeInMiB"]
     facts = name_facts(name) | {"cpu": cpus, "memory": mebibytes}
     for gpu in shape.get("GpuInfo", {}).get("Gpus", [])[:1]:
@@ -51,17 +52,17 @@ def spec_of(shape: Json, price: float | None, spot_price: float | None) -> Insta
 
 
 def _most_pods(network: Json, cpus: int) -> int:
-    """Each pod takes an address on the first network card."""
+    """Return how many pods a node can hold. Each takes an address on the first network card."""
     card = next(iter(network.get("NetworkCards", [])), network)
-    by_addresses = card.get("MaximumNetworkInterfaces", 4) * (network.get("Ipv4AddressesPerInterface", 15) - 1) + 2
+    interfaces, addresses = card.get("MaximumNetworkInterfaces", 4), network.get("Ipv4AddressesPerInterface", 15)
+    by_addresses = interfaces * (addresses - 1) + 2
     return int(min(by_addresses, 110 if cpus < 30 else 250))
 
 
 async def _prices(aws: Region) -> dict[str, float]:
     pricing = Region(aws.account, _PRICING_REGIONS.get(aws.name[:2], "us-east-1"))
-    terms = [
-        {"Type": "TERM_MATCH", "Field": k, "Value": v} for k, v in (_PLAIN_LINUX | {"regionCode": aws.name}).items()
-    ]
+    wanted = _PLAIN_LINUX | {"regionCode": aws.name}
+    terms = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
     prices = {}
     for text in await pricing.every("pricing:GetProducts", "PriceList", ServiceCode="AmazonEC2", Filters=terms):
         product = orjson.loads(str(text))
@@ -73,16 +74,18 @@ async def _prices(aws: Region) -> dict[str, float]:
 
 
 async def _spot_prices(aws: Region) -> dict[str, float]:
-    """In the dearest zone."""
+    """Return each instance type's spot price in the zone where it is highest."""
     wanted = {"ProductDescriptions": ["Linux/UNIX"], "StartTime": datetime.now(UTC), "MaxResults": 1000}
     prices: dict[str, float] = {}
-    for each in await aws.every("ec2:DescribeSpotPriceHistory", "SpotPriceHistory", **wanted):
-        prices[each["InstanceType"]] = max(float(each["SpotPrice"]), prices.get(each["InstanceType"], 0))
+    for quote in await aws.every("ec2:DescribeSpotPriceHistory", "SpotPriceHistory", **wanted):
+        name = quote["InstanceType"]
+        prices[name] = max(float(quote["SpotPrice"]), prices.get(name, 0))
     return prices
 
 
 async def catalogue(aws: Region) -> dict[str, InstanceTypeSpec]:
+    """Return every instance type of the region, by name."""
     shapes = await aws.every("ec2:DescribeInstanceTypes", "InstanceTypes", MaxResults=100)
     prices, spot = await _prices(aws), await _spot_prices(aws)
-    by_name = {each["InstanceType"]: each for each in shapes}
-    return {name: spec_of(each, prices.get(name), spot.get(name)) for name, each in by_name.items()}
+    by_name = {shape["InstanceType"]: shape for shape in shapes}
+    return {name: spec_of(shape, prices.get(name), spot.get(name)) for name, shape in by_name.items()}

@@ -19,11 +19,13 @@ _NO_CONTROL_PLANE = ("use1-az3", "usw1-az2", "cac1-az3")
 _SYSTEM_GROUP = "earmark-system"
 _SYSTEM_TYPES = ["m6i.large", "m5.large"]
 _TOKEN_SECONDS = 600
-"""EKS takes one for 15 minutes."""
+"""How long a token is used. EKS accepts one for 15 minutes."""
 
 
 @dataclass(frozen=True)
 class _Tokens:
+    """Makes bearer tokens for one cluster, each with the time at which to ask for the next."""
+
     aws: Region
     cluster: str
 
@@ -32,11 +34,13 @@ class _Tokens:
 
 
 async def describe_cluster(aws: Region, cluster: InferenceCluster) -> Json | None:
+    """Return EKS's record of the cluster, or None if it does not exist."""
     found = await aws.find("eks:DescribeCluster", name=cluster_name(cluster))
     return found and found["cluster"]
 
 
 def access_to(aws: Region, cluster: InferenceCluster, found: Json | None) -> Kubeconfig | None:
+    """Return how to reach the cluster that EKS described, or None unless it runs and is ours or adopted."""
     if not found or found["status"] not in ("ACTIVE", "UPDATING"):
         return None
     if not (cluster.adopts or is_ours(cluster, found.get("tags"))):
@@ -46,6 +50,7 @@ def access_to(aws: Region, cluster: InferenceCluster, found: Json | None) -> Kub
 
 
 async def ensure_cluster(aws: Region, cluster: InferenceCluster) -> Kubeconfig | None:
+    """Take the next step towards a running cluster, and return how to reach it once there is none left."""
     name, found = cluster_name(cluster), await describe_cluster(aws, cluster)
     if cluster.adopts:
         if found is None:
@@ -57,7 +62,7 @@ async def ensure_cluster(aws: Region, cluster: InferenceCluster) -> Kubeconfig |
     require_ours(cluster, f"EKS cluster {name}", found.get("tags"))
     if found["status"] == "FAILED":
         await aws.call("eks:DeleteCluster", name=name)
-        issues = "; ".join(each.get("message", "") for each in found.get("health", {}).get("issues", []))
+        issues = "; ".join(issue.get("message", "") for issue in found.get("health", {}).get("issues", []))
         raise CloudError("Refused", f"EKS could not make cluster {name}, which will be made again: {issues}")
     config = access_to(aws, cluster, found)
     return config if config and await _ensure_system_group(aws, cluster, found) else None
@@ -81,7 +86,7 @@ async def _create(aws: Region, cluster: InferenceCluster) -> None:
 
 
 async def _ensure_system_group(aws: Region, cluster: InferenceCluster, found: Json) -> bool:
-    """Untainted nodes for DNS and the edge."""
+    """Make the group of untainted nodes for DNS and the edge, and return whether it can be used."""
     if group := await describe_group(aws, cluster, _SYSTEM_GROUP):
         return await settled_group(aws, group)
     await aws.call(
@@ -99,13 +104,15 @@ async def _ensure_system_group(aws: Region, cluster: InferenceCluster, found: Js
 
 
 async def delete_cluster(aws: Region, cluster: InferenceCluster) -> bool:
+    """Take the next step in deleting what carries the cluster's tag, and return whether all of it is gone."""
     found = await describe_cluster(aws, cluster)
     if found and found["status"] != "DELETING":
         names = await aws.every("eks:ListNodegroups", "nodegroups", clusterName=found["name"])
-        if not all([await remove_group(aws, cluster, each) for each in names]):
+        are_gone = [await remove_group(aws, cluster, name) for name in names]
+        if not all(are_gone):
             return False
     await delete_launch_resources(aws, tags_of(cluster))
-    # Before the cluster, whose security group its mount targets use.
+    # The storage goes before the cluster, because its mount targets use the cluster's security group.
     if not (cluster.adopts or await delete_storage(aws, cluster)):
         return False
     if found and not cluster.adopts and is_ours(cluster, found.get("tags")):

@@ -18,6 +18,8 @@ from earmark.kube.kubeconfig import Kubeconfig
 
 
 class Aws:
+    """The driver for EKS clusters and EC2 reservations, with one set of credentials. Cloud describes its methods."""
+
     simulated = False
 
     def __init__(self, secret: Mapping[str, bytes] | None, poll_seconds: float) -> None:
@@ -28,9 +30,9 @@ class Aws:
         self._catalogues = Recent[dict[str, InstanceTypeSpec]](CATALOGUE_SECONDS)
         self._scaling = scaling.Scaling()
         self._scaling_groups: dict[str, str] = {}
-        """By node group."""
+        """The name of each node group's Auto Scaling group."""
         self._blocks: dict[str, str] = {}
-        """By Auto Scaling group."""
+        """The id of the Capacity Block that each Auto Scaling group is on."""
 
     def _region(self, cluster: InferenceCluster) -> Region:
         return Region(self._account, cluster.spec.cluster.region or "")
@@ -78,15 +80,16 @@ class Aws:
         return await storage.ensure_storage(self._region(cluster), cluster, await self._eks(cluster))
 
     async def _describe(self, cluster: InferenceCluster, group: NodeGroup) -> Json | None:
+        """Return EKS's record of the node group, and remember its Auto Scaling group."""
         name = owned_name(cluster, group.name)
         found = await node_groups.describe_group(self._region(cluster), cluster, name)
         self._scaling_groups.pop(name, None)
         if found:
             require_ours(cluster, f"node group {name}", found.get("tags"))
-            for each in found.get("resources", {}).get("autoScalingGroups", []):
-                self._scaling_groups[name] = each["name"]
+            for scaling_group in found.get("resources", {}).get("autoScalingGroups", []):
+                self._scaling_groups[name] = scaling_group["name"]
                 if found["capacityType"] == "CAPACITY_BLOCK" and group.spec.reservation:
-                    self._blocks[each["name"]] = group.spec.reservation.id
+                    self._blocks[scaling_group["name"]] = group.spec.reservation.id
         return found
 
     async def _scaling_group(self, cluster: InferenceCluster, group: NodeGroup) -> Json | None:
@@ -113,9 +116,9 @@ class Aws:
         if not found or not (members := scaling.members(found)):
             return []
         return [
-            Instance(each["InstanceId"], each["PrivateDnsName"], each.get("CapacityReservationId"))
-            for each in await reservations.running_instances(self._region(cluster), tags_of(cluster, group))
-            if each["InstanceId"] in members and each.get("PrivateDnsName")
+            Instance(record["InstanceId"], record["PrivateDnsName"], record.get("CapacityReservationId"))
+            for record in await reservations.running_instances(self._region(cluster), tags_of(cluster, group))
+            if record["InstanceId"] in members and record.get("PrivateDnsName")
         ]
 
     async def resize(self, cluster: InferenceCluster, group: NodeGroup, size: int) -> None:

@@ -26,9 +26,15 @@ _BY_TEXT: list[tuple[Failure, str]] = [
 
 
 def sort_code(code: str, status: int = 400) -> Failure:
-    fallback: Failure = "Unavailable" if status >= 500 else "Denied" if status in (401, 403) else "Refused"
-    return next((kind for kind, pattern in _BY_CODE if re.search(pattern, code)), fallback)
+    """Return the kind of failure that an API error's code means, or else the one that its HTTP status means."""
+    for kind, pattern in _BY_CODE:
+        if re.search(pattern, code):
+            return kind
+    if status >= 500:
+        return "Unavailable"
+    return "Denied" if status in (401, 403) else "Refused"
 
 
 def sort_text(text: str) -> Failure:
+    """Return the kind of failure that the text of a failed launch describes."""
     return next((kind for kind, pattern in _BY_TEXT if re.search(pattern, text, re.IGNORECASE)), "Refused")

@@ -17,12 +17,14 @@ _EFFECTS = {"NoSchedule": "NO_SCHEDULE", "NoExecute": "NO_EXECUTE"}
 
 @dataclass(frozen=True)
 class Launch:
+    """Builds the launch template and the managed node group for one NodeGroup."""
+
     group: NodeGroup
     of_class: InferenceClass
     instance_type: Json
-    """As DescribeInstanceTypes gives it."""
+    """Its item in DescribeInstanceTypes."""
     reservation: Json | None
-    """As EC2 gives it. Its kind there is what counts, whatever the manifest says."""
+    """EC2's record of the reservation. The kind that it gives counts, whatever the manifest says."""
 
     @property
     def on_block(self) -> bool:
@@ -30,10 +32,11 @@ class Launch:
 
     @property
     def needs_own_placement_group(self) -> bool:
-        """A reservation's machines are already where they are, so a new group could only make their launch fail."""
+        """Whether to make a placement group. Reserved machines are already placed, so one could only fail them."""
         return self.group.spec.fabric == "EFA" and self.reservation is None
 
     def template(self, tags: dict[str, str], security_group: str, placement_group: str) -> Json:
+        """Return the launch template's data."""
         spec, provisioning = self.group.spec, self.of_class.spec.provisioning
         assert provisioning
         assert provisioning.eks
@@ -72,20 +75,26 @@ class Launch:
         return placement
 
     def _interfaces(self, security_group: str) -> list[Json]:
+        """Return one network interface for each EFA adapter of the instance type."""
         network = self.instance_type.get("NetworkInfo", {})
         if not network.get("EfaSupported"):
             raise CloudError("Refused", f"the pool asks for EFA, which {self.group.spec.instance_type} lacks")
         adapters = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 1)
         # On a type with more cards than adapters, the first card is the one without.
-        plain = 1 < adapters < network.get("MaximumNetworkCards", 1)
-        kinds = [*(["interface", "efa-only"] if plain else ["efa"]), *["efa-only"] * (adapters - 1)]
+        if 1 < adapters < network.get("MaximumNetworkCards", 1):
+            kinds = ["interface"] + ["efa-only"] * adapters
+        else:
+            kinds = ["efa"] + ["efa-only"] * (adapters - 1)
         return [
             {"NetworkCardIndex": card, "DeviceIndex": min(card, 1), "InterfaceType": kind, "Groups": [security_group]}
             for card, kind in enumerate(kinds)
         ]
 
     def node_group(self) -> Json:
-        """Empty at first, since a shortage while it is being made would leave it failed for good."""
+        """Return the fields of CreateNodegroup that depend on the NodeGroup.
+
+        The group starts empty, since a shortage while it is being made would leave it failed for good.
+        """
         spec = self.group.spec
         spot = spec.capacity_type == "spot"
         return {
@@ -100,42 +109,56 @@ class Launch:
 
     def _ami_type(self) -> str:
         arm = "arm64" in self.instance_type.get("ProcessorInfo", {}).get("SupportedArchitectures", [])
-        nvidia = any(
-            each.get("Manufacturer") == "NVIDIA" for each in self.instance_type.get("GpuInfo", {}).get("Gpus", [])
-        )
+        gpus = self.instance_type.get("GpuInfo", {}).get("Gpus", [])
+        nvidia = any(gpu.get("Manufacturer") == "NVIDIA" for gpu in gpus)
         flavour = "NVIDIA" if nvidia else "NEURON" if "NeuronInfo" in self.instance_type else "STANDARD"
         return f"AL2023_{'ARM_64' if arm else 'x86_64'}_{flavour}"
 
 
 def labels_of(group: NodeGroup, of_class: InferenceClass, *, on_block: bool) -> dict[str, str]:
-    marks = node_labels(group, of_class, block=on_block)
-    for key, value in marks.items():
+    """Return the labels of the group's nodes, or raise if EKS would refuse one."""
+    labels = node_labels(group, of_class, block=on_block)
+    for key, value in labels.items():
         if len(key) > 63 or not value:
             raise CloudError("Refused", f"label {key}: EKS takes no empty value, and no key over 63 characters")
-    return marks
+    return labels
 
 
 def taints_of(group: NodeGroup, of_class: InferenceClass) -> list[Json]:
-    return [each | {"effect": _EFFECTS[each["effect"]]} for each in node_taints(group, of_class)]
+    """Return the taints of the group's nodes, in EKS's spelling."""
+    return [taint | {"effect": _EFFECTS[taint["effect"]]} for taint in node_taints(group, of_class)]
 
 
 def changes(found: Json, group: NodeGroup, of_class: InferenceClass) -> Json:
-    """What UpdateNodegroupConfig needs. Never a size, which EKS knows later than Auto Scaling does."""
-    had, want = found.get("labels", {}), labels_of(group, of_class, on_block=found["capacityType"] == "CAPACITY_BLOCK")
-    old, new = (
-        {(each["key"], each["effect"]): each.get("value") or "" for each in taints}
-        for taints in (found.get("taints", []), taints_of(group, of_class))
-    )
-    edits: dict[str, Json] = {
-        "labels": {
-            "addOrUpdateLabels": {key: value for key, value in want.items() if had.get(key) != value},
-            "removeLabels": sorted(had.keys() - want.keys()),
-        },
-        "taints": {
-            "addOrUpdateTaints": [
-                {"key": k, "effect": e, "value": v} for (k, e), v in new.items() if old.get((k, e)) != v
-            ],
-            "removeTaints": [{"key": k, "effect": e, "value": v} for (k, e), v in old.items() if (k, e) not in new],
-        },
+    """Return the fields of UpdateNodegroupConfig that bring the labels and taints up to date, if any are needed.
+
+    It never sets a size, which EKS knows later than Auto Scaling does.
+    """
+    labels = labels_of(group, of_class, on_block=found["capacityType"] == "CAPACITY_BLOCK")
+    edits = {
+        "labels": _label_edits(found.get("labels", {}), labels),
+        "taints": _taint_edits(found.get("taints", []), taints_of(group, of_class)),
     }
-    return {name: {k: v for k, v in parts.items() if v} for name, parts in edits.items() if any(parts.values())}
+    return _without_empty({field: _without_empty(edit) for field, edit in edits.items()})
+
+
+def _without_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _label_edits(present: dict[str, str], wanted: dict[str, str]) -> Json:
+    return {
+        "addOrUpdateLabels": {key: value for key, value in wanted.items() if present.get(key) != value},
+        "removeLabels": sorted(present.keys() - wanted.keys()),
+    }
+
+
+def _taint_edits(present: list[Json], wanted: list[Json]) -> Json:
+    def by_identity(taints: list[Json]) -> dict[tuple[str, str], Json]:
+        return {(taint["key"], taint["effect"]): taint | {"value": taint.get("value") or ""} for taint in taints}
+
+    old, new = by_identity(present), by_identity(wanted)
+    return {
+        "addOrUpdateTaints": [taint for identity, taint in new.items() if old.get(identity) != taint],
+        "removeTaints": [taint for identity, taint in old.items() if identity not in new],
+    }

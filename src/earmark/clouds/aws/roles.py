@@ -21,33 +21,34 @@ def _name(cluster: InferenceCluster, holder: Holder) -> str:
     return owned_name(cluster, f"{holder}-{cluster.name}")
 
 
-async def _attached(aws: Region, name: str) -> set[str]:
-    return {
-        each["PolicyArn"] for each in await aws.every("iam:ListAttachedRolePolicies", "AttachedPolicies", RoleName=name)
-    }
+async def _attached_policies(aws: Region, name: str) -> set[str]:
+    policies = await aws.every("iam:ListAttachedRolePolicies", "AttachedPolicies", RoleName=name)
+    return {policy["PolicyArn"] for policy in policies}
 
 
 async def ensure_role(aws: Region, cluster: InferenceCluster, holder: Holder) -> str:
-    """Returns its ARN."""
+    """Make the role and attach its policies where they are missing, and return its ARN."""
     name = _name(cluster, holder)
     if found := await aws.find("iam:GetRole", RoleName=name):
         require_ours(cluster, f"role {name}", tags_on(found["Role"]))
     else:
-        actions = ["sts:AssumeRole", *["sts:TagSession"] * (holder == "storage")]
+        actions = ["sts:AssumeRole", "sts:TagSession"] if holder == "storage" else ["sts:AssumeRole"]
         statement = {"Effect": "Allow", "Principal": {"Service": _SERVICES[holder]}, "Action": actions}
         trust = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
         tags = tag_list(tags_of(cluster))
         found = await aws.call("iam:CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, Tags=tags)
     arn: str = found["Role"]["Arn"]
-    wanted = {f"arn:{arn.split(':')[1]}:iam::aws:policy/{each}" for each in _POLICIES[holder]}
-    for policy in sorted(wanted - await _attached(aws, name)):
+    partition = arn.split(":")[1]
+    wanted = {f"arn:{partition}:iam::aws:policy/{policy}" for policy in _POLICIES[holder]}
+    for policy in sorted(wanted - await _attached_policies(aws, name)):
         await aws.call("iam:AttachRolePolicy", RoleName=name, PolicyArn=policy)
     return arn
 
 
 async def delete_role(aws: Region, cluster: InferenceCluster, holder: Holder) -> None:
+    """Delete the role, if it exists and is ours."""
     name = _name(cluster, holder)
     if (found := await aws.find("iam:GetRole", RoleName=name)) and is_ours(cluster, tags_on(found["Role"])):
-        for policy in sorted(await _attached(aws, name)):
+        for policy in sorted(await _attached_policies(aws, name)):
             await aws.find("iam:DetachRolePolicy", RoleName=name, PolicyArn=policy)
         await aws.find("iam:DeleteRole", RoleName=name)

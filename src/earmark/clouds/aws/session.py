@@ -32,7 +32,7 @@ _TOKEN_HEADER = "x-k8s-aws-id"
 
 
 def _keys_in(secret: Mapping[str, bytes]) -> dict[str, str]:
-    """Either one entry for each variable, or a credentials file, as Crossplane's Secrets have."""
+    """Return the keys in a Secret, which has an entry for each variable or, like Crossplane's, a credentials file."""
     parser = configparser.ConfigParser(interpolation=None)
     try:
         parser.read_string(secret.get("credentials", secret.get("creds", b"")).decode())
@@ -41,22 +41,26 @@ def _keys_in(secret: Mapping[str, bytes]) -> dict[str, str]:
         given = {}
     given |= parser["default"] if parser.has_section("default") else {}
     keys = {name: given[name].strip() for name in _KEYS if given.get(name, "").strip()}
-    if not keys.keys() >= set(_KEYS[:2]) or not all(each.isascii() and each.isprintable() for each in keys.values()):
+    is_complete = "aws_access_key_id" in keys and "aws_secret_access_key" in keys
+    if not is_complete or not all(key.isascii() and key.isprintable() for key in keys.values()):
         wanted = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or credentials with a [default] profile"
         raise CloudError("NoCredentials", f"it needs the keys {wanted}")
     return keys
 
 
 class Account:
+    """One set of AWS credentials, with the SDK clients and the threads that use them."""
+
     def __init__(self, secret: Mapping[str, bytes] | None) -> None:
         self._keys = {} if secret is None else _keys_in(secret)
         self._session: Any = None
         self._clients: dict[tuple[str, str, bool], Any] = {}
         self._lock = threading.Lock()
         self._threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(16, "aws"))
-        """By region, so that one which hangs holds up no other."""
+        """Each region has its own threads, so that one which hangs holds up no other."""
 
     def client(self, service: str, region: str, *, retrying: bool) -> Any:
+        """Return the SDK's client for a service, and make it on first need. This blocks, so call it in a thread."""
         with self._lock:  # A client may be shared by threads, and a session may not.
             if (service, region, retrying) not in self._clients:
                 self._session = self._session or boto3.Session(**self._keys)
@@ -69,10 +73,11 @@ class Account:
             return self._clients[service, region, retrying]
 
     async def run(self, region: str, action: str, work: Callable[[], T]) -> T:
+        """Run blocking SDK work in one of the region's threads, and turn its errors into CloudError."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads[region], copy_context().run, work)
         except exceptions.ClientError as error:
-            code, text = (str(error.response["Error"].get(each, "")) for each in ("Code", "Message"))
+            code, text = (str(error.response["Error"].get(part, "")) for part in ("Code", "Message"))
             if "Signature" in code:  # Its text quotes the request, session token and all.
                 text = "check the secret access key and the clock"
             kind = sort_code(code, error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400))
@@ -89,10 +94,13 @@ class Account:
 
 @dataclass(frozen=True)
 class Region:
+    """Makes calls to one region of an account. An action is the SDK's service and operation, as in `ec2:CreateVpc`."""
+
     account: Account = field(repr=False)
     name: str
 
     def _client(self, action: str) -> tuple[Any, str]:
+        """Return the client for an action, and the name of its method."""
         # The SDK would repeat a create whose answer was lost, and make two. Callers look first, and then repeat.
         service, _, operation = action.partition(":")
         only_reads = operation.startswith(("Describe", "List", "Get"))
@@ -102,11 +110,16 @@ class Region:
         return client, xform_name(operation)
 
     async def call(self, action: str, **params: Any) -> Json:
-        """The action is the SDK's service and operation: `ec2:CreateVpc`."""
-        return await self.account.run(self.name, action, lambda: dict(getattr(*self._client(action))(**params)))
+        """Make one call, and return its answer."""
+
+        def work() -> Json:
+            client, method = self._client(action)
+            return dict(getattr(client, method)(**params))
+
+        return await self.account.run(self.name, action, work)
 
     async def find(self, action: str, **params: Any) -> Json | None:
-        """None if what it names does not exist."""
+        """Make one call, and return None if what it names does not exist."""
         try:
             return await self.call(action, **params)
         except CloudError as error:
@@ -115,7 +128,7 @@ class Region:
             return None
 
     async def every(self, action: str, key: str, **params: Any) -> list[Any]:
-        """The items of all pages."""
+        """Return the items under `key` in all pages of the answer."""
 
         def work() -> list[Any]:
             client, method = self._client(action)
@@ -126,7 +139,7 @@ class Region:
         return await self.account.run(self.name, action, work)
 
     async def token(self, cluster: str) -> str:
-        """What EKS takes as a bearer token: a signed request that asks who we are, good for this cluster only."""
+        """Return a bearer token for EKS: a signed request that asks who we are, good for this cluster only."""
 
         def name_cluster(request: Any, **_: Any) -> None:
             request.headers[_TOKEN_HEADER] = request.context["cluster"]
@@ -145,20 +158,25 @@ class Region:
 
 
 def filters(wanted: Mapping[str, str | list[str]]) -> list[Json]:
-    return [{"Name": name, "Values": [each] if isinstance(each, str) else each} for name, each in wanted.items()]
+    """Return EC2's `Filters` for these names, each with one value or a list of values."""
+    return [{"Name": name, "Values": [value] if isinstance(value, str) else value} for name, value in wanted.items()]
 
 
 def tag_filters(tags: Mapping[str, str]) -> list[Json]:
+    """Return the `Filters` that select the resources which have all of these tags."""
     return filters({f"tag:{key}": value for key, value in tags.items()})
 
 
 def tag_list(tags: Mapping[str, str]) -> list[Json]:
+    """Return tags as the list that AWS's APIs take."""
     return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
 def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Json]:
-    return [{"ResourceType": each, "Tags": tag_list(tags)} for each in resource_types]
+    """Return the `TagSpecifications` that put these tags on the resources that a call creates."""
+    return [{"ResourceType": resource_type, "Tags": tag_list(tags)} for resource_type in resource_types]
 
 
 def tags_on(resource: Json) -> dict[str, str]:
-    return {each["Key"]: each.get("Value", "") for each in resource.get("Tags", [])}
+    """Return the tags in a resource's record."""
+    return {tag["Key"]: tag.get("Value", "") for tag in resource.get("Tags", [])}

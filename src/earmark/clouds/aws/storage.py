@@ -10,10 +10,11 @@ from earmark.clouds.ownership import is_ours, owned_name, tags_of
 
 async def _file_system(aws: Region, cluster: InferenceCluster) -> Json | None:
     found = await aws.every("efs:DescribeFileSystems", "FileSystems", CreationToken=owned_name(cluster, "cache"))
-    return next((each for each in found if is_ours(cluster, tags_on(each))), None)
+    return next((file_system for file_system in found if is_ours(cluster, tags_on(file_system))), None)
 
 
 async def ensure_storage(aws: Region, cluster: InferenceCluster, eks: Json) -> Json | None:
+    """Take the next step in setting up the storage, and return a StorageClass's fields once it is ready."""
     if (found := await _file_system(aws, cluster)) is None:
         named = {"CreationToken": owned_name(cluster, "cache"), "Tags": tag_list(tags_of(cluster))}
         found = await aws.call("efs:CreateFileSystem", Encrypted=True, ThroughputMode="elastic", **named)
@@ -23,35 +24,36 @@ async def ensure_storage(aws: Region, cluster: InferenceCluster, eks: Json) -> J
     targets = await aws.every("efs:DescribeMountTargets", "MountTargets", **which)
     # The cluster's own group admits its nodes, and nothing else.
     group = eks["resourcesVpcConfig"]["clusterSecurityGroupId"]
-    for subnet in sorted(
-        {*(await Network(aws, cluster).private_subnets()).values()} - {e["SubnetId"] for e in targets}
-    ):
+    subnets = await Network(aws, cluster).private_subnets()
+    for subnet in sorted(set(subnets.values()) - {target["SubnetId"] for target in targets}):
         targets.append(await aws.call("efs:CreateMountTarget", SubnetId=subnet, SecurityGroups=[group], **which))
     identity = {"serviceAccount": "efs-csi-controller-sa", "roleArn": await ensure_role(aws, cluster, "storage")}
-    installed = await _addon(aws, eks, "eks-pod-identity-agent") and await _addon(
-        aws, eks, "aws-efs-csi-driver", podIdentityAssociations=[identity]
-    )
-    if not installed or any(each["LifeCycleState"] != "available" for each in targets):
+    if not await _ensure_addon(aws, eks, "eks-pod-identity-agent"):
+        return None
+    if not await _ensure_addon(aws, eks, "aws-efs-csi-driver", podIdentityAssociations=[identity]):
+        return None
+    if any(target["LifeCycleState"] != "available" for target in targets):
         return None
     parameters = {"provisioningMode": "efs-ap", "fileSystemId": found["FileSystemId"], "directoryPerms": "700"}
     return {"provisioner": "efs.csi.aws.com", "parameters": parameters}
 
 
-async def _addon(aws: Region, eks: Json, name: str, **params: object) -> bool:
+async def _ensure_addon(aws: Region, eks: Json, name: str, **params: object) -> bool:
+    """Install an EKS add-on if it is missing, and return whether it runs."""
     which = {"clusterName": eks["name"], "addonName": name}
     found = await aws.find("eks:DescribeAddon", **which) or await aws.call("eks:CreateAddon", **which, **params)
     return found["addon"]["status"] in ("ACTIVE", "UPDATING")
 
 
 async def delete_storage(aws: Region, cluster: InferenceCluster) -> bool:
-    """Returns whether it is gone."""
+    """Take the next step in deleting the file system, and return whether it is gone."""
     if (found := await _file_system(aws, cluster)) is None:
         return True
     which = {"FileSystemId": found["FileSystemId"]}
     targets = await aws.every("efs:DescribeMountTargets", "MountTargets", **which)
-    for each in targets:
-        if each["LifeCycleState"] != "deleting":
-            await aws.find("efs:DeleteMountTarget", MountTargetId=each["MountTargetId"])
+    for target in targets:
+        if target["LifeCycleState"] != "deleting":
+            await aws.find("efs:DeleteMountTarget", MountTargetId=target["MountTargetId"])
     if not targets and found["LifeCycleState"] != "deleting":
         await aws.find("efs:DeleteFileSystem", **which)
     return False

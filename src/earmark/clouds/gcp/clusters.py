@@ -16,6 +16,7 @@ _SYSTEM_TYPE = "e2-standard-2"
 
 
 def access_to(site: Site, found: Json | None) -> Kubeconfig | None:
+    """Return how to reach the cluster that GKE described, or None unless it runs and is ours or adopted."""
     if not found or found["status"] not in ("RUNNING", "RECONCILING", "DEGRADED"):
         return None
     if not (site.cluster.adopts or is_ours(site.cluster, found.get("resourceLabels"))):
@@ -45,6 +46,7 @@ def _request(site: Site) -> Json:
 
 
 async def ensure_cluster(site: Site, operations: Operations) -> Kubeconfig | None:
+    """Take the next step towards a running cluster, and return how to reach it once there is none left."""
     found = await site.describe()
     if site.cluster.adopts:
         if found is None:
@@ -62,13 +64,14 @@ async def ensure_cluster(site: Site, operations: Operations) -> Kubeconfig | Non
 
 
 async def delete_cluster(site: Site, operations: Operations) -> bool:
+    """Take the next step in deleting what carries the cluster's tag, and return whether all of it is gone."""
     found = await site.describe()
     if site.cluster.adopts:
         pools = (found or {}).get("nodePools", [])
-        ours = [each for each in pools if is_ours(site.cluster, each["config"].get("resourceLabels"))]
-        for each in ours:
-            if each["status"] != "STOPPING":
-                path = f"{site.path}/nodePools/{each['name']}"
+        ours = [pool for pool in pools if is_ours(site.cluster, pool["config"].get("resourceLabels"))]
+        for pool in ours:
+            if pool["status"] != "STOPPING":
+                path = f"{site.path}/nodePools/{pool['name']}"
                 await operations.start(site, path, "nodePools.delete", name=path)
         return not ours
     if found and is_ours(site.cluster, found.get("resourceLabels")):

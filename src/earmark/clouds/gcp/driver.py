@@ -24,6 +24,8 @@ from earmark.kube.kubeconfig import Kubeconfig
 
 
 class Google:
+    """The driver for GKE clusters and their reservations, with one set of credentials. Cloud describes its methods."""
+
     simulated = False
 
     def __init__(self, secret: Mapping[str, bytes] | None, poll_seconds: float) -> None:
@@ -65,10 +67,13 @@ class Google:
         return listings
 
     async def inventory(self, scope: str) -> Inventory:
-        lists = [
-            await self._google.in_project(each, scope) for each in ("reservations", "futureReservations", "instances")
-        ]
-        return Inventory([found for found, _ in lists], sorted({zone for _, missed in lists for zone in missed}))
+        lists: list[Json | list[Json]] = []
+        unreachable: set[str] = set()
+        for collection in ("reservations", "futureReservations", "instances"):
+            records, missed_zones = await self._google.in_project(collection, scope)
+            lists.append(records)
+            unreachable.update(missed_zones)
+        return Inventory(lists, sorted(unreachable))
 
     async def catalogue(self, region: str, project: str | None = None) -> dict[str, InstanceTypeSpec]:
         named = await self._google.project(project)
@@ -85,7 +90,7 @@ class Google:
         return await clusters.delete_cluster(await Site.of(self._google, cluster), self._operations)
 
     async def ensure_storage(self, cluster: InferenceCluster) -> Json | None:
-        """Its driver was turned on with the cluster, and makes one Filestore instance for each claim."""
+        """Return Filestore's class. Its driver was turned on with the cluster, and makes an instance for each claim."""
         network = (await Site.of(self._google, cluster)).name
         return {"provisioner": "filestore.csi.storage.gke.io", "parameters": {"tier": "standard", "network": network}}
 

@@ -18,6 +18,7 @@ _BY_STATUS: dict[int, Failure] = {401: "Denied", 403: "Denied", 404: "Gone", 409
 
 
 def sort(text: str, status: int = 400) -> Failure:
+    """Return the kind of failure that an error's text describes, or else the one that its HTTP status means."""
     fallback: Failure = "Unavailable" if status >= 500 else _BY_STATUS.get(status, "Refused")
     if status in (404, 409):  # Their text is mostly a name, which the user chose.
         return fallback

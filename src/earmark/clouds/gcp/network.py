@@ -19,7 +19,7 @@ _NAT = {
 
 
 def _parts(site: Site) -> Iterator[tuple[str, Json, Json]]:
-    """In the order of making: each one's kind, its scope, and its body."""
+    """Yield the kind, the scope and the body of each part of the network, in the order in which they are made."""
     # Clusters rarely get the same ranges, so that their networks can be peered.
     first = 4 * (1 + zlib.crc32(site.name.encode()) % 31)
     within = {"network": f"projects/{site.project}/global/networks/{site.name}"}
@@ -36,12 +36,13 @@ def _parts(site: Site) -> Iterator[tuple[str, Json, Json]]:
 
 
 def _tags_on(resource: Json) -> dict[str, str]:
-    """These kinds have no labels, so the tag is their description."""
+    """Return a part's ownership tag. These kinds have no labels, so it is kept in the description."""
     key, _, value = resource.get("description", "").partition("=")
     return {key: value}
 
 
 async def _finish(site: Site, operation: Json | None, scope: Json) -> None:
+    """Wait for a Compute Engine operation to end, and raise its first error."""
     while operation and operation["status"] != "DONE":
         method = f"compute.{'region' if 'region' in scope else 'global'}Operations.wait"
         operation = await site.google.call(method, **scope, operation=operation["name"])
@@ -51,6 +52,7 @@ async def _finish(site: Site, operation: Json | None, scope: Json) -> None:
 
 
 async def ensure_network(site: Site) -> None:
+    """Make each part of the network that is missing, and wait for it."""
     for kind, scope, body in _parts(site):
         if found := await site.google.find(f"compute.{kind}s.get", **scope, **{kind: site.name}):
             require_ours(site.cluster, f"{kind} {site.name}", _tags_on(found))
@@ -60,9 +62,9 @@ async def ensure_network(site: Site) -> None:
 
 
 async def delete_network(site: Site) -> None:
+    """Delete each part of the network that is ours, and wait for it."""
     for kind, scope, _ in reversed(list(_parts(site))):
         which = scope | {kind: site.name}
-        if (found := await site.google.find(f"compute.{kind}s.get", **which)) and is_ours(
-            site.cluster, _tags_on(found)
-        ):
+        found = await site.google.find(f"compute.{kind}s.get", **which)
+        if found and is_ours(site.cluster, _tags_on(found)):
             await _finish(site, await site.google.find(f"compute.{kind}s.delete", **which), scope)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from earmark.api.base import Json
 from earmark.api.inference_class import InferenceClass
@@ -19,13 +20,24 @@ _MANAGERS = "compute.instanceGroupManagers"
 _LEAVING = ("DELETING", "ABANDONING")
 
 
-def _errors(managed: Json) -> list[Json]:
-    """Why a machine that does not exist could not be launched."""
-    return [] if managed.get("instanceStatus") else managed.get("lastAttempt", {}).get("errors", {}).get("errors", [])
+def _launch_errors(member: Json) -> list[Json]:
+    """Return why a member of an instance group could not be launched. One that exists has no such errors."""
+    return [] if member.get("instanceStatus") else member.get("lastAttempt", {}).get("errors", {}).get("errors", [])
+
+
+class _InstanceGroup(NamedTuple):
+    """The managed instance group behind a node pool."""
+
+    params: Json
+    """The parameters that name it in a call."""
+    members: list[Json]
+    """The machines that it has or is trying to launch."""
 
 
 @dataclass(frozen=True)
 class NodePool:
+    """The GKE node pool of one NodeGroup."""
+
     site: Site
     operations: Operations
     group: NodeGroup
@@ -45,6 +57,7 @@ class NodePool:
         await self.operations.start(self.site, self._path, f"nodePools.{verb}", **params)
 
     async def ensure(self, of_class: InferenceClass) -> bool:
+        """Make the pool with no machines, or update its labels and taints. Return whether it can be resized."""
         if (found := await self._describe()) is None:
             reservation, tags = await self._reservation(), tags_of(self.site.cluster, self.group)
             body = pool.node_pool(self._name, await self._zone(), self.group, of_class, reservation, tags)
@@ -66,7 +79,7 @@ class NodePool:
         return await self.site.google.call("compute.reservations.get", project=project, zone=zone, reservation=name)
 
     async def _zone(self) -> str:
-        """Only one, since a pool's size counts in each of its zones."""
+        """Return the pool's zone. It has only one, since a pool's size counts in each of its zones."""
         site, spec = self.site, self.group.spec
         if spec.zone:
             return spec.zone
@@ -75,66 +88,75 @@ class NodePool:
         )
         if not offered:
             raise CloudError("Refused", f"no zone of {site.region} offers {spec.instance_type}")
-        return min(last(each["zone"]) for each in offered)
+        return min(last(machine_type["zone"]) for machine_type in offered)
 
-    async def _managed(self) -> tuple[Json, list[Json]] | None:
-        """How to name its instance group in a call, and the machines that it has or is trying to launch."""
+    async def _instance_group(self) -> _InstanceGroup | None:
         found = await self._describe()
         if not (found and found.get("instanceGroupUrls")):
             return None
-        ((project, zone, name),) = re.findall(
-            r"projects/([^/]+)/zones/([^/]+)/[^/]+/([^/]+)", found["instanceGroupUrls"][0]
-        )
-        which = {"project": project, "zone": zone, "instanceGroupManager": name}
-        managed = await self.site.google.every(f"{_MANAGERS}.listManagedInstances", "managedInstances", **which)
-        return which, [each for each in managed if each.get("currentAction") not in _LEAVING]
+        url = found["instanceGroupUrls"][0]
+        ((project, zone, name),) = re.findall(r"projects/([^/]+)/zones/([^/]+)/[^/]+/([^/]+)", url)
+        params = {"project": project, "zone": zone, "instanceGroupManager": name}
+        members = await self.site.google.every(f"{_MANAGERS}.listManagedInstances", "managedInstances", **params)
+        return _InstanceGroup(params, [member for member in members if member.get("currentAction") not in _LEAVING])
 
     async def instances(self) -> list[Instance]:
-        if not (found := await self._managed()) or not found[1]:
+        """Return the pool's machines that exist and are not leaving."""
+        instance_group = await self._instance_group()
+        if not (instance_group and instance_group.members):
             return []
-        (which, managed), labelled = found, f'labels.{GROUP_TAG}="{self.group.name}"'
-        place = {"project": which["project"], "zone": which["zone"]}
-        listed = await self.site.google.every("compute.instances.list", "items", **place, filter=labelled)
-        names = {last(each["instance"]) for each in managed}
-        return [Instance(each["name"], each["name"], self._sits_in(each)) for each in listed if each["name"] in names]
+        place = {"project": instance_group.params["project"], "zone": instance_group.params["zone"]}
+        labelled = f'labels.{GROUP_TAG}="{self.group.name}"'
+        records = await self.site.google.every("compute.instances.list", "items", **place, filter=labelled)
+        names = {last(member["instance"]) for member in instance_group.members}
+        return [
+            Instance(record["name"], record["name"], self._sits_in(record))
+            for record in records
+            if record["name"] in names
+        ]
 
     def _sits_in(self, instance: Json) -> str | None:
+        """Return the id of the reservation that the instance sits in, with the project only if it is another's."""
         if (place := consumed_by(instance)) is None:
             return None
         targeted = self.group.spec.reservation
         if targeted and targeted.id.split("/")[-2:] == [place.zone, place.name]:
             return targeted.id
-        return "/".join(place[1:] if place.project == self.site.project or place.project.isdecimal() else place)
+        is_own_project = place.project == self.site.project or place.project.isdecimal()
+        return f"{place.zone}/{place.name}" if is_own_project else "/".join(place)
 
     async def resize(self, size: int) -> None:
-        if (found := await self._managed()) is None:
+        """Launch up to the size, withdraw failing launches beyond it, and raise if a needed launch is failing."""
+        if (instance_group := await self._instance_group()) is None:
             if size:
                 raise CloudError("Gone", f"node group {self.group.name} does not exist")
             return
-        which, managed = found
-        failing = [each for each in managed if _errors(each)]
-        if size > len(managed):
+        params, members = instance_group
+        failing = [member for member in members if _launch_errors(member)]
+        if size > len(members):
             # Machines that it is about to launch may not be listed yet, and a lower target would remove some.
-            if size > (await self.site.google.call(f"{_MANAGERS}.get", **which))["targetSize"]:
-                await self.site.google.call(f"{_MANAGERS}.resize", **which, size=size)
-        elif withdrawn := failing[: len(managed) - size]:
-            await self._delete(which, withdrawn)
-        if failing and size > len(managed) - len(failing):
-            text = "; ".join(f"{each.get('code')}: {each.get('message')}" for each in _errors(failing[0]))
+            if size > (await self.site.google.call(f"{_MANAGERS}.get", **params))["targetSize"]:
+                await self.site.google.call(f"{_MANAGERS}.resize", **params, size=size)
+        elif withdrawn := failing[: len(members) - size]:
+            await self._delete_members(params, withdrawn)
+        if failing and size > len(members) - len(failing):
+            text = "; ".join(f"{error.get('code')}: {error.get('message')}" for error in _launch_errors(failing[0]))
             raise CloudError(sort(text), text)
 
     async def remove(self, instance: Instance) -> None:
-        which, managed = await self._managed() or ({}, [])
-        if chosen := [each for each in managed if last(each["instance"]) == instance.id]:
-            await self._delete(which, chosen)
+        """Delete one machine, if the pool still has it."""
+        params, members = await self._instance_group() or ({}, [])
+        if chosen := [member for member in members if last(member["instance"]) == instance.id]:
+            await self._delete_members(params, chosen)
 
-    async def _delete(self, which: Json, managed: list[Json]) -> None:
-        """It lowers the group's size too."""
-        names = [f"zones/{which['zone']}/instances/{last(each['instance'])}" for each in managed]
+    async def _delete_members(self, params: Json, members: list[Json]) -> None:
+        """Delete these members of the instance group, which lowers its size too."""
+        names = [f"zones/{params['zone']}/instances/{last(member['instance'])}" for member in members]
         body = {"instances": names, "skipInstancesOnValidationError": True}
-        await self.site.google.call(f"{_MANAGERS}.deleteInstances", **which, body=body)
+        await self.site.google.call(f"{_MANAGERS}.deleteInstances", **params, body=body)
 
     async def delete(self) -> bool:
+        """Start to delete the pool if it is ours, and return whether nothing of ours is left by its name."""
         found = await self._describe()
         if found is None or not is_ours(self.site.cluster, found["config"].get("resourceLabels")):
             return True

@@ -11,10 +11,11 @@ from earmark.workloads.nodes import node_labels, node_taints
 _EFFECTS = {"NoSchedule": "NO_SCHEDULE", "NoExecute": "NO_EXECUTE"}
 _MAX_LABEL_CHARACTERS = 1024
 _GPU_TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NO_SCHEDULE"}
-"""GKE adds it by itself, with this value."""
+"""GKE adds this taint to GPU nodes by itself, with this value."""
 
 
 def node_config(machine_type: str, tags: dict[str, str]) -> Json:
+    """Return the part of a NodeConfig that every pool of Earmark's has."""
     return {
         "machineType": machine_type,
         "oauthScopes": ["https://www.googleapis.com/auth/cloud-platform"],
@@ -23,19 +24,22 @@ def node_config(machine_type: str, tags: dict[str, str]) -> Json:
 
 
 def labels_of(group: NodeGroup, of_class: InferenceClass) -> dict[str, str]:
-    marks = node_labels(group, of_class)
-    if labels.NVIDIA_PRESENT in marks:
-        marks["cloud.google.com/gke-nvidia-gpu-dra-driver"] = "true"
-    if (size := sum(len(key) + len(value) for key, value in marks.items())) > _MAX_LABEL_CHARACTERS:
+    """Return the labels of the group's nodes, or raise if they are more than GKE takes."""
+    wanted = node_labels(group, of_class)
+    if labels.NVIDIA_PRESENT in wanted:
+        wanted["cloud.google.com/gke-nvidia-gpu-dra-driver"] = "true"
+    if (size := sum(len(key) + len(value) for key, value in wanted.items())) > _MAX_LABEL_CHARACTERS:
         raise CloudError(
             "Refused", f"the pool's labels come to {size} characters, and GKE takes {_MAX_LABEL_CHARACTERS}"
         )
-    return marks
+    return wanted
 
 
 def taints_of(group: NodeGroup, of_class: InferenceClass) -> list[Json]:
-    taints = [each | {"effect": _EFFECTS[each["effect"]]} for each in node_taints(group, of_class)]
-    return [_GPU_TAINT if each == _GPU_TAINT | {"value": "true"} else each for each in taints]
+    """Return the taints of the group's nodes in GKE's spelling, with GKE's own GPU taint in place of ours."""
+    taints = [taint | {"effect": _EFFECTS[taint["effect"]]} for taint in node_taints(group, of_class)]
+    our_gpu_taint = _GPU_TAINT | {"value": "true"}
+    return [_GPU_TAINT if taint == our_gpu_taint else taint for taint in taints]
 
 
 def _affinity(group: NodeGroup, reservation: Json | None) -> Json:
@@ -53,19 +57,24 @@ def _affinity(group: NodeGroup, reservation: Json | None) -> Json:
     }
 
 
+def _gpus_text(accelerators: list[tuple[str, int]]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in accelerators) or "no GPU"
+
+
 def _reserved_shape(group: NodeGroup, reservation: Json, accelerators: list[tuple[str, int]]) -> Json:
-    """A pool that differs from its reservation in anything is told only that the reservation is short of machines."""
+    """Return the NodeConfig fields that must be copied from the reservation, or raise if the group cannot match it.
+
+    A pool that differs from its reservation in anything is told only that the reservation is short of machines.
+    """
     shape = reservation.get("specificReservation", {}).get("instanceProperties", {})
     machine = last(shape.get("machineType", ""))
-    reserved = [
-        (last(each["acceleratorType"]), each["acceleratorCount"]) for each in shape.get("guestAccelerators", [])
-    ]
+    reserved = [(last(gpu["acceleratorType"]), gpu["acceleratorCount"]) for gpu in shape.get("guestAccelerators", [])]
     if machine != group.spec.instance_type:
         raise CloudError(
             "Refused", f"the reservation is for {machine}, but the group is for {group.spec.instance_type}"
         )
     if reserved and reserved != accelerators:
-        theirs, ours = (", ".join(f"{n} {kind}" for kind, n in each) or "no GPU" for each in (reserved, accelerators))
+        theirs, ours = _gpus_text(reserved), _gpus_text(accelerators)
         raise CloudError("Refused", f"the reservation's machines have {theirs}, but the class has {ours}")
     config: Json = {}
     if cpu_platform := cpu_platform_of(shape.get("minCpuPlatform", "")):
@@ -79,14 +88,16 @@ def _reserved_shape(group: NodeGroup, reservation: Json, accelerators: list[tupl
 def node_pool(
     name: str, zone: str, group: NodeGroup, of_class: InferenceClass, reservation: Json | None, tags: dict[str, str]
 ) -> Json:
-    """Empty at first, and with no autoscaling, which would fight the planner."""
+    """Return the pool to create. It starts empty and has no autoscaling, which would fight the planner."""
     machine = of_class.spec.provisioning.gke if of_class.spec.provisioning else None
     assert machine
     accelerators = [(machine.accelerator.type, machine.accelerator.count)] if machine.accelerator else []
     driver = {"gpuDriverInstallationConfig": {"gpuDriverVersion": "DEFAULT"}}
     config = node_config(machine.machine_type, tags) | {
         "diskSizeGb": machine.disk_size_gb,
-        "accelerators": [{"acceleratorType": kind, "acceleratorCount": str(n)} | driver for kind, n in accelerators],
+        "accelerators": [
+            {"acceleratorType": kind, "acceleratorCount": str(count)} | driver for kind, count in accelerators
+        ],
         "reservationAffinity": _affinity(group, reservation),
         "spot": group.spec.capacity_type == "spot",
         "labels": labels_of(group, of_class),
@@ -103,15 +114,15 @@ def node_pool(
 
 
 def change(found: Json, group: NodeGroup, of_class: InferenceClass) -> Json | None:
-    """The next update that the pool needs. GKE takes one field at a time."""
+    """Return the next update that the pool needs, or None. GKE takes one field at a time."""
 
     def as_set(taints: list[Json]) -> set[tuple[str, ...]]:
-        return {(each["key"], each.get("value") or "", each["effect"]) for each in taints if each != _GPU_TAINT}
+        return {(taint["key"], taint.get("value") or "", taint["effect"]) for taint in taints if taint != _GPU_TAINT}
 
-    marks, taints, config = labels_of(group, of_class), taints_of(group, of_class), found["config"]
-    googles = {
-        key: value for key, value in config.get("labels", {}).items() if "google.com/" in key or ".gke.io/" in key
-    }
-    if config.get("labels", {}) != googles | marks:
-        return {"labels": {"labels": googles | marks}}
+    config, taints = found["config"], taints_of(group, of_class)
+    present = config.get("labels", {})
+    set_by_google = {key: value for key, value in present.items() if "google.com/" in key or ".gke.io/" in key}
+    wanted = set_by_google | labels_of(group, of_class)
+    if present != wanted:
+        return {"labels": {"labels": wanted}}
     return {"taints": {"taints": taints}} if as_set(config.get("taints", [])) != as_set(taints) else None

@@ -30,7 +30,7 @@ __getattr__ = getattr_for(__name__)
 
 T = TypeVar("T")
 
-_SCOPES = [f"https://www.googleapis.com/auth/{each}" for each in ("cloud-platform", "userinfo.email")]
+_SCOPES = [f"https://www.googleapis.com/auth/{scope}" for scope in ("cloud-platform", "userinfo.email")]
 _SECRET_KEYS = ("credentials.json", "credentials", "creds")
 _NO_CREDENTIALS = (
     "no Google credentials: give the controller a workload identity, set GOOGLE_APPLICATION_CREDENTIALS, or put a"
@@ -49,6 +49,8 @@ def _key_in(secret: Mapping[str, bytes]) -> Any:
 
 
 class Session:
+    """Makes calls with one set of credentials. A method is spelt as in the reference: `compute.networks.insert`."""
+
     def __init__(self, secret: Mapping[str, bytes] | None) -> None:
         self._credentials = None if secret is None else _key_in(secret)
         self._project: str | None = self._credentials and self._credentials.project_id
@@ -56,7 +58,7 @@ class Session:
         self._lock = threading.RLock()
         self._local = threading.local()
         self._threads = ThreadPoolExecutor(128, "google")
-        """Made on need. Enough that the calls of several clusters can hang and hold up no other's."""
+        """Threads are made on need. There are enough that several clusters' calls can hang and hold up no other's."""
 
     def _identity(self) -> Any:
         with self._lock:
@@ -82,13 +84,15 @@ class Session:
         return discovery.build(name, "v1", http=self._http(), client_options={"api_endpoint": endpoint})
 
     async def _run(self, method: str, work: Callable[[], T]) -> T:
+        """Run blocking SDK work in a thread, and turn its errors into CloudError."""
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, copy_context().run, work)
         except errors.HttpError as error:
             text, reasons = f"HTTP {error.status_code}", ""
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 body = orjson.loads(error.content)["error"]
-                text, reasons = body["message"], " ".join(each.get("reason", "") for each in body.get("errors", []))
+                text = body["message"]
+                reasons = " ".join(detail.get("reason", "") for detail in body.get("errors", []))
             kind = sort(f"{reasons} {text}", error.status_code)
             raise CloudError(kind, f"{method}: {text}", str(error.status_code)) from None
         except exceptions.DefaultCredentialsError:
@@ -102,20 +106,20 @@ class Session:
             raise CloudError("Refused", f"{method}: {error}") from None
 
     async def call(self, method: str, **params: Any) -> Json:
-        """The method is spelt as in the API's reference: `compute.networks.insert`."""
+        """Make one call, and return its answer. Only a call that reads is tried again."""
         path, _, verb = method.rpartition(".")
-        retries = 2 if verb == "get" or "list" in verb.lower() else 0
+        only_reads = verb == "get" or "list" in verb.lower()
 
         def work() -> Json:
             request = getattr(self._resource(path), verb)(**params)
-            if not retries:
+            if not only_reads:
                 fence.before_write()
-            return dict(request.execute(http=self._http(), num_retries=retries))
+            return dict(request.execute(http=self._http(), num_retries=2 if only_reads else 0))
 
         return await self._run(method, work)
 
     async def find(self, method: str, **params: Any) -> Json | None:
-        """None if what it names does not exist."""
+        """Make one call, and return None if what it names does not exist."""
         try:
             return await self.call(method, **params)
         except CloudError as error:
@@ -124,33 +128,37 @@ class Session:
             return None
 
     async def pages(self, method: str, **params: Any) -> list[Json]:
+        """Return every page of a list."""
         pages = [await self.call(method, **params)]
         while token := pages[-1].get("nextPageToken"):
             pages.append(await self.call(method, **params, pageToken=token))
         return pages
 
     async def every(self, method: str, key: str, **params: Any) -> list[Json]:
+        """Return the items under `key` in all pages of a list."""
         return [item for page in await self.pages(method, **params) for item in page.get(key, [])]
 
     async def in_project(
         self, collection: str, project: str, zones: str = "", **params: Any
     ) -> tuple[list[Json], list[str]]:
-        """A zonal collection in the zones that start so, and those of them that Google could not reach."""
+        """Return a collection's items in the zones whose names start with `zones`, and the zones that were missed."""
         found: list[Json] = []
         missed: list[str] = []
         for page in await self.pages(f"compute.{collection}.aggregatedList", project=project, maxResults=500, **params):
-            missed += [each for each in page.get("unreachables", []) if zones in each]
+            missed += [scope for scope in page.get("unreachables", []) if zones in scope]
             for scope, listed in page.get("items", {}).items():
                 found += listed.get(collection, []) if scope.startswith(f"zones/{zones}") else []
         return found, missed
 
     async def in_region(self, collection: str, project: str, region: str, **params: Any) -> list[Json]:
+        """Return a collection's items in a region, or raise if Google could not reach one of its zones."""
         found, missed = await self.in_project(collection, project, f"{region}-", **params)
         if missed:
             raise CloudError("Unavailable", f"Google could not list the {collection} of {', '.join(missed)}")
         return found
 
     async def project(self, named: str | None = None) -> str:
+        """Return the named project, or else the one that the credentials belong to."""
         if not named and not self._project:
             await self._run("credentials", self._identity)
         if project := named or self._project:
@@ -158,7 +166,7 @@ class Session:
         raise CloudError("NoCredentials", "the credentials name no project: set gke.project or GOOGLE_CLOUD_PROJECT")
 
     async def token(self) -> tuple[str, float]:
-        """And when to ask again."""
+        """Return an access token, and the time at which to ask for the next."""
 
         def work() -> tuple[str, float]:
             if not (credentials := self._identity()).valid:

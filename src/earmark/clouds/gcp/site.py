@@ -13,11 +13,14 @@ CLUSTERS = "container.projects.locations.clusters"
 
 @dataclass(frozen=True)
 class Site:
+    """An InferenceCluster with its project and location resolved, and the session that reaches it."""
+
     google: Session
     cluster: InferenceCluster
     project: str
     region: str
     parent: str
+    """The path of its location, which is its zone if it is zonal and otherwise its region."""
 
     @classmethod
     async def of(cls, google: Session, cluster: InferenceCluster) -> Self:
@@ -35,12 +38,13 @@ class Site:
         return f"{self.parent}/clusters/{self.name}"
 
     async def describe(self) -> Json | None:
+        """Return GKE's record of the cluster, or None if it does not exist."""
         return await self.google.find(f"{CLUSTERS}.get", name=self.path)
 
 
 def troubles(resource: Json) -> str:
-    """What GKE says is wrong with a cluster, a node pool or an operation."""
+    """Return what GKE says is wrong with a cluster, a node pool or an operation."""
     conditions = [*resource.get("conditions", []), *resource.get("nodepoolConditions", [])]
-    said = [f"{each.get('code', '')} {each.get('message', '')}".strip() for each in conditions]
+    said = [f"{condition.get('code', '')} {condition.get('message', '')}".strip() for condition in conditions]
     said += [resource.get("error", {}).get("message", ""), resource.get("statusMessage", "")]
     return "; ".join(dict.fromkeys(filter(None, said)))
