@@ -13,6 +13,8 @@ Dollars = Annotated[float, Field(ge=0, le=1e12)]
 
 @dataclass(slots=True)
 class Node:
+    """A machine of the fleet. Its capacity type and reservation follow where it really sits."""
+
     name: str
     cluster: str
     pool: str
@@ -26,14 +28,18 @@ class Node:
 
 @dataclass(slots=True)
 class Pod:
+    """The GPUs that one pod holds on a node, or that all ordinary pods of one namespace hold there."""
+
     node: str
     gpus: Count = 0
     namespace: str = ""
-    """For an ordinary pod."""
+    """This is set only for an ordinary pod, since a replica has a namespace of its own."""
 
 
 @dataclass(slots=True)
 class Replica:
+    """One replica of a ModelDeployment, and where its pods are."""
+
     namespace: str
     deployment: str
     cluster: str
@@ -43,6 +49,8 @@ class Replica:
 
 @dataclass(slots=True)
 class Reservation:
+    """One CapacityReservation, and how its slots are used."""
+
     name: str
     id: str = ""
     instance_type: str | None = None
@@ -62,6 +70,8 @@ class Reservation:
 
 @dataclass(slots=True)
 class Waiting:
+    """A deployment or a pod for which a plan found no room."""
+
     name: str
     reason: str
     namespace: str | None = None
@@ -70,11 +80,16 @@ class Waiting:
 
 
 class FleetView(BaseModel):
+    """The nodes, replicas, pods and reservations of a plan or of a running fleet."""
+
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
     nodes: list[Node]
     replicas: list[Replica]
     pods: list[Pod] = Field(default_factory=list)
+    """The ordinary pods that a plan gives a node to. For a running fleet, these are all of the ordinary pods."""
+    running_pods: list[Pod] = Field(default_factory=list)
+    """The ordinary pods that a plan leaves where they are."""
     reservations: list[Reservation] = Field(default_factory=list)
     unplaced: list[Waiting] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A snapshot's money and GPUs, by reservation, cluster, namespace and model."""
+"""A fleet's money and GPUs, by reservation, cluster, namespace and model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,129 +7,144 @@ from earmark.accounting.fleet_view import FleetView, Node, Reservation
 from earmark.api.base import Json
 from earmark.planner.supply.gpus import time_text
 
-_Users = Mapping[str, Counter[str]]
-"""By node: the GPUs that each namespace holds there, even none."""
+_Holders = Mapping[str, Counter[str]]
+"""For each node, the GPUs that each namespace holds there. A namespace whose pods hold none is present with zero."""
+
+_GROUP_FIELDS = "pool", "instanceType", "zone", "capacityType", "reservation"
 
 
 def overview(snapshot: FleetView) -> Json:
-    users: dict[str, Counter[str]] = defaultdict(Counter)
-    for replica in snapshot.replicas:
-        for pod in replica.pods:
-            users[pod.node][replica.namespace] += pod.gpus
-    for pod in snapshot.pods:
-        users[pod.node][pod.namespace] += pod.gpus
-    reservations = list(_reservations(snapshot, users))
-    rented = [each for each in snapshot.nodes if each.capacity_type != "reserved"]
+    """Return the hourly figures that the dashboard shows, the metrics export and `earmark report` adds up."""
+    holders = _holders(snapshot)
+    reservations = list(_reservations(snapshot, holders))
+    rented = [node for node in snapshot.nodes if node.capacity_type != "reserved"]
     return {
-        "idleHourlyCost": _sum(each["idleHourlyCost"] for each in reservations),
-        "unpricedReservations": sum(each["idleHourlyCost"] is None for each in reservations),
-        "onDemandHourlyCost": _sum(each.added_hourly_cost for each in rented if each.capacity_type != "spot"),
-        "spotHourlyCost": _sum(each.added_hourly_cost for each in rented if each.capacity_type == "spot"),
+        "idleHourlyCost": _sum_known(row["idleHourlyCost"] for row in reservations),
+        "unpricedReservations": sum(row["idleHourlyCost"] is None for row in reservations),
+        "onDemandHourlyCost": _sum_known(node.added_hourly_cost for node in rented if node.capacity_type != "spot"),
+        "spotHourlyCost": _sum_known(node.added_hourly_cost for node in rented if node.capacity_type == "spot"),
         "rentedNodes": len(rented),
-        "unpricedNodes": sum(each.added_hourly_cost is None for each in rented),
+        "unpricedNodes": sum(node.added_hourly_cost is None for node in rented),
         "reservations": reservations,
-        "clusters": list(_clusters(snapshot.nodes, users)),
-        "namespaces": _namespaces(snapshot.nodes, users),
+        "clusters": list(_clusters(snapshot.nodes, holders)),
+        "namespaces": _namespaces(snapshot.nodes, holders),
         "models": _models(snapshot),
     }
 
 
-def _sum(amounts: Iterable[float | None]) -> float:
-    return round(sum(each or 0.0 for each in amounts), 6)
+def _holders(fleet: FleetView) -> _Holders:
+    holders: dict[str, Counter[str]] = defaultdict(Counter)
+    for replica in fleet.replicas:
+        for pod in replica.pods:
+            holders[pod.node][replica.namespace] += pod.gpus
+    for pod in (*fleet.pods, *fleet.running_pods):
+        holders[pod.node][pod.namespace] += pod.gpus
+    return holders
 
 
-def _shares(node: Node, users: _Users) -> dict[str, float]:
-    """Of the node, by GPUs. One without GPUs is split evenly among the namespaces on it."""
-    here = users.get(node.name, Counter())
-    return {name: gpus / max(node.gpus, here.total()) if node.gpus else 1 / len(here) for name, gpus in here.items()}
+def _sum_known(amounts: Iterable[float | None]) -> float:
+    return round(sum(amount or 0.0 for amount in amounts), 6)
 
 
-def _reservations(snapshot: FleetView, users: _Users) -> Iterator[Json]:
-    places = {each.name: each.id or each.name for each in snapshot.reservations}
-    inside: dict[str | None, list[Node]] = defaultdict(list)
-    for node in snapshot.nodes:
-        inside[places.get(node.reservation or "")].append(node)
-    rented = Counter(each.instance_type for each in snapshot.nodes if each.capacity_type == "on-demand")
-    # Several objects can point at one reservation.
-    for place, each in reversed({places[each.name]: each for each in reversed(snapshot.reservations)}.items()):
-        yield _reservation(each, inside[place], users) | {"onDemandNodesOfItsType": rented[each.instance_type]}
+def _shares(node: Node, holders: _Holders) -> dict[str, float]:
+    """Return each namespace's share of the node, by GPUs. A node without GPUs is split evenly among those on it."""
+    held = holders.get(node.name, Counter())
+    if not node.gpus:
+        return {namespace: 1 / len(held) for namespace in held}
+    whole = max(node.gpus, held.total())
+    return {namespace: gpus / whole for namespace, gpus in held.items()}
 
 
-def _reservation(each: Reservation, nodes: list[Node], users: _Users) -> Json:
-    """Idle are its empty slots, and the part of our nodes in it that no pod holds."""
-    busy = sum(sum(_shares(node, users).values()) for node in nodes)
-    unused = round(each.idle + len(nodes) - busy, 6)
-    times = {"startTime": each.start_time, "drainTime": each.drain_time, "endTime": each.end_time}
+def _reservations(fleet: FleetView, holders: _Holders) -> Iterator[Json]:
+    places = {reservation.name: reservation.id or reservation.name for reservation in fleet.reservations}
+    nodes_inside: dict[str | None, list[Node]] = defaultdict(list)
+    for node in fleet.nodes:
+        nodes_inside[places.get(node.reservation or "")].append(node)
+    on_demand = Counter(node.instance_type for node in fleet.nodes if node.capacity_type == "on-demand")
+    # Several objects can point at one reservation. It is counted once, under the first of them.
+    by_place: dict[str, Reservation] = {}
+    for reservation in fleet.reservations:
+        by_place.setdefault(places[reservation.name], reservation)
+    for place, reservation in by_place.items():
+        row = _reservation(reservation, nodes_inside[place], holders)
+        yield row | {"onDemandNodesOfItsType": on_demand[reservation.instance_type]}
+
+
+def _reservation(reservation: Reservation, nodes: list[Node], holders: _Holders) -> Json:
+    """Return a reservation's row. Idle are its empty slots, and the part of our nodes in it that no pod holds."""
+    used_nodes = sum(sum(_shares(node, holders).values()) for node in nodes)
+    idle_nodes = round(reservation.idle + len(nodes) - used_nodes, 6)
+    price = reservation.hourly_price
+    times = {"startTime": reservation.start_time, "drainTime": reservation.drain_time, "endTime": reservation.end_time}
     return {
-        "name": each.name,
-        "instanceType": each.instance_type,
-        "zone": each.zone,
-        "total": each.total,
-        "usedSlots": each.used,
-        "emptySlots": each.idle,
-        "usedNodes": round(busy, 6),
-        "idleNodes": unused,
-        "usedGpus": round(busy * each.gpus_per_node),
-        "idleGpus": round(unused * each.gpus_per_node),
-        "idleHourlyCost": None if unused and each.hourly_price is None else round(unused * (each.hourly_price or 0), 6),
-        "note": each.note,
-        "nowhereToGo": each.nowhere_to_go,
-    } | {name: time and time_text(time) for name, time in times.items()}
+        "name": reservation.name,
+        "instanceType": reservation.instance_type,
+        "zone": reservation.zone,
+        "total": reservation.total,
+        "usedSlots": reservation.used,
+        "emptySlots": reservation.idle,
+        "usedNodes": round(used_nodes, 6),
+        "idleNodes": idle_nodes,
+        "usedGpus": round(used_nodes * reservation.gpus_per_node),
+        "idleGpus": round(idle_nodes * reservation.gpus_per_node),
+        "idleHourlyCost": None if idle_nodes and price is None else round(idle_nodes * (price or 0), 6),
+        "note": reservation.note,
+        "nowhereToGo": reservation.nowhere_to_go,
+    } | {field: time and time_text(time) for field, time in times.items()}
 
 
-def _totals(nodes: list[Node], users: _Users) -> Json:
+def _totals(nodes: list[Node], holders: _Holders) -> Json:
     held: Counter[str] = Counter()
-    for each in nodes:
-        held.update(users.get(each.name, ()))
+    for node in nodes:
+        held.update(holders.get(node.name, ()))
     return {
         "nodes": len(nodes),
-        "gpus": sum(each.gpus for each in nodes),
+        "gpus": sum(node.gpus for node in nodes),
         "users": dict(held.most_common()),
-        "hourlyCost": _sum(each.added_hourly_cost for each in nodes),
-        "unpricedNodes": sum(each.added_hourly_cost is None for each in nodes),
+        "hourlyCost": _sum_known(node.added_hourly_cost for node in nodes),
+        "unpricedNodes": sum(node.added_hourly_cost is None for node in nodes),
     }
 
 
-def _clusters(nodes: list[Node], users: _Users) -> Iterator[Json]:
-    groups: dict[str, dict[tuple[str, ...], list[Node]]] = defaultdict(lambda: defaultdict(list))
-    for each in nodes:
-        key = each.pool, each.instance_type or "", each.zone or "", each.capacity_type, each.reservation or ""
-        groups[each.cluster][key].append(each)
-    fields = "pool", "instanceType", "zone", "capacityType", "reservation"
-    for name, own in sorted(groups.items()):
-        every = [node for alike in own.values() for node in alike]
-        yield {
-            "name": name,
-            "capacityTypes": dict(Counter(each.capacity_type for each in every)),
-            "groups": [dict(zip(fields, key, strict=True)) | _totals(own[key], users) for key in sorted(own)],
-        } | _totals(every, users)
-
-
-def _namespaces(nodes: list[Node], users: _Users) -> list[Json]:
-    found: dict[str, Json] = defaultdict(lambda: {"reservedGpus": 0, "rentedGpus": 0, "rentedHourlyCost": 0.0})
+def _clusters(nodes: list[Node], holders: _Holders) -> Iterator[Json]:
+    groups_by_cluster: dict[str, dict[tuple[str, ...], list[Node]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
-        for name, share in _shares(node, users).items():
-            found[name]["reservedGpus" if node.capacity_type == "reserved" else "rentedGpus"] += users[node.name][name]
-            found[name]["rentedHourlyCost"] += share * (node.added_hourly_cost or 0)
-    return [
-        {"name": name} | e | {"rentedHourlyCost": round(e["rentedHourlyCost"], 6)} for name, e in sorted(found.items())
-    ]
+        key = node.pool, node.instance_type or "", node.zone or "", node.capacity_type, node.reservation or ""
+        groups_by_cluster[node.cluster][key].append(node)
+    for name, groups in sorted(groups_by_cluster.items()):
+        cluster_nodes = [node for group in groups.values() for node in group]
+        rows = [dict(zip(_GROUP_FIELDS, key, strict=True)) | _totals(groups[key], holders) for key in sorted(groups)]
+        capacity_types = Counter(node.capacity_type for node in cluster_nodes)
+        yield {"name": name, "capacityTypes": dict(capacity_types), "groups": rows} | _totals(cluster_nodes, holders)
 
 
-def _models(snapshot: FleetView) -> list[Json]:
-    nodes = {each.name: each for each in snapshot.nodes}
-    found: dict[tuple[str, str], Json] = defaultdict(
+def _namespaces(nodes: list[Node], holders: _Holders) -> list[Json]:
+    rows: dict[str, Json] = defaultdict(lambda: {"reservedGpus": 0, "rentedGpus": 0, "rentedHourlyCost": 0.0})
+    for node in nodes:
+        gpus_field = "reservedGpus" if node.capacity_type == "reserved" else "rentedGpus"
+        for namespace, share in _shares(node, holders).items():
+            rows[namespace][gpus_field] += holders[node.name][namespace]
+            rows[namespace]["rentedHourlyCost"] += share * (node.added_hourly_cost or 0)
+    for row in rows.values():
+        row["rentedHourlyCost"] = round(row["rentedHourlyCost"], 6)
+    return [{"name": namespace} | row for namespace, row in sorted(rows.items())]
+
+
+def _models(fleet: FleetView) -> list[Json]:
+    nodes = {node.name: node for node in fleet.nodes}
+    rows: dict[tuple[str, str], Json] = defaultdict(
         lambda: {"replicas": 0, "ready": 0, "gpus": 0, "capacityTypes": Counter(), "clusters": Counter()}
     )
-    for replica in snapshot.replicas:
-        model = found[replica.namespace, replica.deployment]
-        model["replicas"] += 1
-        model["ready"] += replica.ready
-        model["gpus"] += sum(each.gpus for each in replica.pods)
-        model["clusters"][replica.cluster] += 1
-        if kinds := {nodes[each.node].capacity_type for each in replica.pods if each.node in nodes}:
-            model["capacityTypes"][min(kinds, key=lambda each: (each == "reserved", each))] += 1
-    for each in snapshot.unplaced:
-        if each.kind == "ModelDeployment":
-            found[each.namespace or "", each.name]["replicas"] += each.count
-    return [{"namespace": namespace, "name": name} | each for (namespace, name), each in sorted(found.items())]
+    for replica in fleet.replicas:
+        row = rows[replica.namespace, replica.deployment]
+        row["replicas"] += 1
+        row["ready"] += replica.ready
+        row["gpus"] += sum(pod.gpus for pod in replica.pods)
+        row["clusters"][replica.cluster] += 1
+        if capacity_types := {nodes[pod.node].capacity_type for pod in replica.pods if pod.node in nodes}:
+            # A replica counts as reserved only if all of its nodes are.
+            row["capacityTypes"][min(capacity_types - {"reserved"}, default="reserved")] += 1
+    for unplaced in fleet.unplaced:
+        if unplaced.kind == "ModelDeployment":
+            rows[unplaced.namespace or "", unplaced.name]["replicas"] += unplaced.count
+    return [{"namespace": namespace, "name": name} | row for (namespace, name), row in sorted(rows.items())]

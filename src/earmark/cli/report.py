@@ -19,53 +19,58 @@ async def _read(kubeconfig: Path | None) -> Json:
         if (found := usage.usage_in(await client.get(apis.CONFIG_MAPS, usage.KEY))) is None:
             raise EarmarkError("nothing has been counted yet: no controller has planned this fleet")
         clusters, _ = await client.list(apis.api_of(InferenceCluster))
-    simulated = kubeconfig is None or any(each.get("status", {}).get("simulated") for each in clusters)
+    simulated = kubeconfig is None or any(cluster.get("status", {}).get("simulated") for cluster in clusters)
     return {"simulated": simulated} | usage.totals_of(found, datetime.now(UTC))
 
 
 def run(kubeconfig: Path | None, output: str) -> None:
+    """Read the fleet's running totals, and print them as `json`, `csv` or text."""
     data = asyncio.run(_read(kubeconfig))
     if output == "json":
         print_json(data)
     elif output == "csv":
-        sorts = {"reservation": data["reservations"], "namespace": data["namespaces"], "fleet": [data]}
-        columns = list(dict.fromkeys(name for each in usage.QUANTITIES.values() for name in each))
-        rows = ([sort, each.get("name"), *map(each.get, columns)] for sort, own in sorts.items() for each in own)
-        print_csv(("of", "name", *columns), rows)
+        _print_csv(data)
     else:
         _print_text(data)
 
 
-def _cost(amount: float, unpriced_hours: float) -> str:
-    return dollars(amount) if not unpriced_hours else f"over {dollars(amount)}" if amount else "unknown"
+def _print_csv(data: Json) -> None:
+    rows_by_sort = {"reservation": data["reservations"], "namespace": data["namespaces"], "fleet": [data]}
+    columns = list(dict.fromkeys(quantity for quantities in usage.QUANTITIES.values() for quantity in quantities))
+    lines = ([sort, row.get("name"), *map(row.get, columns)] for sort, rows in rows_by_sort.items() for row in rows)
+    print_csv(("of", "name", *columns), lines)
+
+
+def _cost_text(amount: float, unpriced_hours: float) -> str:
+    if not unpriced_hours:
+        return dollars(amount)
+    return f"over {dollars(amount)}" if amount else "unknown"
+
+
+def _reservation_cells(row: Json) -> tuple[str | None, ...]:
+    paid_hours = row["usedNodeHours"] + row["idleNodeHours"]
+    used_share = f"{row['usedNodeHours'] / paid_hours:.0%}" if paid_hours else None
+    idle_cost = _cost_text(row["idleCost"], row["unpricedNodeHours"])
+    return row["name"], f"{row['usedGpuHours']:,.2f}", f"{row['idleGpuHours']:,.2f}", used_share, idle_cost
+
+
+def _namespace_cells(row: Json) -> tuple[str, ...]:
+    return row["name"], f"{row['reservedGpuHours']:,.2f}", f"{row['rentedGpuHours']:,.2f}", dollars(row["rentedCost"])
 
 
 def _print_text(data: Json) -> None:
-    say(f"From {data['from']} to {data['to']}.{' The cloud and its machines are simulated.' * data['simulated']}")
+    simulated = " The cloud and its machines are simulated." if data["simulated"] else ""
+    say(f"From {data['from']} to {data['to']}.{simulated}")
     say()
     print_table(
         ("reservation", "used GPU-hours", "idle GPU-hours", "used", "idle cost"),
-        (
-            (
-                each["name"],
-                f"{each['usedGpuHours']:,.2f}",
-                f"{each['idleGpuHours']:,.2f}",
-                f"{each['usedNodeHours'] / paid:.0%}"
-                if (paid := each["usedNodeHours"] + each["idleNodeHours"])
-                else None,
-                _cost(each["idleCost"], each["unpricedNodeHours"]),
-            )
-            for each in sorted(data["reservations"], key=lambda each: -each["idleCost"])
-        ),
+        map(_reservation_cells, sorted(data["reservations"], key=lambda row: -row["idleCost"])),
     )
     print_table(
         ("namespace", "reserved GPU-hours", "rented GPU-hours", "rented cost"),
-        (
-            (e["name"], f"{e['reservedGpuHours']:,.2f}", f"{e['rentedGpuHours']:,.2f}", dollars(e["rentedCost"]))
-            for e in sorted(data["namespaces"], key=lambda each: -each["rentedCost"])
-        ),
+        map(_namespace_cells, sorted(data["namespaces"], key=lambda row: -row["rentedCost"])),
     )
-    idle = _cost(data["idleCost"], sum(each["unpricedNodeHours"] for each in data["reservations"]))
+    idle = _cost_text(data["idleCost"], sum(row["unpricedNodeHours"] for row in data["reservations"]))
     say(f"Idle reservations: {idle}. On-demand: {dollars(data['onDemandCost'])}. Spot: {dollars(data['spotCost'])}.")
     if data["unpricedNodeHours"]:
         say(f"That leaves out {data['unpricedNodeHours']:,.2f} node-hours of unknown price.")

@@ -17,6 +17,8 @@ _NO_REPLICAS = {"ready": 0, "gpus": 0, "capacityTypes": {}, "clusters": {}}
 
 
 class LiveFleet:
+    """A dashboard source that shows the objects of a control plane, as its informers have them."""
+
     def __init__(self, objects: Objects, settings: Settings, *, is_local: bool) -> None:
         self._objects, self._settings, self._is_local = objects, settings, is_local
         self._changes = 0
@@ -26,34 +28,33 @@ class LiveFleet:
         self._changes += 1
 
     def _problems(self) -> list[str]:
-        behind = (each for each in self._objects.informers.values() if not each.synced.is_set())
-        return [
-            f"The control plane cannot be read, so this may be out of date: {e.error or 'no answer yet'}"
-            for e in behind
-        ][:1]
+        for informer in self._objects.informers.values():
+            if not informer.synced.is_set():
+                why = informer.error or "no answer yet"
+                return [f"The control plane cannot be read, so this may be out of date: {why}"]
+        return []
 
     def version(self) -> object:
-        """Drain windows open with no event, so it changes each minute too."""
+        """Return a value that changes with any object, and each minute, since drain windows open with no event."""
         return self._changes, self._problems(), f"{datetime.now(UTC):%H%M}"
 
     async def view(self) -> Json:
+        """Return the fleet's one page. It also lists the clusters that have no node and the models with no replica."""
         objects = list(self._objects.everything(*KINDS))
-        platform = Supply(self._objects.everything(*SUPPLY_KINDS), what_if=False)
-        fleet = overview(observed(objects, platform, self._settings.drain_lead, datetime.now(UTC)))
-        clusters, models = (
-            {e["name"]: e for e in fleet["clusters"]},
-            {(e["namespace"], e["name"]): e for e in fleet["models"]},
-        )
-        fleet["clusters"] = [
-            clusters.get(name, {"name": name} | _NO_NODES)
-            | {"region": each.spec.cluster.region, "ready": each.is_ready()}
-            for name, each in platform.clusters.items()
+        supply = Supply(self._objects.everything(*SUPPLY_KINDS), what_if=False)
+        figures = overview(observed(objects, supply, self._settings.drain_lead, datetime.now(UTC)))
+        cluster_rows = {row["name"]: row for row in figures["clusters"]}
+        figures["clusters"] = [
+            cluster_rows.get(name, {"name": name} | _NO_NODES)
+            | {"region": cluster.spec.cluster.region, "ready": cluster.is_ready()}
+            for name, cluster in supply.clusters.items()
         ]
-        fleet["models"] = [
-            models.get(each.key, {"namespace": each.namespace, "name": each.name} | _NO_REPLICAS)
-            | {"replicas": each.spec.replicas}
-            for each in sorted(only(ModelDeployment, objects), key=lambda each: each.key)
+        model_rows = {(row["namespace"], row["name"]): row for row in figures["models"]}
+        figures["models"] = [
+            model_rows.get(deployment.key, {"namespace": deployment.namespace, "name": deployment.name} | _NO_REPLICAS)
+            | {"replicas": deployment.spec.replicas}
+            for deployment in sorted(only(ModelDeployment, objects), key=lambda deployment: deployment.key)
         ]
-        simulated = self._is_local or any(each.status.simulated for each in only(InferenceCluster, objects))
-        page = {"kind": "fleet", "title": "Fleet", "simulated": simulated, "waiting": waiting(objects)} | fleet
+        simulated = self._is_local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects))
+        page = {"kind": "fleet", "title": "Fleet", "simulated": simulated, "waiting": waiting(objects)} | figures
         return {"pages": [page], "problems": self._problems()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from earmark.planner.settings import Settings
 
 
 class _Printed(BaseModel):
+    """The part of a command's JSON output that the page shows. A file is checked against it before it is shown."""
+
     model_config = ConfigDict(alias_generator=to_camel, serialize_by_alias=True)
 
 
@@ -55,19 +58,19 @@ class _Audit(_Printed):
 
 
 def _plan_page(title: str, printed: Json) -> Json:
-    snapshot = parse(FleetView, printed)
+    fleet = parse(FleetView, printed)
     waiting = [
         {
-            "kind": each.kind,
-            "namespace": each.namespace,
-            "name": each.name,
+            "kind": unplaced.kind,
+            "namespace": unplaced.namespace,
+            "name": unplaced.name,
             "reason": "Unplaced",
-            "message": each.reason,
+            "message": unplaced.reason,
         }
-        for each in snapshot.unplaced
+        for unplaced in fleet.unplaced
     ]
-    notes = {"waiting": waiting, "warnings": snapshot.warnings, "errors": snapshot.errors}
-    return {"kind": "plan", "title": title} | overview(snapshot) | notes
+    notes = {"waiting": waiting, "warnings": fleet.warnings, "errors": fleet.errors}
+    return {"kind": "plan", "title": title} | overview(fleet) | notes
 
 
 def _audit_page(title: str, printed: Json) -> Json:
@@ -75,46 +78,55 @@ def _audit_page(title: str, printed: Json) -> Json:
 
 
 class SavedFiles:
+    """A dashboard source that shows files, and reads them again whenever one changes."""
+
     def __init__(self, paths: list[Path], settings: Settings) -> None:
-        self._paths, self._settings = paths, settings
-        self._stdin = list(documents_in({each for each in paths if str(each) == "-"}, MAX_BYTES))
+        self._paths, self._settings = [path for path in paths if str(path) != "-"], settings
+        self._stdin = list(documents_in({path for path in paths if str(path) == "-"}, MAX_BYTES))
+        """Standard input can be read only once."""
 
     def version(self) -> object:
+        """Return the name, the time of change and the size of every file."""
         found = []
-        for path in (file for each in self._paths for file in files_in(each)):
+        for file in (file for path in self._paths for file in files_in(path)):
             with contextlib.suppress(OSError):
-                found.append((path, path.stat().st_mtime_ns, path.stat().st_size))
+                found.append((file, file.stat().st_mtime_ns, file.stat().st_size))
         return found
 
     async def view(self) -> Json:
+        """Return a page for each saved result, one for an audit of the clouds' records, and one for a plan."""
         return await asyncio.to_thread(self._read)
 
     def _read(self) -> Json:
-        pages, problems, manifests, clouds = [], [], list[Document](), list[Document]()
-        for each in (*self._stdin, *documents_in((e for e in self._paths if str(e) != "-"), MAX_BYTES)):
-            fields = each.content.keys() if isinstance(each.content, dict) else set()
+        pages, problems, manifests, cloud_records = [], [], list[Document](), list[Document]()
+        for document in (*self._stdin, *documents_in(self._paths, MAX_BYTES)):
+            where, content = document.where, document.content
+            fields = content.keys() if isinstance(content, dict) else set()
             try:
-                if each.problem:
-                    problems.append(f"{each.where}: {each.problem}")
+                if document.problem:
+                    problems.append(f"{where}: {document.problem}")
                 elif "findings" in fields:
-                    pages.append(_audit_page(Path(each.where).name, each.content))
+                    pages.append(_audit_page(Path(where).name, content))
                 elif "addedHourlyCost" in fields:
-                    pages.append(_plan_page(Path(each.where).name, each.content))
-                elif is_manifest(each.content):
-                    manifests.append(each)
-                elif is_cloud_output(each.content):
-                    clouds.append(each)
+                    pages.append(_plan_page(Path(where).name, content))
+                elif is_manifest(content):
+                    manifests.append(document)
+                elif is_cloud_output(content):
+                    cloud_records.append(document)
                 else:
-                    problems.append(f"{each.where}: neither the JSON of `plan` or `audit`, nor the input of either")
+                    problems.append(f"{where}: neither the JSON of `plan` or `audit`, nor the input of either")
             except InvalidError as error:
-                problems.append(f"{each.where}: {error}")
+                problems.append(f"{where}: {error}")
+        return {"pages": [*pages, *self._computed_pages(manifests, cloud_records)], "problems": problems}
+
+    def _computed_pages(self, manifests: list[Document], cloud_records: list[Document]) -> Iterator[Json]:
         now = datetime.now(UTC)
-        if clouds:
-            saved = SavedAccount([*clouds, *manifests])
+        if cloud_records:
+            saved = SavedAccount([*cloud_records, *manifests])
             found = audit(saved.records.account(now), saved.prices, now, timedelta(ENDING_WITHIN_DAYS))
-            pages.append(_audit_page("Audit", found | {"errors": saved.errors}))
-        if manifests and (
-            (planned := what_if(manifests, now, self._settings)).plan.snapshot.supply.clusters or not clouds
-        ):
-            pages.append(_plan_page("Plan", planned.report()))
-        return {"pages": pages, "problems": problems}
+            yield _audit_page("Audit", found | {"errors": saved.errors})
+        if manifests:
+            planned = what_if(manifests, now, self._settings)
+            # Beside the clouds' records, manifests without a cluster are there only to give prices.
+            if planned.plan.snapshot.supply.clusters or not cloud_records:
+                yield _plan_page("Plan", planned.report())

@@ -24,28 +24,35 @@ _HEADERS = {
 
 
 class Source(Protocol):
+    """Something that the dashboard shows: a running fleet, or files."""
+
     def version(self) -> object:
-        """Equal for as long as the view is."""
+        """Return a value that stays equal for as long as the view does."""
 
     async def view(self) -> Json:
-        """Its `pages` and `problems`."""
+        """Return its `pages`, and the `problems` that kept anything from being shown."""
 
 
 class _View:
+    """Serves the views of all sources as one document, and computes each again only when its version changes."""
+
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources, self._lock = sources, asyncio.Lock()
-        self._known: dict[int, tuple[object, Json]] = {}
+        self._versions: dict[int, object] = {}
+        self._views: dict[int, Json] = {}
         self._body = b""
 
     async def get(self, request: web.Request) -> web.Response:
         async with self._lock:
             for index, source in enumerate(self._sources):
-                if self._known.get(index, [None])[0] != (version := source.version()):
-                    self._known[index], self._body = (version, await source.view()), b""
-            views = [view for _, view in self._known.values()]
-            self._body = self._body or orjson.dumps(
-                {k: [x for e in views for x in e[k]] for k in ("pages", "problems")}
-            )
+                version = source.version()
+                if self._versions.get(index) != version:
+                    self._views[index] = await source.view()
+                    self._versions[index], self._body = version, b""
+            if not self._body:
+                pages = [page for view in self._views.values() for page in view["pages"]]
+                problems = [problem for view in self._views.values() for problem in view["problems"]]
+                self._body = orjson.dumps({"pages": pages, "problems": problems})
         tag = {"ETag": f'"{hashlib.sha256(self._body).hexdigest()[:16]}"'}
         if request.headers.get("If-None-Match") == tag["ETag"]:
             return web.Response(status=304, headers=tag)
@@ -69,9 +76,11 @@ def _is_loopback(host: str | None) -> bool:
 
 @contextlib.asynccontextmanager
 async def running_dashboard(sources: Sequence[Source], address: tuple[str, int]) -> AsyncIterator[None]:
+    """Serve the dashboard on the address for as long as the context lasts."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Or any site could read it, by pointing a name of its own at this machine.
+        # Without this check any site could read it, by pointing a name of its own at this machine.
         if _is_loopback(address[0]) and not _is_loopback(request.url.host):
             raise web.HTTPMisdirectedRequest(text="This dashboard answers only as localhost.")
         response = await handler(request)
@@ -80,7 +89,7 @@ async def running_dashboard(sources: Sequence[Source], address: tuple[str, int])
 
     app = web.Application(middlewares=[guard])
     app.router.add_get("/view.json", _View(sources).get)
-    for each in resources.files("earmark.web").joinpath("static").iterdir():
-        app.router.add_get("/" if each.name == "index.html" else f"/{each.name}", _asset(each.name))
+    for asset in resources.files("earmark.web").joinpath("static").iterdir():
+        app.router.add_get("/" if asset.name == "index.html" else f"/{asset.name}", _asset(asset.name))
     async with http_server.listening(app, address):
         yield

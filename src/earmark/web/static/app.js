@@ -10,11 +10,11 @@ let view = { pages: [], problems: [] }, tag = "", offline = false, drawnAt = 0;
 function draw() {
   const index = Math.min(Number(location.hash.slice(1)) || 0, view.pages.length - 1), page = view.pages[index];
   const focused = document.activeElement?.dataset.key;
-  const tab = (each, n) => h("a", { href: `#${n}`, "aria-current": String(n === index), "data-key": `tab ${n}` }, each.title);
+  const tab = ({ title }, position) => h("a", { href: `#${position}`, "aria-current": String(position === index), "data-key": `tab ${position}` }, title);
   byId("tabs").replaceChildren(...(view.pages.length > 1 || page?.kind !== "fleet" ? view.pages.map(tab) : []));
   byId("simulated").hidden = !page?.simulated;
   const lost = offline ? ["The dashboard has stopped answering, so this may be out of date."] : [];
-  byId("problems").replaceChildren(...[...lost, ...view.problems, ...(page?.errors ?? [])].map((each) => h("p", {}, each)));
+  byId("problems").replaceChildren(...[...lost, ...view.problems, ...(page?.errors ?? [])].map((problem) => h("p", {}, problem)));
   byId("page").replaceChildren(...(page ? (page.kind === "audit" ? auditPage : fleetPage)(page).filter(Boolean) : []));
   if (focused) document.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
   drawnAt = Date.now();

@@ -4,110 +4,110 @@ import { axis, timeline } from "./timeline.js";
 
 const CAPACITY_TYPES = ["reserved", "on-demand", "spot"], COLOURS = 6;
 const descending = (items, ...ranks) => items.toSorted((a, b) => ranks.reduce((order, rank) => order || rank(b) - rank(a), 0));
-const mix = (types) => CAPACITY_TYPES.filter((each) => types[each]).map((each) => [each, types[each], `${count(types[each])} ${each}`]);
-const said = (parts) => parts.filter((each) => each[1] > 0).map((each) => each[2]).join(", ");
-const rent = (of) => (of.unpricedNodes && !of.hourlyCost ? "unknown" : of.hourlyCost ? dollars(of.hourlyCost) : "–");
+const mix = (types) => CAPACITY_TYPES.filter((type) => types[type]).map((type) => [type, types[type], `${count(types[type])} ${type}`]);
+const said = (parts) => parts.filter(([, amount]) => amount > 0).map(([, , label]) => label).join(", ");
+const rent = ({ hourlyCost, unpricedNodes }) => (hourlyCost ? dollars(hourlyCost) : unpricedNodes ? "unknown" : "–");
 
 function figures(page) {
-  const used = sum(page.reservations, (each) => each.usedGpus), idle = sum(page.reservations, (each) => each.idleGpus);
+  const used = sum(page.reservations, (reservation) => reservation.usedGpus), idle = sum(page.reservations, (reservation) => reservation.idleGpus);
   const isIdle = page.idleHourlyCost || page.unpricedReservations, isPlan = page.kind === "plan";
-  const short = page.models.filter((each) => each.ready < each.replicas).length;
+  const short = page.models.filter((model) => model.ready < model.replicas).length;
   return h(
     "div",
     { class: "figures" },
     cost(isPlan ? "Left idle" : "Idle now", page.idleHourlyCost, page.unpricedReservations && plural(page.unpricedReservations, "reservation"), isIdle ? "warm" : ""),
     cost("On-demand and spot", page.onDemandHourlyCost + page.spotHourlyCost, page.unpricedNodes && plural(page.unpricedNodes, "node")),
     figure("Reserved GPUs in use", used + idle ? `${Math.floor((100 * used) / (used + idle))}%` : "–", "", `${count(used)} of ${count(used + idle)}`),
-    figure(isPlan ? "Replicas placed" : "Replicas serving", count(sum(page.models, (each) => each.ready)), `of ${count(sum(page.models, (each) => each.replicas))}`,
+    figure(isPlan ? "Replicas placed" : "Replicas serving", count(sum(page.models, (model) => model.ready)), `of ${count(sum(page.models, (model) => model.replicas))}`,
       short ? `${plural(short, "model")} short` : plural(page.models.length, "model")),
   );
 }
 
-function reservationRow(each) {
-  const others = each.note ? 0 : Math.max(0, (each.total ?? 0) - each.usedSlots - each.emptySlots);
-  const [used, idle, unit] = each.usedGpus + each.idleGpus ? [each.usedGpus, each.idleGpus, "GPU"] : [each.usedSlots, each.emptySlots, "slot"];
-  const parts = [["reserved", each.usedNodes, `${plural(used, unit)} used`], ["idle", each.idleNodes, `${count(idle)} idle`], ["others", others, `${plural(others, "slot")} held by others`]];
-  const beside = each.emptySlots && each.onDemandNodesOfItsType && `beside ${plural(each.onDemandNodesOfItsType, "rented node")}`;
+function reservationRow(reservation) {
+  const others = reservation.note ? 0 : Math.max(0, (reservation.total ?? 0) - reservation.usedSlots - reservation.emptySlots);
+  const [used, idle, unit] = reservation.usedGpus + reservation.idleGpus ? [reservation.usedGpus, reservation.idleGpus, "GPU"] : [reservation.usedSlots, reservation.emptySlots, "slot"];
+  const parts = [["reserved", reservation.usedNodes, `${plural(used, unit)} used`], ["idle", reservation.idleNodes, `${count(idle)} idle`], ["others", others, `${plural(others, "slot")} held by others`]];
+  const beside = reservation.emptySlots && reservation.onDemandNodesOfItsType && `beside ${plural(reservation.onDemandNodesOfItsType, "rented node")}`;
   return [
-    named(each.name, [each.total, each.instanceType].filter(Boolean).join(" × "), each.zone),
-    [bar(parts), small(joined(said(parts), each.note))],
-    timeline(each),
-    each.idleNodes ? [h("b", { class: "warm" }, dollars(each.idleHourlyCost)), beside && small(beside)] : "–",
+    named(reservation.name, [reservation.total, reservation.instanceType].filter(Boolean).join(" × "), reservation.zone),
+    [bar(parts), small(joined(said(parts), reservation.note))],
+    timeline(reservation),
+    reservation.idleNodes ? [h("b", { class: "warm" }, dollars(reservation.idleHourlyCost)), beside && small(beside)] : "–",
   ];
 }
 
 function clusters(page) {
-  const largest = descending(page.namespaces, (each) => each.reservedGpus + each.rentedGpus).map((each) => each.name);
+  const largest = descending(page.namespaces, (namespace) => namespace.reservedGpus + namespace.rentedGpus).map((namespace) => namespace.name);
   const coloured = largest.slice(0, COLOURS).toSorted();
   const colour = (name) => (coloured.includes(name) ? `user-${coloured.indexOf(name)}` : "others");
-  const gpus = (of) => {
-    const users = Object.entries(of.users).map(([name, held]) => [colour(name), held, `${count(held)} ${name}`]);
-    const free = of.gpus - sum(users, (each) => each[1]);
-    return [bar([...users, ["free", free, `${count(free)} free`]]), small(joined(plural(of.gpus, "GPU"), said(users.slice(0, 3)) + (users[3] ? ", …" : ""), free > 0 && `${count(free)} free`))];
+  const gpus = (totals) => {
+    const users = Object.entries(totals.users).map(([name, held]) => [colour(name), held, `${count(held)} ${name}`]);
+    const free = totals.gpus - sum(users, ([, held]) => held);
+    return [bar([...users, ["free", free, `${count(free)} free`]]), small(joined(plural(totals.gpus, "GPU"), said(users.slice(0, 3)) + (users[3] ? ", …" : ""), free > 0 && `${count(free)} free`))];
   };
-  const groupRow = (each) => [
-    named(each.pool, each.instanceType, each.zone),
-    gpus(each),
-    named(plural(each.nodes, "node"), each.reservation || each.capacityType),
-    rent(each),
+  const groupRow = (group) => [
+    named(group.pool, group.instanceType, group.zone),
+    gpus(group),
+    named(plural(group.nodes, "node"), group.reservation || group.capacityType),
+    rent(group),
   ];
-  const rows = (each) => {
-    const isOpen = choices.open.has(each.name), toggle = () => choices.open[isOpen ? "delete" : "add"](each.name);
-    const name = button(`cluster ${each.name}`, { class: "name", "aria-expanded": String(isOpen) }, toggle, each.name);
-    const state = small(each.region, each.ready === false && h("b", { class: "alarm" }, " not ready"));
-    const nodes = [bar(mix(each.capacityTypes)), small(joined(plural(each.nodes, "node"), said(mix(each.capacityTypes))))];
-    return [[[name, state], gpus(each), nodes, rent(each)], ...(isOpen ? each.groups.map(groupRow) : [])];
+  const rows = (cluster) => {
+    const isOpen = choices.open.has(cluster.name), toggle = () => choices.open[isOpen ? "delete" : "add"](cluster.name);
+    const name = button(`cluster ${cluster.name}`, { class: "name", "aria-expanded": String(isOpen) }, toggle, cluster.name);
+    const state = small(cluster.region, cluster.ready === false && h("b", { class: "alarm" }, " not ready"));
+    const nodes = [bar(mix(cluster.capacityTypes)), small(joined(plural(cluster.nodes, "node"), said(mix(cluster.capacityTypes))))];
+    return [[[name, state], gpus(cluster), nodes, rent(cluster)], ...(isOpen ? cluster.groups.map(groupRow) : [])];
   };
   return section({
     title: "Clusters",
-    aside: legend([...coloured.map((each) => [colour(each), each]), ...(largest[COLOURS] ? [["others", "other namespaces"]] : [])]),
+    aside: legend([...coloured.map((name) => [colour(name), name]), ...(largest[COLOURS] ? [["others", "other namespaces"]] : [])]),
     columns: [["first", "Cluster"], ["second", "GPUs by namespace"], ["", "Nodes"], ["money", "Rented, per hour"]],
-    items: descending(page.clusters, (each) => each.ready === false, (each) => each.hourlyCost, (each) => each.gpus),
-    words: (each) => [each.name, each.region, ...Object.keys(each.users), ...each.groups.flatMap((e) => [e.pool, e.instanceType, e.zone, e.reservation])],
+    items: descending(page.clusters, (cluster) => cluster.ready === false, (cluster) => cluster.hourlyCost, (cluster) => cluster.gpus),
+    words: (cluster) => [cluster.name, cluster.region, ...Object.keys(cluster.users), ...cluster.groups.flatMap((group) => [group.pool, group.instanceType, group.zone, group.reservation])],
     rows,
     empty: "No cluster has a node.",
   });
 }
 
-function modelRow(each) {
-  const on = Object.keys(each.clusters), missing = each.replicas - sum(Object.values(each.capacityTypes), (n) => n);
-  const parts = [...mix(each.capacityTypes), ["free", missing, `${count(missing)} waiting`]];
+function modelRow(model) {
+  const on = Object.keys(model.clusters), missing = model.replicas - sum(Object.values(model.capacityTypes), (replicas) => replicas);
+  const parts = [...mix(model.capacityTypes), ["free", missing, `${count(missing)} waiting`]];
   return [
-    named(each.name, each.namespace),
+    named(model.name, model.namespace),
     [bar(parts), small(said(parts))],
-    [on.slice(0, 3).join(", ") + (on[3] ? ` and ${on.length - 3} more` : "") || "–", small(plural(each.gpus, "GPU"))],
-    h(each.ready < each.replicas ? "b" : "span", { class: each.ready < each.replicas ? "alarm" : "" }, `${count(each.ready)} of ${count(each.replicas)}`),
+    [on.slice(0, 3).join(", ") + (on[3] ? ` and ${on.length - 3} more` : "") || "–", small(plural(model.gpus, "GPU"))],
+    h(model.ready < model.replicas ? "b" : "span", { class: model.ready < model.replicas ? "alarm" : "" }, `${count(model.ready)} of ${count(model.replicas)}`),
   ];
 }
 
 export function fleetPage(page) {
-  const title = (each) => [each.namespace, each.name].filter(Boolean).join("/");
+  const title = ({ namespace, name }) => [namespace, name].filter(Boolean).join("/");
   return [
     figures(page),
     section({
       title: "Reservations",
       aside: legend([["reserved", "used"], ["idle", "idle"], ["others", "held by others"], ["drain", "drain window"]]),
       columns: [["first", "Reservation"], ["second", "Fill"], ["", axis()], ["money", "Idle, per hour"]],
-      items: descending(page.reservations, (each) => each.nowhereToGo, (each) => each.idleHourlyCost ?? 1e-9, (each) => -(Date.parse(each.endTime) || 9e15)),
-      words: (each) => [each.name, each.instanceType, each.zone],
-      rows: (each) => [reservationRow(each)],
+      items: descending(page.reservations, (reservation) => reservation.nowhereToGo, (reservation) => reservation.idleHourlyCost ?? 1e-9, (reservation) => -(Date.parse(reservation.endTime) || 9e15)),
+      words: (reservation) => [reservation.name, reservation.instanceType, reservation.zone],
+      rows: (reservation) => [reservationRow(reservation)],
       empty: "No reservation is known.",
     }),
     page.waiting.length && section({
       title: "Waiting",
       columns: [["first", "What"], ["", "Why"]],
       items: page.waiting,
-      words: (each) => [each.kind, title(each), each.reason, each.message],
-      rows: (each) => [[named(title(each), each.kind), [h("span", { class: "tag" }, each.reason), " ", each.message]]],
+      words: (object) => [object.kind, title(object), object.reason, object.message],
+      rows: (object) => [[named(title(object), object.kind), [h("span", { class: "tag" }, object.reason), " ", object.message]]],
     }),
     clusters(page),
     section({
       title: "Models",
-      aside: legend(CAPACITY_TYPES.map((each) => [each, each])),
+      aside: legend(CAPACITY_TYPES.map((type) => [type, type])),
       columns: [["first", "Model"], ["second", "Replicas by capacity"], ["", "Clusters"], ["money", page.kind === "plan" ? "Placed" : "Serving"]],
-      items: descending(page.models, (each) => each.ready < each.replicas, (each) => each.gpus),
-      words: (each) => [title(each), ...Object.keys(each.clusters)],
-      rows: (each) => [modelRow(each)],
+      items: descending(page.models, (model) => model.ready < model.replicas, (model) => model.gpus),
+      words: (model) => [title(model), ...Object.keys(model.clusters)],
+      rows: (model) => [modelRow(model)],
       empty: "No model is deployed.",
     }),
     notes("Warnings", page.warnings),

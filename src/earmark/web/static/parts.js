@@ -3,6 +3,7 @@ const FIRST_ROWS = 8, MORE_ROWS = 100;
 
 export const choices = { filter: "", rows: new Map(), open: new Set(), onChange() {} };
 
+/** Makes an element. Children that are false or empty are left out. */
 export function h(tag, { style, onclick, ...attributes }, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -12,9 +13,9 @@ export function h(tag, { style, onclick, ...attributes }, ...children) {
   return element;
 }
 
-export const count = (n) => n.toLocaleString("en-US");
-export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
-export const sum = (items, of) => items.reduce((total, each) => total + (of(each) ?? 0), 0);
+export const count = (number) => number.toLocaleString("en-US");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const sum = (items, amountOf) => items.reduce((total, item) => total + (amountOf(item) ?? 0), 0);
 export const monthly = (hourly) => dollars(hourly * 730, 0);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 export const small = (...text) => h("div", { class: "small" }, ...text);
@@ -39,7 +40,7 @@ export function cost(label, hourly, unpriced, tone) {
 export function bar(parts) {
   const shown = parts.filter(([, amount]) => amount > 0);
   const part = ([name, amount, title]) => h("span", { class: name, title, style: { flexGrow: amount } });
-  return h("div", { class: "bar", role: "img", "aria-label": shown.map((each) => each[2]).join(", ") }, shown.map(part));
+  return h("div", { class: "bar", role: "img", "aria-label": shown.map(([, , label]) => label).join(", ") }, shown.map(part));
 }
 
 export const legend = (entries) => h("div", { class: "legend" }, entries.map(([name, text]) => h("span", {}, h("i", { class: name }), text)));
@@ -54,11 +55,11 @@ export function button(key, attributes, change, ...text) {
 
 /** A table of the items that pass the filter. Each column is a class and a heading; `rows` gives an item's rows. */
 export function section({ title, aside, columns, items, words, rows, empty }) {
-  const passing = items.filter((each) => words(each).join(" ").toLowerCase().includes(choices.filter));
+  const passing = items.filter((item) => words(item).join(" ").toLowerCase().includes(choices.filter));
   const limit = choices.rows.get(title) ?? FIRST_ROWS, hidden = passing.length - limit;
-  const row = (cells, n) => h("tr", { class: n ? "detail" : "" }, cells.map((each, c) => h("td", { class: columns[c][0] }, each)));
+  const row = (cells, position) => h("tr", { class: position ? "detail" : "" }, cells.map((cell, column) => h("td", { class: columns[column][0] }, cell)));
   const head = h("thead", {}, h("tr", {}, columns.map(([name, text]) => h("th", { class: name, scope: "col" }, text))));
-  const table = h("table", {}, head, h("tbody", {}, passing.slice(0, limit).flatMap((each) => rows(each).map(row))));
+  const table = h("table", {}, head, h("tbody", {}, passing.slice(0, limit).flatMap((item) => rows(item).map(row))));
   const total = passing.length < items.length ? `${count(passing.length)} of ${count(items.length)}` : count(items.length);
   const more = () => choices.rows.set(title, limit + MORE_ROWS);
   return h(
@@ -71,5 +72,5 @@ export function section({ title, aside, columns, items, words, rows, empty }) {
 }
 
 export function notes(title, lines) {
-  return lines?.length && section({ title, columns: [["", ""]], items: lines, words: (each) => [each], rows: (each) => [[each]] });
+  return lines?.length && section({ title, columns: [["", ""]], items: lines, words: (line) => [line], rows: (line) => [[line]] });
 }
