@@ -132,6 +132,13 @@ def test_it_says_what_it_could_not_see():
     assert all(each in unseen for each in ("one page", "compared by name", "other AWS accounts", "cr-9"))
 
 
+def test_it_says_when_a_state_or_a_calendar_end_is_unknown():
+    reservations = [gce_reservation("odd", status="PAUSED"), gce_reservation("week", reservationMode="CALENDAR")]
+    unseen = " ".join(audited(reservations, [])["unseen"])
+    assert "Whether odd is billed" in unseen
+    assert "When calendar reservation week ends" in unseen
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_as_many_as_possible_are_paired_once_in_any_order(seed):
     rng = random.Random(seed)

@@ -95,6 +95,7 @@ EC2_CASES = {
     "zone by its owner's name": (odcr(OwnerId="999", AvailabilityZone="us-east-1f"), {"zone": "us-east-1a"}),
     "tags": (odcr(Tags=[{"Key": "team", "Value": "a"}, {"Key": "bare"}]), {"tags": {"team": "a", "bare": ""}}),
     "unknown state": (odcr(State="unavailable"), {"state": "Unknown", "available": 1}),
+    "delayed": (odcr(State="delayed", StartDate=stamp(days=-1)), {"state": "Scheduled", "start_time": None}),
     "cancelled": (odcr(State="cancelled"), {"state": "Expired"}),
     "future-dated without counts": (
         without(odcr(State="scheduled"), "TotalInstanceCount", "AvailableInstanceCount")

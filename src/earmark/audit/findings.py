@@ -1,5 +1,6 @@
 """An account's findings, as `earmark audit -o json` prints them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -8,6 +9,7 @@ from earmark.audit.causes import Cause, causes
 from earmark.audit.pairing import pairs
 from earmark.audit.prices import Prices, costs
 from earmark.inventory.account import Account, Machine, Reservation
+from earmark.inventory.ec2 import LINUX
 from earmark.planner.refusals import plural
 from earmark.planner.supply.gpus import time_text
 from earmark.planner.supply.reservations import stamp
@@ -15,90 +17,116 @@ from earmark.planner.supply.reservations import stamp
 ENDING_WITHIN_DAYS = 7
 
 _KINDS = ("IdleBesideOnDemand", "Idle", "Ending")
+_MAX_NAMED = 3
 
 
 def audit(account: Account, prices: Prices, now: datetime, ending_within: timedelta) -> Json:
-    findings = [*_idle(account, prices), *_ending(account, now, ending_within)]
-    findings.sort(key=lambda each: (_KINDS.index(each["kind"]), -(each["hourlyCost"] or 0), each["reservation"]))
-    idle = [each for each in findings if each["kind"] != "Ending"]
-    unpriced = [each for each in idle if each["hourlyCost"] is None]
+    """Return the account's idle slots with their causes and costs, its coming ends, and what could not be seen."""
+    idle = list(_idle(account, prices))
+    findings = sorted([*idle, *_ending(account, now, ending_within)], key=_rank)
+    unpriced = [finding for finding in idle if finding["hourlyCost"] is None]
     unseen = [*account.unseen, *_unseen(account, now)]
     if unpriced:
-        types = ", ".join(sorted({each["instanceType"] for each in unpriced}))
+        types = ", ".join(sorted({finding["instanceType"] for finding in unpriced}))
         unseen.append(f"The price of {types}. Give --price TYPE=DOLLARS, or the output of `earmark catalog`.")
     return {
         "findings": findings,
-        **costs(sum(each["hourlyCost"] or 0.0 for each in idle)),
-        "idleSlots": sum(each["slots"] for each in idle),
-        "unpricedSlots": sum(each["slots"] for each in unpriced),
+        **costs(sum(finding["hourlyCost"] or 0.0 for finding in idle)),
+        "idleSlots": sum(finding["slots"] for finding in idle),
+        "unpricedSlots": sum(finding["slots"] for finding in unpriced),
         "activeReservations": len(account.reservations),
         "runningInstances": len(account.machines),
         "unseen": unseen,
     }
 
 
-def _finding(kind: str, of: Reservation, found: tuple[Cause, ...], slots: int, machines: list[Machine]) -> Json:
+def _rank(finding: Json) -> tuple[int, float, str]:
+    return _KINDS.index(finding["kind"]), -(finding["hourlyCost"] or 0), finding["reservation"]
+
+
+def _finding(
+    kind: str, reservation: Reservation, found: tuple[Cause, ...], slots: int, machines: list[Machine]
+) -> Json:
     return {
         "kind": kind,
         "cause": found[0].name,
-        "causes": list(dict.fromkeys(each.name for each in found)),
-        "cloud": of.cloud,
-        "owner": of.account,
-        "reservation": of.name,
-        "instanceType": of.instance_type,
-        "zone": of.zone,
+        "causes": list(dict.fromkeys(cause.name for cause in found)),
+        "cloud": reservation.cloud,
+        "owner": reservation.account,
+        "reservation": reservation.name,
+        "instanceType": reservation.instance_type,
+        "zone": reservation.zone,
         "slots": slots,
         "instances": [
-            {"id": each.id if each.cloud == "aws" else each.name, "name": each.name, "zone": each.zone}
-            for each in machines
+            # A Google instance's id here is its whole path, and people know it by the name at the end.
+            {"id": machine.id if machine.cloud == "aws" else machine.name, "name": machine.name, "zone": machine.zone}
+            for machine in machines
         ],
-        "endTime": of.end_time and time_text(of.end_time),
-        "why": " ".join(f"{each.why}." for each in found),
-        "cure": " ".join(f"{each.cure}." for each in found),
+        "endTime": reservation.end_time and time_text(reservation.end_time),
+        "why": " ".join(f"{cause.why}." for cause in found),
+        "cure": " ".join(f"{cause.cure}." for cause in found),
     }
 
 
 def _idle(account: Account, prices: Prices) -> Iterator[Json]:
+    """Yield a finding for the slots that each set of causes keeps idle, and one for those that nothing could fill."""
     for reservation, machines in pairs(account).items():
-        price, by_cause = prices.of(reservation), dict[tuple[Cause, ...], list[Machine]]()
-        for each in machines:
-            by_cause.setdefault(causes(reservation, each), []).append(each)
-        for found, alike in by_cause.items():
+        price = prices.of(reservation)
+        machines_by_causes: dict[tuple[Cause, ...], list[Machine]] = defaultdict(list)
+        for machine in machines:
+            machines_by_causes[causes(reservation, machine)].append(machine)
+        for found, alike in machines_by_causes.items():
             cost = costs(price and price * len(alike))
             yield _finding("IdleBesideOnDemand", reservation, found, len(alike), alike) | cost
-        if left := reservation.idle - len(machines):
+        if unpaired := reservation.idle - len(machines):
             cure = "Move work onto it" + ("" if reservation.market else ", or shrink or cancel it")
             cause = Cause("NoDemand", "No on-demand machine of its type is left in its region to take the slot", cure)
-            yield _finding("Idle", reservation, (cause,), left, []) | costs(price and price * left)
+            yield _finding("Idle", reservation, (cause,), unpaired, []) | costs(price and price * unpaired)
 
 
 def _ending(account: Account, now: datetime, within: timedelta) -> Iterator[Json]:
-    inside: dict[str | None, list[Machine]] = {}
-    for machine in sorted(account.machines, key=lambda each: each.id):
-        inside.setdefault(machine.inside, []).append(machine)
-    for each in account.reservations:
-        machines = inside.get(each.id, [])
-        if each.end_time and each.end_time - now <= within and (used := max(len(machines), each.total - each.idle)):
-            ends = f"It ends at {stamp(each.end_time)} under {plural(used, 'running machine')}"
-            if each.market:
-                cause = Cause("Reclaimed", f"{ends}, which the cloud will take away", "Extend it, or move the work")
-            else:
-                why = f"{ends}, which will run on with no guarantee that one can be replaced"
-                cause = Cause("Lapses", why, "Extend it if the work needs that guarantee")
-            yield _finding("Ending", each, (cause,), used, machines) | costs(0.0)
+    """Yield a finding for each reservation that ends soon under running machines."""
+    machines_inside: dict[str | None, list[Machine]] = defaultdict(list)
+    for machine in sorted(account.machines, key=lambda machine: machine.id):
+        machines_inside[machine.inside].append(machine)
+    for reservation in account.reservations:
+        machines, end = machines_inside[reservation.id], reservation.end_time
+        used = max(len(machines), reservation.total - reservation.idle)
+        if not (used and end and end - now <= within):
+            continue
+        ends = f"It ends at {stamp(end)} under {plural(used, 'running machine')}"
+        if reservation.market:
+            cause = Cause("Reclaimed", f"{ends}, which the cloud will take away", "Extend it, or move the work")
+        else:
+            why = f"{ends}, which will run on with no guarantee that one can be replaced"
+            cause = Cause("Lapses", why, "Extend it if the work needs that guarantee")
+        yield _finding("Ending", reservation, (cause,), used, machines) | costs(0.0)
+
+
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _has_surcharge(reservation: Reservation) -> bool:
+    return reservation.traits.platform not in (None, LINUX) or reservation.traits.tenancy != "default"
 
 
 def _unseen(account: Account, now: datetime) -> Iterator[str]:
-    known = {each.id for each in account.reservations}
-    if absent := sorted({each.inside for each in account.machines if each.inside} - known):
-        more = f" and {len(absent) - 3} more" if absent[3:] else ""
-        yield f"Reservation {', '.join(absent[:3])}{more}, which instances sit in. Another account may own it."
-    if ended := sum(each.end_time is not None and each.end_time <= now for each in account.reservations):
+    """Yield a note for each way in which the findings may be incomplete."""
+    reservations = account.reservations
+    occupied = {machine.inside for machine in account.machines if machine.inside}
+    if absent := sorted(occupied - {reservation.id for reservation in reservations}):
+        yield f"Reservation {_some_of(absent)}, which instances sit in. Another account may own it."
+    if ended := sum(reservation.end_time is not None and reservation.end_time <= now for reservation in reservations):
         yield f"What became of {plural(ended, 'reservation')} whose end has passed. They are shown as they were listed."
-    if any(each.idle and each.market for each in account.reservations):
+    if unknown := sorted(reservation.name for reservation in reservations if reservation.state == "Unknown"):
+        yield f"Whether {_some_of(unknown)} is billed. Earmark does not know its state, and takes it to be."
+    calendar = (reservation for reservation in reservations if reservation.market == "calendar reservation")
+    if endless := sorted(reservation.name for reservation in calendar if not reservation.end_time):
+        yield f"When calendar reservation {_some_of(endless)} ends. Add the project's future reservations."
+    idle = [reservation for reservation in reservations if reservation.idle]
+    if any(reservation.market for reservation in idle):
         yield "What Capacity Blocks, calendar and interruptible reservations cost. They are valued as on-demand."
-    if any(
-        e.idle and (e.traits.platform not in (None, "Linux/UNIX") or e.traits.tenancy != "default")
-        for e in account.reservations
-    ):
+    if any(map(_has_surcharge, idle)):
         yield "Surcharges for licences and tenancy. List prices are for Linux on shared hardware."

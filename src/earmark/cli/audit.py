@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from earmark.api.base import Json
+from earmark.api.providers import EKS, GKE, CloudProvider
 from earmark.audit.findings import audit
 from earmark.cli.output import complain, dollars, print_csv, print_json, print_table, say
 from earmark.clouds.cloud import CloudError, Driver
@@ -16,52 +17,65 @@ from earmark.files.documents import documents_in, without_collecting
 from earmark.planner.refusals import plural
 
 ABOVE_THE_LIMIT = 3
+"""The exit status when idle slots cost more than `--fail-above`, or might."""
 
-_COLUMNS = ("kind", "cause", "cloud", "owner", "reservation", "instanceType", "zone", "slots", "instances", "endTime")
-_NAMED = 5
+_CSV_COLUMNS = (
+    *("kind", "cause", "cloud", "owner", "reservation", "instanceType", "zone", "slots", "instances", "endTime"),
+    *("hourlyCost", "monthlyCost", "why", "cure"),
+)
+_TABLE_FIELDS = ("kind", "cause", "reservation", "instanceType", "zone", "slots")
+_COST_FIELDS = ("hourlyCost", "monthlyCost")
+_MAX_NAMED_INSTANCES = 5
 
 
 def parse_prices(given: list[str]) -> dict[str, float]:
+    """Return the hourly price of each instance type in the `--price TYPE=DOLLARS` flags."""
     prices = {}
-    for each in given:
-        name, _, amount = (part.strip() for part in each.partition("="))
+    for flag in given:
+        name, _, amount = (part.strip() for part in flag.partition("="))
         try:
             prices[name] = float(amount.removeprefix("$"))
         except ValueError:
             prices[name] = math.nan
         if not (name and 0 <= prices[name] < 1e6):
-            raise BadInputError(f"--price: {each!r} is not TYPE=DOLLARS, such as p5.48xlarge=55.04")
+            raise BadInputError(f"--price: {flag!r} is not TYPE=DOLLARS, such as p5.48xlarge=55.04")
     return prices
 
 
-async def _read_cloud(saved: SavedAccount, provider: str, scopes: list[str], now: datetime) -> list[str]:
-    """Returns what could not be read."""
-    if not scopes:
-        return []
-    driver: Driver = await open_driver(provider)
-    failures, homes = [], {}
-    for scope, found in zip(
-        scopes, await asyncio.gather(*map(driver.inventory, scopes), return_exceptions=True), strict=True
-    ):
-        if isinstance(found, CloudError):
-            failures.append(f"{scope}: {found}")
-        elif isinstance(found, BaseException):
-            raise found
+async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list[str], now: datetime) -> list[str]:
+    """Add the records and prices of AWS regions or of Google projects, and return why any could not be read."""
+    driver = await open_driver(provider.name)
+    inventories = await asyncio.gather(*map(driver.inventory, scopes), return_exceptions=True)
+    failures, read_scopes = [], set()
+    for scope, inventory in zip(scopes, inventories, strict=True):
+        if isinstance(inventory, CloudError):
+            failures.append(f"{scope}: {inventory}")
+        elif isinstance(inventory, BaseException):
+            raise inventory
         else:
-            for each in found.records:
-                saved.records.add(scope, each)
-            saved.records.unseen += [f"{scope}: the cloud did not answer for {each}." for each in found.unreachable]
-            homes[scope] = scope if provider == "GKE" else None
-    idle = (each for each in saved.records.account(now).reservations if each.idle and saved.prices.of(each) is None)
-    for region, project in {
-        e.region: homes.get(e.account or "") for e in idle if {e.region, e.account} & homes.keys()
-    }.items():
+            read_scopes.add(scope)
+            for document in inventory.records:
+                saved.records.add(scope, document)
+            saved.records.unseen += [f"{scope}: the cloud did not answer for {zone}." for zone in inventory.unreachable]
+    await _read_prices(saved, driver, read_scopes, now)
+    return failures
+
+
+async def _read_prices(saved: SavedAccount, driver: Driver, scopes: set[str], now: datetime) -> None:
+    """Add the cloud's prices for each region of these scopes that has an idle slot of unknown price."""
+    projects_by_region: dict[str, str | None] = {}
+    for reservation in saved.records.account(now).reservations:
+        if not reservation.idle or saved.prices.of(reservation) is not None:
+            continue
+        if reservation.account in scopes:
+            projects_by_region[reservation.region] = reservation.account
+        elif reservation.region in scopes:
+            projects_by_region[reservation.region] = None
+    for region, project in projects_by_region.items():
         try:
-            catalogue = await driver.catalogue(region, project)
-            saved.prices.listed |= {(region, name): float(e.price) for name, e in catalogue.items() if e.price}
+            saved.prices.add_region(region, await driver.catalogue(region, project))
         except CloudError as error:
             saved.records.unseen.append(f"The prices of {region}: {error}")
-    return failures
 
 
 def run(
@@ -74,11 +88,14 @@ def run(
     fail_above: float | None,
     output: str,
 ) -> int:
+    """Audit the files, AWS regions and Google projects together, print the findings, and return the exit status."""
     with without_collecting():
         saved = SavedAccount(documents_in(paths, MAX_BYTES))
         saved.prices.stated |= prices
-        failures = asyncio.run(_read_cloud(saved, "EKS", regions, now)) if regions else []
-        failures += asyncio.run(_read_cloud(saved, "GKE", projects, now)) if projects else []
+        failures: list[str] = []
+        for provider, scopes in ((EKS, regions), (GKE, projects)):
+            if scopes:
+                failures += asyncio.run(_read_cloud(saved, provider, scopes, now))
         saved.records.unseen += failures
         data = audit(saved.records.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
     if output == "json":
@@ -87,56 +104,73 @@ def run(
         _print_csv(data)
     elif data["activeReservations"] or not (failures or saved.errors):
         _print_text(data)
-    for each in (*saved.errors, *failures):
-        complain(each)
+    for problem in (*saved.errors, *failures):
+        complain(problem)
     if saved.errors or failures:
         return 2 if saved.errors else 1
-    return ABOVE_THE_LIMIT if fail_above is not None and _is_above(data, fail_above) else 0
+    if fail_above is not None and (excess := _why_above(data, fail_above)):
+        complain(excess)
+        return ABOVE_THE_LIMIT
+    return 0
 
 
-def _is_above(data: Json, limit: float) -> bool:
+def _why_above(data: Json, limit: float) -> str | None:
     if data["monthlyCost"] > limit:
-        complain(f"idle reservations cost {dollars(data['monthlyCost'])} a month, above {dollars(limit)}")
-    elif data["unpricedSlots"]:
-        complain(f"{plural(data['unpricedSlots'], 'idle slot')} of unknown price may cost more than {dollars(limit)}")
-    return bool(data["monthlyCost"] > limit or data["unpricedSlots"])
+        return f"idle reservations cost {dollars(data['monthlyCost'])} a month, above {dollars(limit)}"
+    if data["unpricedSlots"]:
+        return f"{plural(data['unpricedSlots'], 'idle slot')} of unknown price may cost more than {dollars(limit)}"
+    return None
+
+
+def _csv_row(finding: Json) -> list[object]:
+    cells = finding | {"instances": " ".join(instance["id"] for instance in finding["instances"])}
+    cells |= {field: "unknown" for field in _COST_FIELDS if finding[field] is None}
+    return [cells[column] for column in _CSV_COLUMNS]
 
 
 def _print_csv(data: Json) -> None:
-    columns = (*_COLUMNS, "hourlyCost", "monthlyCost", "why", "cure")
-    rows = (each | {"instances": " ".join(one["id"] for one in each["instances"])} for each in data["findings"])
-    print_csv(columns, (["unknown" if row[c] is None and "Cost" in c else row[c] for c in columns] for row in rows))
-    for each in data["unseen"]:
-        complain(each, "not seen")
+    print_csv(_CSV_COLUMNS, map(_csv_row, data["findings"]))
+    for note in data["unseen"]:
+        complain(note, "not seen")
+
+
+def _table_row(number: int, finding: Json) -> list[object]:
+    amounts = [None if finding["kind"] == "Ending" else dollars(finding[field]) for field in _COST_FIELDS]
+    return [number, *(finding[field] for field in _TABLE_FIELDS), *amounts]
+
+
+def _instances_text(instances: list[Json]) -> str:
+    names = [
+        instance["id"] if instance["name"] == instance["id"] else f"{instance['id']} ({instance['name']})"
+        for instance in instances[:_MAX_NAMED_INSTANCES]
+    ]
+    more = len(instances) - len(names)
+    return ", ".join(names) + (f" and {more} more" if more else "")
+
+
+def _summary(data: Json) -> str:
+    reservations = plural(data["activeReservations"], "active reservation")
+    if not data["idleSlots"]:
+        return f"No slot is idle in {reservations}."
+    idle = f"Idle: {plural(data['idleSlots'], 'slot')} in {reservations}"
+    if data["idleSlots"] == data["unpricedSlots"]:
+        return f"{idle}, at an unknown cost."
+    without = f", without {plural(data['unpricedSlots'], 'slot')} of unknown price" if data["unpricedSlots"] else ""
+    return f"{idle}. {dollars(data['hourlyCost'])} an hour, {dollars(data['monthlyCost'])} a month{without}."
 
 
 def _print_text(data: Json) -> None:
-    def cost(finding: Json, field: str) -> str | None:
-        return None if finding["kind"] == "Ending" else dollars(finding[field])
-
+    numbered = list(enumerate(data["findings"], 1))
     print_table(
         ("", "finding", "cause", "reservation", "type", "zone", "slots", "per hour", "per month"),
-        (
-            (n, *(e[c] for c in ("kind", "cause", *_COLUMNS[4:8])), cost(e, "hourlyCost"), cost(e, "monthlyCost"))
-            for n, e in enumerate(data["findings"], 1)
-        ),
+        (_table_row(number, finding) for number, finding in numbered),
     )
-    for number, each in enumerate(data["findings"], 1):
-        say(f"{number}. {each['reservation']}: {each['why']}")
-        names = [e["id"] if e["name"] == e["id"] else f"{e['id']} ({e['name']})" for e in each["instances"][:_NAMED]]
-        if names:
-            more = len(each["instances"]) - len(names)
-            say(f"   Instances: {', '.join(names)}{f' and {more} more' if more else ''}")
-        say(f"   Cure: {each['cure']}")
+    for number, finding in numbered:
+        say(f"{number}. {finding['reservation']}: {finding['why']}")
+        if finding["instances"]:
+            say(f"   Instances: {_instances_text(finding['instances'])}")
+        say(f"   Cure: {finding['cure']}")
         say()
-    read = f"{plural(data['activeReservations'], 'active reservation')}"
-    if not data["idleSlots"]:
-        say(f"No slot is idle in {read}.")
-    elif data["idleSlots"] == data["unpricedSlots"]:
-        say(f"Idle: {plural(data['idleSlots'], 'slot')} in {read}, at an unknown cost.")
-    else:
-        without = f", without {plural(data['unpricedSlots'], 'slot')} of unknown price" if data["unpricedSlots"] else ""
-        amounts = f"{dollars(data['hourlyCost'])} an hour, {dollars(data['monthlyCost'])} a month"
-        say(f"Idle: {plural(data['idleSlots'], 'slot')} in {read}. {amounts}{without}.")
-    for each in data["unseen"]:
-        say(f"Not seen: {each}")
+    say(_summary(data))
+    for note in data["unseen"]:
+        say(f"Not seen: {note}")

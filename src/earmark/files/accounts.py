@@ -1,9 +1,8 @@
-"""The saved output of the clouds' command lines, and InstanceType manifests for its prices."""
+"""The saved output of the clouds' command lines, and manifests for its prices."""
 
 from collections.abc import Iterable
 
-from earmark.api import labels
-from earmark.api.instance_type import InstanceType
+from earmark.api.instance_type import NodeOverlay
 from earmark.api.kinds import only
 from earmark.audit.prices import Prices
 from earmark.files.documents import Document
@@ -17,20 +16,28 @@ _MAX_ERRORS = 20
 
 
 class SavedAccount:
+    """The clouds' records and the prices that were found in a set of documents."""
+
     def __init__(self, documents: Iterable[Document]) -> None:
-        self.records, self.prices, self._manifests = Records(), Prices(), Manifests()
-        for each in documents:
-            if each.problem:
-                self.records.errors.append(f"{each.where}: {each.problem}")
+        self.records, self._manifests = Records(), Manifests()
+        for document in documents:
+            if document.problem:
+                self.records.errors.append(f"{document.where}: {document.problem}")
+            elif is_manifest(document.content):
+                self._manifests.add(document.where, document.content)
             else:
-                (self._manifests if is_manifest(each.content) else self.records).add(each.where, each.content)
-        for priced in only(InstanceType, self._manifests.objects.values()):
-            if priced.spec.price and labels.FROM_CATALOGUE in priced.metadata.annotations:
-                self.prices.listed[None, priced.name] = float(priced.spec.price)
-            elif priced.spec.price:
-                self.prices.stated[priced.name] = float(priced.spec.price)
+                self.records.add(document.where, document.content)
+        objects = self._manifests.objects.values()
+        self.prices = Prices.from_objects(objects)
+        if any(overlay.spec.price or overlay.spec.price_adjustment for overlay in only(NodeOverlay, objects)):
+            self.records.unseen.append(
+                "The prices that NodeOverlays set, which are for rented nodes. Idle slots are valued at list price."
+            )
 
     @property
     def errors(self) -> list[str]:
+        """What could not be read, cut short if there is much of it."""
         found = self.records.errors + self._manifests.errors
-        return found[:_MAX_ERRORS] + ([f"and {len(found) - _MAX_ERRORS} more"] if found[_MAX_ERRORS:] else [])
+        if len(found) <= _MAX_ERRORS:
+            return found
+        return [*found[:_MAX_ERRORS], f"and {len(found) - _MAX_ERRORS} more"]

@@ -191,7 +191,7 @@ def reservation_of(
         end_time=end,
         state=_state(record),
         cloud_state=record.state,
-        start_time=record.start_date,
+        start_time=None if record.state == "delayed" else record.start_date,  # EC2 has missed that date.
         reclaim_time=_reclaim_time(record, end),
         tags={tag.key: tag.value for tag in record.tags or ()},
     )
