@@ -54,7 +54,8 @@ def _int_or_string(check: Callable[[int | str], object]) -> PlainValidator:
 
 
 def _check_port(port: int | str) -> None:
-    if not (1 <= port <= 65535 if isinstance(port, int) else 1 <= len(port) <= 15):
+    is_valid = 1 <= port <= 65535 if isinstance(port, int) else 1 <= len(port) <= 15
+    if not is_valid:
         raise ValueError("must be a port number or a port's name")
 
 
@@ -72,15 +73,16 @@ PortOrName = Annotated[
 
 
 class Keyed:
-    """Marks a list whose items are unique by some fields, or by value when none is given."""
+    """An annotation for a list whose items are unique by the given fields, or by value when none is given."""
 
     def __init__(self, *keys: str) -> None:
-        self.keys, self._fields = keys, [to_snake(each) for each in keys]
+        self.keys = keys
+        self._fields = [to_snake(key) for key in keys]
 
     def _check(self, items: list[Any]) -> list[Any]:
         seen = set()
         for item in items:
-            key = tuple(getattr(item, each) for each in self._fields) or (item,)
+            key = tuple(getattr(item, field) for field in self._fields) or (item,)
             if key in seen:
                 raise ValueError(f"duplicate entry {'/'.join(map(str, key))!r}")
             seen.add(key)
@@ -96,6 +98,7 @@ class Keyed:
 
 
 def _describe_rules(schema: JsonSchemaValue, model: type["Model"]) -> None:
+    """Add the model's CEL rules to its schema, and say whether the API server keeps unknown fields."""
     if model.rules:
         schema["x-kubernetes-validations"] = [rule.schema() for rule in model.rules]
     if model.model_config["extra"] == "ignore":
@@ -106,6 +109,8 @@ _NO_FIELDS: set[str] = set()
 
 
 class Model(BaseModel):
+    """The base of every API type: frozen, strictly typed, spelt in camelCase, and checked by its CEL `rules`."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,
@@ -128,23 +133,34 @@ class Model(BaseModel):
         return self
 
     def dump(self) -> Json:
+        """Return the object as a manifest spells it, without its absent fields."""
         return self.model_dump(mode="json", exclude_none=True)
 
 
 class Observed(Model):
-    # Part of a status. Exports from Modelplane carry fields of its own there, which must not make them invalid.
+    """The base of a type that ignores unknown fields, such as a part of a status.
+
+    Exports from Modelplane carry fields of its own there, which must not make them invalid.
+    """
+
     model_config = ConfigDict(extra="ignore")
 
 
 class Spec(Model):
+    """The base of the spec of each kind that Modelplane also has."""
+
     crossplane: Json | None = Field(None, description="Present on objects exported from Modelplane. Ignored.")
 
 
 class NameRef(Model):
+    """A reference to another object by name."""
+
     name: Name
 
 
 class Selector(Model):
+    """A selector of the objects that have all of these labels."""
+
     match_labels: dict[str, Annotated[str, StringConstraints(max_length=63)]] = Field(min_length=1, max_length=16)
 
     def matches(self, labels: dict[str, str]) -> bool:
@@ -152,10 +168,14 @@ class Selector(Model):
 
 
 class ClusterSelector(Model):
+    """A selector of the InferenceClusters that have all of these labels."""
+
     match_labels: dict[str, str] = {}
 
 
 class Condition(Observed):
+    """One aspect of an object's state, with the reason for it."""
+
     type: str
     status: Literal["True", "False", "Unknown"]
     reason: str = ""
@@ -165,28 +185,37 @@ class Condition(Observed):
 
     @property
     def holds(self) -> bool:
+        """Whether the status is True."""
         return self.status == "True"
 
     def named(self, type: str) -> "Condition":
+        """Return a copy of the condition with another type."""
         return self.model_copy(update={"type": type})
 
 
 def condition(type: str, holds: bool, reason: str, message: str = "") -> Condition:
+    """Return a condition that is True or False, with its message cut to a bounded length."""
     return Condition(type=type, status="True" if holds else "False", reason=reason, message=message[:4096])
 
 
 class Status(Observed):
+    """The observed state of the object."""
+
     conditions: Annotated[list[Condition], Keyed("type")] = []
 
     def condition(self, type: str) -> Condition | None:
-        return next((each for each in self.conditions if each.type == type), None)
+        """Return the condition of this type, or None if there is none."""
+        return next((found for found in self.conditions if found.type == type), None)
 
     def holds(self, type: str) -> bool:
+        """Return whether the condition of this type is present and True."""
         found = self.condition(type)
         return found is not None and found.holds
 
 
 class ObjectMeta(Model):
+    """The standard metadata of a Kubernetes object."""
+
     name: Annotated[str, StringConstraints(max_length=253, pattern=DNS_SUBDOMAIN)]
     namespace: DnsLabel = "default"
     labels: dict[str, LabelValue] = {}
@@ -206,6 +235,8 @@ class ObjectMeta(Model):
 
 @dataclass(frozen=True)
 class Column:
+    """A column of `kubectl get`. A wide one is shown only with `-o wide`."""
+
     name: str
     path: str
     type: str = "string"
@@ -214,7 +245,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Names:
-    """How a kind is served."""
+    """How the API server serves a kind: its names, scope, columns and subresources."""
 
     plural: str
     group: str = "modelplane.ai"
@@ -230,6 +261,8 @@ class Names:
 
 
 class Resource(Model):
+    """The base of every kind of custom resource."""
+
     names: ClassVar[Names]
 
     api_version: str
@@ -249,6 +282,7 @@ class Resource(Model):
 
     @property
     def namespace(self) -> str:
+        """The object's namespace, which is empty for a cluster-scoped kind."""
         return self.metadata.namespace if self.names.namespaced else ""
 
     @property
@@ -272,5 +306,6 @@ class Resource(Model):
         return self.metadata.labels
 
     def as_owner(self) -> Json:
+        """Return the entry of `ownerReferences` that makes this object another's controller."""
         identity = {"apiVersion": self.api_version, "kind": self.kind, "name": self.name, "uid": self.metadata.uid}
         return identity | {"controller": True}

@@ -1,3 +1,5 @@
+"""The CapacityReservation kind."""
+
 from datetime import timedelta
 from typing import Annotated, Literal
 
@@ -33,24 +35,32 @@ ReservationState = Literal["Active", "Scheduled", "Expired", "NotFound", "Unknow
 
 
 class GkeReservation(Model):
+    """A Compute Engine reservation."""
+
     zone: ShortName
     name: GkeReservationName
     project: GkeProject | None = Field(None, description="The owner of a shared reservation.")
 
 
 class EksReservation(Model):
+    """An EC2 On-Demand Capacity Reservation or Capacity Block."""
+
     region: Region
     type: Literal["CapacityBlock", "OnDemand"]
     id: ReservationId
 
 
 class Access(Model):
+    """The namespaces that may use the reservation."""
+
     namespaces: Annotated[list[DnsLabel], Field(max_length=256), Keyed()] | None = Field(
         None, description="Only these namespaces may run on the reservation. Absent means all."
     )
 
 
 class CapacityReservationSpec(Spec):
+    """Which reservation in the cloud this is, and who may use it."""
+
     rules = (
         Rule("has(self.gke) == (self.provider == 'GKE')", "must be set exactly when provider is GKE", "gke"),
         Rule("has(self.eks) == (self.provider == 'EKS')", "must be set exactly when provider is EKS", "eks"),
@@ -72,6 +82,7 @@ class CapacityReservationSpec(Spec):
 
     @property
     def is_block(self) -> bool:
+        """Whether it is an EC2 Capacity Block."""
         return self.eks is not None and self.eks.type == "CapacityBlock"
 
     @property
@@ -83,6 +94,8 @@ class CapacityReservationSpec(Spec):
 
 
 class CapacityReservationStatus(Status):
+    """What the cloud last said of the reservation, and how much of it Earmark uses."""
+
     # People write this status by hand for `earmark plan`, where a misspelt count must not pass unnoticed.
     model_config = ConfigDict(extra="forbid")
 
@@ -122,13 +135,11 @@ class CapacityReservation(Resource):
 
     @property
     def place(self) -> str:
-        """Like `spec.id`, with Google's project spelt out once it is known."""
+        """The identity in `spec.id`, with Google's project spelt out once it is known."""
         gke = self.spec.gke
-        return (
-            f"{self.status.owner_id}/{self.spec.id}"
-            if gke and not gke.project and self.status.owner_id
-            else self.spec.id
-        )
+        if gke and not gke.project and self.status.owner_id:
+            return f"{self.status.owner_id}/{self.spec.id}"
+        return self.spec.id
 
     @property
     def zone(self) -> str | None:

@@ -7,7 +7,9 @@ from earmark.api.base import Json
 
 
 def condition_of(document: Json, type: str) -> Json:
-    return next((each for each in document.get("status", {}).get("conditions") or [] if each["type"] == type), {})
+    """Return the object's condition of this type, or an empty mapping if it has none."""
+    conditions = document.get("status", {}).get("conditions") or []
+    return next((condition for condition in conditions if condition["type"] == type), {})
 
 
 def is_deleting(document: Json) -> bool:
@@ -15,10 +17,12 @@ def is_deleting(document: Json) -> bool:
 
 
 def is_ready(document: Json) -> bool:
+    """Return whether the object is Ready and is not being deleted."""
     return condition_of(document, "Ready").get("status") == "True" and not is_deleting(document)
 
 
 def is_finished(pod: Json) -> bool:
+    """Return whether the pod has succeeded or failed, so that it holds no resources."""
     status = pod.get("status")
     return isinstance(status, dict) and status.get("phase") in ("Succeeded", "Failed")
 
@@ -32,6 +36,7 @@ def annotations_of(document: Json) -> dict[str, str]:
 
 
 def routes_served(proxy_pod: Json) -> frozenset[str]:
+    """Return the routes that a gateway's or an edge's pod says that it serves."""
     return _words(annotations_of(proxy_pod).get(labels.ROUTES_SERVED, ""))
 
 

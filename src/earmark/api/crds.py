@@ -13,6 +13,7 @@ _COMMON_COLUMNS = (
 
 
 def crds() -> list[Json]:
+    """Return the CustomResourceDefinition of every kind."""
     return [_crd(kind) for kind in KINDS]
 
 
@@ -27,10 +28,7 @@ def _crd(kind: type[Resource]) -> Json:
         "storage": True,
         "schema": {"openAPIV3Schema": _schema(kind)},
         "subresources": subresources,
-        "additionalPrinterColumns": [
-            {"name": each.name, "jsonPath": each.path, "type": each.type} | ({"priority": 1} if each.wide else {})
-            for each in (*names.columns, *_COMMON_COLUMNS)
-        ],
+        "additionalPrinterColumns": [_printer_column(column) for column in (*names.columns, *_COMMON_COLUMNS)],
     }
     categories = ["earmark", "models" if names.namespaced else "platform"]
     return {
@@ -52,6 +50,11 @@ def _crd(kind: type[Resource]) -> Json:
     }
 
 
+def _printer_column(column: Column) -> Json:
+    priority = {"priority": 1} if column.wide else {}
+    return {"name": column.name, "jsonPath": column.path, "type": column.type} | priority
+
+
 def _schema(kind: type[Resource]) -> Json:
     source = kind.model_json_schema()
     schema = _structural(source, source.pop("$defs"))
@@ -68,7 +71,7 @@ def _structural(schema: Json, definitions: Json) -> Json:
     if schema.get("default") in (None, [], {}):
         schema.pop("default", None)
     if "anyOf" in schema:
-        (present,) = (each for each in schema.pop("anyOf") if each != {"type": "null"})
+        (present,) = (option for option in schema.pop("anyOf") if option != {"type": "null"})
         return _structural(present | schema, definitions)
     if "$ref" in schema:
         return _structural(definitions[schema.pop("$ref").rpartition("/")[2]] | schema, definitions)
@@ -77,7 +80,7 @@ def _structural(schema: Json, definitions: Json) -> Json:
     if schema.get("maximum") == 2**63 - 1:  # Bounds are floats there, which cannot hold this one.
         schema = {"type": "integer", "format": "int64"}
     if "properties" in schema:
-        schema["properties"] = {name: _structural(each, definitions) for name, each in schema["properties"].items()}
+        schema["properties"] = {name: _structural(field, definitions) for name, field in schema["properties"].items()}
     if "items" in schema:
         schema["items"] = _structural(schema["items"], definitions)
     match schema.pop("additionalProperties", False):
@@ -89,7 +92,7 @@ def _structural(schema: Json, definitions: Json) -> Json:
 
 
 def warning_policies() -> list[Json]:
-    """Makes the API server warn about older spellings, which a CRD cannot do."""
+    """Return an admission policy, and its binding, that warn about older spellings. A CRD cannot warn."""
     head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "older-spellings.earmark.dev"}}
     clusters = {
         "apiGroups": ["modelplane.ai"],

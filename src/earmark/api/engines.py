@@ -12,10 +12,14 @@ DEFAULT_PORT = 8000
 
 
 class DeviceSelector(Model):
+    """A CEL expression over a device's attributes and capacity, as in a ResourceClaim."""
+
     cel: Annotated[str, StringConstraints(min_length=1, max_length=10240)]
 
 
 class Toleration(Model):
+    """A toleration of a taint, as on a pod."""
+
     rules = (
         Rule("self.operator != 'Equal' || (has(self.key) && self.key != '')", "required with operator Equal", "key"),
         Rule("self.operator != 'Exists' || !has(self.value) || self.value == ''", "not allowed with Exists", "value"),
@@ -28,10 +32,14 @@ class Toleration(Model):
 
 
 class Worker(Model):
+    """The size of a Worker member."""
+
     nodes: int = Field(ge=1, le=63)
 
 
 class MemberBase(Model):
+    """The fields that a member of an engine has in both a ModelDeployment and a ModelReplica."""
+
     rules = (Rule("!has(self.worker) || self.role == 'Worker'", "only a Worker may have worker", "worker"),)
 
     role: Literal["Standalone", "Leader", "Worker"] = "Standalone"
@@ -40,16 +48,20 @@ class MemberBase(Model):
 
     @property
     def pod_count(self) -> int:
+        """The number of the member's pods in one copy of its engine."""
         return self.worker.nodes if self.worker else 1
 
 
 class EngineBase(Model):
+    """The fields that an engine has in both a ModelDeployment and a ModelReplica."""
+
     name: ShortName
     copies: int = Field(1, ge=1, le=64)
     phase: Literal["Prefill", "Decode"] | None = None
 
 
 def engine_rules(devices_field: str) -> tuple[Rule, ...]:
+    """Return the rules for an engine whose members ask for devices in the named field."""
     return (
         Rule(
             "size(self.members) == 1 ? self.members[0].role == 'Standalone'"
@@ -62,11 +74,15 @@ def engine_rules(devices_field: str) -> tuple[Rule, ...]:
 
 
 class EndpointPicker(Model):
+    """A router that picks an engine for each request. It is admitted, but not built."""
+
     template: PickerTemplate
     config: Json | None = Field(None, min_length=1)
 
 
 class Serving(Model):
+    """How requests reach the engines."""
+
     rules = (Rule("has(self.router) == has(self.endpointPicker)", "router and endpointPicker come together"),)
 
     mode: Literal["Unified", "PrefillDecode"] = "Unified"
@@ -76,6 +92,8 @@ class Serving(Model):
 
 
 class ModelCacheRef(Model):
+    """A reference to a ModelCache in the same namespace."""
+
     name: NonEmpty
 
 
@@ -85,11 +103,14 @@ _LISTS_PORT = f"has(c.ports) && c.ports.exists(p, p.containerPort == {_PORT})"
 
 
 def _serving_pods(test: str, message: str) -> Rule:
+    """Return a rule that the CEL test holds for every member but a Worker. CONTAINERS stands for its containers."""
     test = test.replace("CONTAINERS", "m.template.spec.containers")
     return Rule(f"self.engines.all(e, e.members.all(m, m.role == 'Worker' || ({test})))", message, "engines")
 
 
 class ServedEngines(Model):
+    """The base of a spec that has `engines`, with the rules that tie them to how they are served."""
+
     rules = (
         Rule(
             f"!({_DISAGGREGATED}) || (size(self.engines) == 2"
@@ -120,4 +141,5 @@ class ServedEngines(Model):
 
     @property
     def port(self) -> int:
+        """The port on which a pod takes requests."""
         return (self.serving and self.serving.port) or DEFAULT_PORT

@@ -1,3 +1,5 @@
+"""The InferenceClass kind."""
+
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, StringConstraints
@@ -12,6 +14,8 @@ Provider = Literal["GKE", "EKS", "AKS", "Nebius", "Vultr", "Civo", "CoreWeave"]
 
 
 class Attribute(Model):
+    """The value of one attribute of a device."""
+
     rules = (exactly_one("string", "version", "bool", "int"),)
 
     string: Annotated[str, StringConstraints(max_length=253)] | None = None
@@ -21,10 +25,14 @@ class Attribute(Model):
 
 
 class Capacity(Model):
+    """The amount of one resource of a device, such as its memory."""
+
     value: QuantityText
 
 
 class Device(Model):
+    """A set of identical devices on a node, described as their DRA driver publishes them."""
+
     rules = (Rule("self.claim != 'DRA' || has(self.deviceClassName)", "required when claim is DRA", "deviceClassName"),)
 
     name: ShortName
@@ -41,49 +49,71 @@ class Device(Model):
 
 
 class Accelerator(Model):
+    """The type and the number of a machine's accelerators, in the cloud's words."""
+
     type: ShortName
     count: int = Field(ge=1, le=16)
 
 
 class Machine(Model):
+    """The base of each provider's description of a machine."""
+
     accelerator: Accelerator | None = None
 
 
 class MachineWithDisk(Machine):
+    """The base of a machine whose boot disk can be sized."""
+
     disk_size_gb: int = Field(100, ge=10, le=2**31 - 1)
 
 
 class GkeMachine(MachineWithDisk):
+    """The machine on GKE."""
+
     machine_type: NonEmpty
 
 
 class EksMachine(MachineWithDisk):
+    """The machine on EKS."""
+
     instance_type: NonEmpty
 
 
 class AksMachine(MachineWithDisk):
+    """The machine on AKS."""
+
     vm_size: NonEmpty
 
 
 class NebiusMachine(MachineWithDisk):
+    """The machine on Nebius."""
+
     platform: ShortName
     preset: ShortName
     drivers_preset: ShortName = "cuda13.0"
 
 
 class VultrMachine(Machine):
+    """The machine on Vultr."""
+
     plan: ShortName
 
 
 class CivoMachine(Machine):
+    """The machine on Civo."""
+
     size: ShortName
 
 
 class CoreWeaveMachine(Machine):
+    """The machine on CoreWeave."""
+
     instance_type: Name | None = None
 
 
 class Provisioning(Model):
+    """The provider and the machine from which nodes of this class are made."""
+
     rules = block_rules("provider", get_args(Provider))
 
     provider: Provider
@@ -100,6 +130,8 @@ _ACCELERATED = "self.devices.exists(d, d.claim == 'DRA' && d.driver != 'dra.cpu'
 
 
 class InferenceClassSpec(Spec):
+    """The devices of one node, and the machine that provides them."""
+
     rules = tuple(
         Rule(
             f"!has(self.provisioning) || !has(self.provisioning.{cloud})"
@@ -118,6 +150,7 @@ class InferenceClassSpec(Spec):
 
     @property
     def instance_type(self) -> str | None:
+        """The GKE machine type or the EC2 instance type, or None for any other provider."""
         match self.provisioning:
             case Provisioning(provider="GKE", gke=GkeMachine(machine_type=name)):
                 return name

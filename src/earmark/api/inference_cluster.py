@@ -1,3 +1,5 @@
+"""The InferenceCluster kind."""
+
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, StringConstraints
@@ -21,11 +23,15 @@ _ADOPT = "Adopt this cluster and make none. Earmark manages its own node groups 
 
 
 class KubeconfigRef(Model):
+    """The key of a Secret that holds a kubeconfig."""
+
     name: Name
     key: Name = "kubeconfig"
 
 
 class IdentityRef(Model):
+    """The key of a Secret with a cloud identity for the cluster. It is admitted, but not built."""
+
     name: Name
     key: Name = "private_key"
     type: Literal["GoogleApplicationCredentials", "AWSWebIdentityCredentials", "NebiusServiceAccountCredentials"] = (
@@ -34,16 +40,22 @@ class IdentityRef(Model):
 
 
 class CacheStorage(Model):
+    """Where ModelCaches are stored on the cluster."""
+
     storage_class_name: Name | None = Field(None, description="A ReadWriteMany class for ModelCaches.")
 
 
 class ExistingCluster(Model):
+    """A cluster that is reached through a kubeconfig, and whose nodes Earmark does not launch."""
+
     secret_ref: KubeconfigRef = Field(description="A Secret in modelplane-system.")
     identity_secret_ref: IdentityRef | None = None
     cache: CacheStorage | None = None
 
 
 class Credentials(Model):
+    """The credentials for the cluster's cloud."""
+
     type: Literal["ClusterProviderConfig", "ProviderConfig"] = "ClusterProviderConfig"
     name: Name = Field(
         DEFAULT_CREDENTIALS, description="A Secret in modelplane-system. Without one, default is the SDK's own chain."
@@ -51,10 +63,14 @@ class Credentials(Model):
 
 
 class CloudCluster(Model):
+    """The base of each provider's description of a cluster."""
+
     credentials: Credentials | None = None
 
 
 class GkeCluster(CloudCluster):
+    """A cluster on GKE."""
+
     rules = (
         Rule("!has(self.zone) || has(self.name)", "only for a cluster that is adopted by name", "zone"),
         Rule("!has(self.zone) || self.zone.startsWith(self.region + '-')", "must be in the region", "zone"),
@@ -70,6 +86,8 @@ class GkeCluster(CloudCluster):
 
 
 class EksCluster(CloudCluster):
+    """A cluster on EKS."""
+
     rules = (
         Rule("!has(self.subnetIds) || has(self.name)", "only for a cluster that is adopted by name", "subnetIds"),
         *map(immutable, ("region", "name")),
@@ -85,30 +103,42 @@ class EksCluster(CloudCluster):
 
 
 class AksCluster(CloudCluster):
+    """A cluster on AKS. It is admitted, but not built."""
+
     location: Region
     kubernetes_version: Version = "1.34"
 
 
 class NebiusCluster(CloudCluster):
+    """A cluster on Nebius. It is admitted, but not built."""
+
     kubernetes_version: Version = "1.34"
 
 
 class VultrCluster(CloudCluster):
+    """A cluster on Vultr. It is admitted, but not built."""
+
     region: Region
     kubernetes_version: Version = "v1.36.2+1"
 
 
 class CivoCluster(CloudCluster):
+    """A cluster on Civo. It is admitted, but not built."""
+
     region: Region
     kubernetes_version: Version | None = None
 
 
 class CoreWeaveCluster(CloudCluster):
+    """A cluster on CoreWeave. It is admitted, but not built."""
+
     zone: Region
     kubernetes_version: Annotated[Version, StringConstraints(pattern=r"^v?[0-9]+\.[0-9]+$")] | None = None
 
 
 class ClusterSource(Model):
+    """Where the cluster comes from."""
+
     rules = (
         *block_rules("source", get_args(Source)),
         Rule(
@@ -130,7 +160,10 @@ class ClusterSource(Model):
 
     @property
     def cloud(self) -> GkeCluster | EksCluster | None:
-        return self.gke if self.source == "GKE" else self.eks if self.source == "EKS" else None
+        """The block that `source` names, if Earmark has a driver for that cloud."""
+        if self.source == "GKE":
+            return self.gke
+        return self.eks if self.source == "EKS" else None
 
     @property
     def region(self) -> str | None:
@@ -138,25 +171,33 @@ class ClusterSource(Model):
 
     @property
     def credentials(self) -> str:
+        """The name of the Secret with the cloud's credentials."""
         return self.cloud.credentials.name if self.cloud and self.cloud.credentials else DEFAULT_CREDENTIALS
 
 
 class PlacementMetadata(Model):
+    """The metadata that is given to what is placed on the cluster."""
+
     rules = label_rules("labels")
 
     labels: dict[str, LabelValue] = Field({}, max_length=16, description="Copied to replicas and endpoints here.")
 
 
 class ClusterPlacement(Model):
+    """Settings for what is placed on the cluster."""
+
     metadata: PlacementMetadata = Field(default_factory=PlacementMetadata)
 
 
 def _only_on(sources: list[str], pool_test: str, what: str) -> Rule:
+    """Return a rule that only clusters from these sources have a pool `p` that passes the CEL test."""
     rule = f"self.cluster.source in {sources} || !has(self.nodePools) || !self.nodePools.exists(p, {pool_test})"
     return Rule(rule, f"{what} is for {' and '.join(sources)} clusters only", "nodePools")
 
 
 class InferenceClusterSpec(Spec):
+    """Where the cluster comes from, and which nodes it may have."""
+
     rules = (
         immutable("stack"),
         _only_on(["GKE", "EKS"], "has(p.reservationRef)", "reservationRef"),
@@ -183,14 +224,20 @@ class InferenceClusterSpec(Spec):
 
 
 class EdgeStatus(Observed):
+    """Where gateways reach the cluster's edge."""
+
     address: str | None = None
 
 
 class CacheStatus(Observed):
+    """The storage that ModelCaches use on the cluster."""
+
     storage_class_name: str | None = None
 
 
 class PoolStatus(Observed):
+    """The observed state of one node pool."""
+
     name: str
     nodes: int = Field(0, description="The most nodes that the pool may have.")
     observed_nodes: int = 0
@@ -200,6 +247,8 @@ class PoolStatus(Observed):
 
 
 class InferenceClusterStatus(Status):
+    """The observed state of the cluster and its pools."""
+
     gateway: EdgeStatus | None = None
     cache: CacheStatus | None = None
     schedulable_pools: list[PoolStatus] = Field([], max_length=32)
@@ -242,17 +291,18 @@ class InferenceCluster(Resource):
 
     @property
     def own_storage_class(self) -> str | None:
+        """The storage class that the spec names for ModelCaches, if it names one."""
         block = self.spec.cluster.cloud or self.spec.cluster.existing
         return block.cache.storage_class_name if block and block.cache else None
 
     @property
     def has_cache_storage(self) -> bool:
-        """A cluster that Earmark made gets it when a ModelCache first needs it."""
+        """Whether it can hold a ModelCache. A cluster that Earmark made gets storage when one first needs it."""
         return bool(self.own_storage_class or (self.spec.cluster.cloud and not self.adopts))
 
     @property
     def unsupported(self) -> str | None:
-        """What is admitted but not built, and what to do instead."""
+        """A message that says what the spec asks for that is not built, and what to do instead, or None."""
         if (source := self.spec.cluster.source) not in ("Existing", *PROVIDERS):
             return f"{source} clusters are not built; create the cluster yourself and add it with source Existing"
         if self.spec.stack == "Dynamo":
@@ -260,6 +310,9 @@ class InferenceCluster(Resource):
         return None
 
     def is_ready(self, *, assumed: bool = False) -> bool:
-        """Whether the cluster itself is up. One bad pool makes `Ready` false, and leaves this true."""
+        """Return whether the cluster itself is up, or `assumed` if no condition says.
+
+        One bad pool makes the `Ready` condition false, and leaves this true.
+        """
         found = self.status.condition("ClusterReady") or self.status.condition("Ready")
         return found.holds if found else assumed

@@ -1,3 +1,5 @@
+"""The InferenceGateway kind."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -7,14 +9,20 @@ from earmark.api.rules import Rule, immutable
 
 
 class GatewayTls(Model):
+    """The Secrets with the certificates that the gateway presents to callers."""
+
     certificate_refs: Annotated[list[NameRef], Field(min_length=1, max_length=8), Keyed("name")]
 
 
 class CallerKeys(Model):
+    """The Secrets that hold the callers' API keys."""
+
     secret_selector: Selector
 
 
 class GatewayAuth(Model):
+    """How the gateway authenticates its callers."""
+
     rules = (Rule("has(self.apiKey) == (self.method == 'APIKey')", "required when method is APIKey", "apiKey"),)
 
     method: Literal["APIKey"]
@@ -22,6 +30,8 @@ class GatewayAuth(Model):
 
 
 class InferenceGatewaySpec(Spec):
+    """Where the gateway runs, who may call it, and which services it offers."""
+
     rules = (immutable("clusterName"),)
 
     cluster_name: Name = Field(description="The InferenceCluster that hosts the gateway. Each can host one.")
@@ -31,11 +41,15 @@ class InferenceGatewaySpec(Spec):
 
 
 class GatewayEndpoints(Observed):
+    """The gateway's base URL for each API."""
+
     open_ai: str | None = Field(None, alias="openAI")
     anthropic: str | None = None
 
 
 class InferenceGatewayStatus(Status):
+    """Where callers reach the gateway."""
+
     address: str | None = None
     endpoints: GatewayEndpoints | None = None
 
@@ -53,4 +67,5 @@ class InferenceGateway(Resource):
     status: InferenceGatewayStatus = Field(default_factory=InferenceGatewayStatus)
 
     def selects(self, service_labels: dict[str, str]) -> bool:
+        """Return whether the gateway offers a ModelService that has these labels."""
         return self.spec.service_selector is None or self.spec.service_selector.matches(service_labels)

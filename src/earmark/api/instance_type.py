@@ -12,6 +12,8 @@ _ADJUSTMENT = r"^([-+][0-9]{1,6}(\.[0-9]{1,12})?|\+[0-9]{1,6}(\.[0-9]{1,12})?%|-
 
 
 class InstanceTypeSpec(Model):
+    """The capacity, prices and labels of an instance type."""
+
     rules = (key_syntax("labels"), key_syntax("capacity"))
 
     capacity: dict[str, Quantity] = Field({}, max_length=64, description="What pods can use on one node.")
@@ -20,18 +22,19 @@ class InstanceTypeSpec(Model):
     labels: dict[str, LabelValue] = Field({}, max_length=64)
 
     def price_of(self, capacity_type: CapacityType) -> float | None:
-        """What a node adds to the bill each hour, if that is known."""
+        """Return what a node adds to the bill each hour, or None if that is unknown."""
         price = {"reserved": "0", "on-demand": self.price, "spot": self.spot_price}[capacity_type]
         return None if price is None else float(price)
 
     def over(self, base: "InstanceTypeSpec") -> "InstanceTypeSpec":
-        """What this leaves out comes from the base."""
+        """Return a copy of this spec in which whatever it leaves out comes from the base."""
         merged = {"capacity": base.capacity | self.capacity, "labels": base.labels | self.labels}
         prices = {"price": self.price or base.price, "spot_price": self.spot_price or base.spot_price}
         return self.model_copy(update=merged | prices)
 
 
 def price_text(price: float | None) -> str | None:
+    """Return a price as the API spells it: a decimal string without trailing zeros."""
     return None if price is None else f"{price:.6f}".rstrip("0").removesuffix(".")
 
 
@@ -46,6 +49,8 @@ class InstanceType(Resource):
 
 
 class NodeOverlaySpec(Model):
+    """Which instance types to change, and how."""
+
     rules = (
         Rule("!has(self.price) || !has(self.priceAdjustment)", "not allowed beside price", "priceAdjustment"),
         key_syntax("capacity"),
@@ -66,6 +71,8 @@ class NodeOverlaySpec(Model):
 
 
 class NodeOverlayStatus(Status):
+    """How many instance types the overlay matches."""
+
     matched_types: int | None = None
 
 

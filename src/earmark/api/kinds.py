@@ -53,12 +53,13 @@ class InvalidError(ValueError):
     """A document does not fit its model. The message gives field paths and never the values, which may be secret."""
 
     def __init__(self, error: ValidationError) -> None:
-        problems = [_describe(each) for each in error.errors(include_url=False, include_input=False)]
+        problems = [_describe(details) for details in error.errors(include_url=False, include_input=False)]
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         super().__init__("; ".join(problems[:5]) + more)
 
 
 def _describe(error: ErrorDetails) -> str:
+    """Return one validation error as the field's path and a message."""
     field = error.get("ctx", {}).get("field") if error["type"] == "rule" else None
     steps = [*error["loc"], *([field] if field else [])]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
@@ -67,6 +68,7 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def parse(model: type[M], document: object) -> M:
+    """Return the document as the model. Raise InvalidError if it does not fit."""
     try:
         return model.model_validate(document, by_alias=True, by_name=False)
     except ValidationError as error:
@@ -105,9 +107,12 @@ Stored = Resource | Unreadable
 
 
 def is_owned_by(child: Stored, owner: Stored) -> bool:
+    """Return whether one of the child's owner references has the owner's uid."""
     if isinstance(child, Unreadable):
-        return any(each.get("uid") == owner.uid for each in child.document["metadata"].get("ownerReferences", []))
-    return any(each.get("uid") == owner.uid for each in child.metadata.owner_references)
+        references = child.document["metadata"].get("ownerReferences", [])
+    else:
+        references = child.metadata.owner_references
+    return any(reference.get("uid") == owner.uid for reference in references)
 
 
 def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
@@ -125,8 +130,10 @@ def parse_stored(kind: type[R], document: Json) -> R | Unreadable:
 
 
 def kind_of(stored: Stored) -> type[Resource]:
+    """Return the object's kind, whether or not it could be parsed."""
     return stored.kind if isinstance(stored, Unreadable) else type(stored)
 
 
 def only(kind: type[R], objects: Iterable[Stored]) -> list[R]:
-    return [each for each in objects if isinstance(each, kind)]
+    """Return the objects of one kind, without those that could not be parsed."""
+    return [stored for stored in objects if isinstance(stored, kind)]

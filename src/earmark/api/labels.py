@@ -46,7 +46,7 @@ OWNER = "earmark.dev/owner"
 PORT = "earmark.dev/port"
 """Annotation: where an engine's pod takes requests."""
 DIGEST = "earmark.dev/digest"
-"""Annotation: of an object as it was last applied, so that an unchanged one is not sent again."""
+"""Annotation: a digest of the object as it was last applied, so that an unchanged one is not sent again."""
 CLOUD_OWNER = "earmark.dev/cloud-owner"
 """Annotation: lets an InferenceCluster take over the cloud resources that carry this ownership tag."""
 REPLACES = "earmark.dev/replaces"
@@ -57,8 +57,9 @@ DRAINING = "earmark.dev/draining"
 TABLE_LOADED = "earmark.dev/table-loaded"
 """Annotation: the digest of the route table that a gateway pod serves."""
 GANG = "earmark.dev/gang"
-"""Annotation: a digest of the pods that this one was first whole with."""
+"""Annotation: a digest of the gang's pods at the time when all of them were first ready together."""
 PROGRESS = "earmark.dev/progress"
+"""Annotation: how far a ModelCache's Job has got with its download."""
 METRICS_PORT = "earmark.dev/metrics-port"
 """Annotation: where a proxy of the local fleet serves /metrics."""
 CORDONED = "earmark.dev/cordoned"
@@ -73,7 +74,7 @@ CAPACITY_TYPE = "karpenter.sh/capacity-type"
 DISCOVERY_TAG = "karpenter.sh/discovery"
 HOSTNAME = "kubernetes.io/hostname"
 INSTANCE_FACT = "karpenter.k8s.aws/instance-"
-"""Followed by family, cpu, gpu-name and the like."""
+"""The prefix of the labels that describe an instance type. It is followed by family, cpu, gpu-name and the like."""
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 NODE_POOL = "karpenter.sh/nodepool"
@@ -94,22 +95,29 @@ ACCELERATOR_TAINTS = (NVIDIA_GPU, "amd.com/gpu", "modelplane.ai/cpu")
 
 
 def says_do_not_disrupt(annotations: Mapping[str, str]) -> bool:
+    """Return whether Earmark's or Karpenter's do-not-disrupt annotation is set."""
     return "true" in (annotations.get("earmark.dev/do-not-disrupt"), annotations.get("karpenter.sh/do-not-disrupt"))
 
 
 def is_value(text: str) -> bool:
+    """Return whether the text is a valid value for a label."""
     return re.fullmatch(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?", text) is not None
 
 
 def derived_name(prefix: str, identity: str, *, limit: int = 63, digits: int = 5) -> str:
-    """A readable name that the same inputs always give, so a repeated create collides instead of duplicating."""
+    """Return the prefix, cut to fit the limit, followed by a digest of the identity.
+
+    The same inputs always give the same name, so a repeated create collides instead of duplicating.
+    """
     digest = hashlib.sha256(identity.encode()).hexdigest()[:digits]
     return f"{prefix[: limit - digits - 1].rstrip('-.')}-{digest}"
 
 
 def replica_name(deployment: str, cluster: str, index: int) -> str:
+    """Return the name of a deployment's ModelReplica with this index on this cluster."""
     return derived_name(deployment, f"{deployment}-{cluster}-{index}")
 
 
 def workload_namespace(namespace: str) -> str:
+    """Return the namespace on workload clusters that stands for a namespace of the control plane."""
     return derived_name(f"mp-{namespace}", namespace)

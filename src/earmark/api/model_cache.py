@@ -1,3 +1,5 @@
+"""The ModelCache kind."""
+
 from typing import Literal
 
 from pydantic import Field
@@ -10,11 +12,15 @@ CachePhase = Literal["Pending", "Hydrating", "Ready", "Failed"]
 
 
 class AuthSecret(Model):
+    """The key of a Secret that holds a Hugging Face token."""
+
     name: Name
     key: Name = "HF_TOKEN"
 
 
 class HuggingFace(Model):
+    """A repository on Hugging Face, and the size of the volume that holds it."""
+
     repo: NonEmpty
     size_gib: int = Field(alias="sizeGiB", ge=1, le=100_000)
     revision: str | None = None
@@ -22,6 +28,8 @@ class HuggingFace(Model):
 
 
 class ModelCacheSpec(Spec):
+    """Which weights to stage, and on which clusters."""
+
     rules = (Rule("has(self.huggingFace)", "required when source is HuggingFace", "huggingFace"),)
 
     source: Literal["HuggingFace"]
@@ -30,16 +38,22 @@ class ModelCacheSpec(Spec):
 
 
 class CacheOnCluster(Observed):
+    """The state of the cache on one cluster."""
+
     name: str
     phase: CachePhase = "Pending"
     message: str | None = None
 
 
 class CacheSummary(Observed):
+    """On how many of its clusters the cache is ready."""
+
     ready: str = ""
 
 
 class ModelCacheStatus(Status):
+    """The state of the cache on each of its clusters."""
+
     summary: CacheSummary | None = None
     clusters: list[CacheOnCluster] = []
 
@@ -58,8 +72,10 @@ class ModelCache(Resource):
     status: ModelCacheStatus = Field(default_factory=ModelCacheStatus)
 
     def selects(self, cluster: InferenceCluster) -> bool:
+        """Return whether the cache belongs on the cluster, which needs storage, a pool and the selected labels."""
         wanted = self.spec.cluster_selector.match_labels if self.spec.cluster_selector else {}
         return cluster.has_cache_storage and bool(cluster.pools) and wanted.items() <= cluster.labels.items()
 
     def phase_on(self, cluster: str) -> CachePhase | None:
-        return next((each.phase for each in self.status.clusters if each.name == cluster), None)
+        """Return the cache's phase on the named cluster, or None if its status does not list that cluster."""
+        return next((entry.phase for entry in self.status.clusters if entry.name == cluster), None)

@@ -1,3 +1,5 @@
+"""The ModelDeployment kind."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -23,26 +25,36 @@ CapacityPolicy = Literal["Any", "RequireOnDemand", "RequireReserved"]
 
 
 class DeviceRequest(Model):
+    """A number of devices that each pod needs, and what they must be."""
+
     name: ShortName
     count: int = Field(1, ge=1, le=64, description="Devices for each pod.")
     selectors: list[DeviceSelector] = Field(min_length=1, max_length=8, description="All must hold.")
 
 
 class NodeSelector(Model):
+    """The devices that a node must have free for each pod of the member."""
+
     devices: Annotated[list[DeviceRequest], Field(min_length=1, max_length=16), Keyed("name")]
 
 
 class Member(MemberBase):
+    """The pods that have one role in an engine."""
+
     node_selector: NodeSelector | None = None
 
 
 class Engine(EngineBase):
+    """An inference server: one pod, or a gang of a leader and its workers."""
+
     rules = engine_rules("nodeSelector")
 
     members: list[Member] = Field(min_length=1, max_length=2)
 
 
 class Placement(Model):
+    """Which capacity the replicas may use, how they spread, and their priority."""
+
     capacity: CapacityPolicy = Field(
         "Any", description="RequireOnDemand means never interrupted: no spot, and no reservation that is reclaimed."
     )
@@ -52,6 +64,8 @@ class Placement(Model):
 
 
 class TemplateSpec(ServedEngines):
+    """The engines of one replica, and where it may run."""
+
     cluster_selector: ClusterSelector | None = None
     tolerations: list[Toleration] = Field([], max_length=64, description="For the taints of clusters and pools.")
     placement: Placement = Field(default_factory=Placement)
@@ -59,27 +73,37 @@ class TemplateSpec(ServedEngines):
 
 
 class TemplateMetadata(Model):
+    """The metadata that is given to each replica."""
+
     rules = label_rules("labels")
 
     labels: dict[str, LabelValue] = Field({}, max_length=32, description="Copied to replicas and endpoints.")
 
 
 class Template(Model):
+    """What each replica is made from."""
+
     metadata: TemplateMetadata = Field(default_factory=TemplateMetadata)
     spec: TemplateSpec
 
 
 class ModelDeploymentSpec(Spec):
+    """The number of replicas, and what each is made from."""
+
     replicas: int = Field(ge=0, le=1000)
     template: Template
 
 
 class ReplicaCounts(Observed):
+    """How many replicas are placed, and how many of them serve."""
+
     total: int = 0
     ready: int = 0
 
 
 class ModelDeploymentStatus(Status):
+    """The observed state of the deployment's replicas."""
+
     replicas: ReplicaCounts = Field(default_factory=ReplicaCounts)
 
 

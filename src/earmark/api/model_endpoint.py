@@ -1,3 +1,5 @@
+"""The ModelEndpoint kind."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
@@ -9,20 +11,28 @@ _ORIGIN = r"^https?://([A-Za-z0-9]([-A-Za-z0-9.]*[A-Za-z0-9])?|\[[0-9A-Fa-f:.]+\
 
 
 class EndpointApi(Model):
+    """The API that the backend speaks, and the path under which it serves it."""
+
     api_schema: Literal["OpenAI", "Anthropic"] = Field("OpenAI", alias="schema")
     prefix: Annotated[str, StringConstraints(min_length=1, max_length=512, pattern="^/")] = "/v1"
 
 
 class ApiKeyRef(Model):
+    """The key of a Secret that holds the backend's API key."""
+
     name: Name
     key: Name = "apiKey"
 
 
 class ApiKey(Model):
+    """Where the backend's API key is kept."""
+
     secret_ref: ApiKeyRef
 
 
 class Credential(Model):
+    """How the gateway authenticates to the backend."""
+
     rules = (Rule("has(self.apiKey)", "required when method is APIKey", "apiKey"),)
 
     method: Literal["APIKey"] = "APIKey"
@@ -30,6 +40,8 @@ class Credential(Model):
 
 
 class ModelEndpointSpec(Spec):
+    """Where the backend is, and how to call it."""
+
     origin: Annotated[str, StringConstraints(max_length=2048, pattern=_ORIGIN)] = Field(
         description="Scheme, host and optional port, with no path."
     )

@@ -1,3 +1,5 @@
+"""The ModelReplica kind."""
+
 from typing import Annotated
 
 from pydantic import Field
@@ -7,6 +9,8 @@ from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEn
 
 
 class DeviceClaim(Model):
+    """The devices of one class that each pod claims."""
+
     name: ShortName
     device_class_name: Name
     count: int = Field(1, ge=1, le=64)
@@ -14,6 +18,8 @@ class DeviceClaim(Model):
 
 
 class ReplicaMember(MemberBase):
+    """The pods that have one role in an engine, and the nodes that the plan gave them."""
+
     node_pool_name: NonEmpty
     device_requests: Annotated[list[DeviceClaim], Field(min_length=1, max_length=16), Keyed("name")] | None = None
     node_group_name: Name | None = None
@@ -22,17 +28,23 @@ class ReplicaMember(MemberBase):
 
 
 class ReplicaEngine(EngineBase):
+    """An engine of the deployment, with its members placed."""
+
     rules = engine_rules("deviceRequests")
 
     members: list[ReplicaMember] = Field(min_length=1, max_length=2)
 
 
 class ModelReplicaSpec(ServedEngines, Spec):
+    """The replica's cluster, and its engines as they are placed there."""
+
     cluster_name: NonEmpty
     engines: Annotated[list[ReplicaEngine], Field(min_length=1, max_length=8), Keyed("name")]
 
 
 class PodStatus(Observed):
+    """One of the replica's pods, and what it holds on its node."""
+
     name: str
     engine: str
     copy_index: int = Field(0, alias="copy")
@@ -43,6 +55,8 @@ class PodStatus(Observed):
 
 
 class ModelReplicaStatus(Status):
+    """The observed state of the replica's pods."""
+
     pods: list[PodStatus] = Field([], description="Counted against capacity even if the spec cannot be read.")
     capacity_type: str | None = None
     reservation: str | None = None

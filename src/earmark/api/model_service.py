@@ -1,3 +1,5 @@
+"""The ModelService kind."""
+
 import re
 from typing import Annotated
 
@@ -12,10 +14,13 @@ _UNIT_MILLISECONDS = {"h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 
 
 def milliseconds(duration: Duration) -> int:
+    """Return the length of a duration such as `1m30s`."""
     return sum(int(count) * _UNIT_MILLISECONDS[unit] for count, unit in re.findall(r"(\d+)(ms|h|m|s)", duration))
 
 
 class ServiceEntry(Model):
+    """A set of endpoints, and its share of the service's requests."""
+
     name: DnsLabel | None = None
     selector: Selector = Field(description="Over the ModelEndpoints of this namespace.")
     weight: int = Field(1, ge=1, le=1_000_000, description="The entry's share of its priority's traffic.")
@@ -23,11 +28,15 @@ class ServiceEntry(Model):
 
 
 class Timeouts(Model):
+    """How long the gateway waits for a backend."""
+
     request: Duration = Field("300s", description="For the whole request, with retries.")
     idle: Duration = Field("60s", description="The longest silence from a backend. 0s turns it off.")
 
 
 class ModelServiceSpec(Spec):
+    """The endpoints that serve the model, and how long to wait for them."""
+
     rules = (
         Rule(
             "self.endpoints.all(a, !has(a.name) || self.endpoints.exists_one(b, has(b.name) && b.name == a.name))",
@@ -41,11 +50,15 @@ class ModelServiceSpec(Spec):
 
 
 class RouteCounts(Observed):
+    """How many gateways offer the service, and how many of them serve it."""
+
     total: int = 0
     ready: int = 0
 
 
 class ModelServiceStatus(Status):
+    """The name that callers use, and the state of the service's routes."""
+
     model: str | None = Field(None, description="What callers put in a request's `model`.")
     routes: RouteCounts | None = None
 
@@ -60,4 +73,5 @@ class ModelService(Resource):
 
     @property
     def model(self) -> str:
+        """The name that callers put in a request's `model`."""
         return f"{self.namespace}/{self.name}"

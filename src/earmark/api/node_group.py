@@ -1,3 +1,5 @@
+"""The NodeGroup kind."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -9,12 +11,16 @@ from earmark.api.rules import Rule, immutable
 
 
 class GroupReservation(Model):
+    """The reservation into which the group's nodes are launched."""
+
     name: Name = Field(description="The CapacityReservation.")
     id: Name = Field(description="Its identity in the cloud.")
     reclaimed: bool | None = Field(None, description="Its end takes the nodes away.")
 
 
 class NodeGroupSpec(Model):
+    """The offering that the group's nodes are launched from, and the nodes that the plan wants."""
+
     rules = (
         Rule("self.size == (has(self.nodes) ? size(self.nodes) : 0)", "must equal the number of nodes", "size"),
         Rule("has(self.reservation) == (self.capacityType == 'reserved')", "for reserved groups only", "reservation"),
@@ -42,24 +48,29 @@ class NodeGroupSpec(Model):
 
     @property
     def rented_as(self) -> CapacityType:
-        """What a node of it is while it sits in no reservation."""
+        """The capacity type of a node of this group while it sits in no reservation."""
         return "spot" if self.capacity_type == "spot" else "on-demand"
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """The offering's."""
+        """The values that identify the group's offering."""
         place = self.cluster_name, self.pool_name, self.instance_type, self.zone, self.capacity_type
         reservation_id = self.reservation.id if self.reservation else None
         return *place, reservation_id, *launch_options(self.capacity_type, self.open_reservations, self.fabric)
 
 
 def launch_options(capacity_type: CapacityType, open_reservations: str, fabric: str | None) -> tuple[str, ...]:
-    """No cloud changes these on running machines, so other options make another group."""
+    """Return the options that are part of an offering's identity.
+
+    No cloud changes these on running machines, so other options make another group.
+    """
     opts_out = capacity_type == "on-demand" and open_reservations == "Ignore"
     return tuple(filter(None, ("Ignore" if opts_out else None, fabric)))
 
 
 class NodeStatus(Observed):
+    """The observed state of one node of the group."""
+
     name: str = Field(description="The plan's name for the node.")
     node_name: str = Field(description="The Kubernetes Node that fills it.")
     ready: bool = False
@@ -75,6 +86,8 @@ class NodeStatus(Observed):
 
 
 class LaunchFailure(Observed):
+    """Why the last launch failed, and when to try again."""
+
     reason: str
     message: str
     count: int = Field(1, description="Failures in a row.")
@@ -82,11 +95,15 @@ class LaunchFailure(Observed):
 
 
 class Unadvertised(Observed):
+    """Resources that the plan expected of the group's nodes, and that they did not advertise."""
+
     resources: list[str]
     retry_time: Time = Field(description="Until then, no node is launched for these on the strength of a promise.")
 
 
 class NodeGroupStatus(Status):
+    """The observed state of the group's nodes."""
+
     nodes: list[NodeStatus] = []
     ready: int = 0
     launch_failure: LaunchFailure | None = None
@@ -114,8 +131,8 @@ class NodeGroup(Resource):
     status: NodeGroupStatus = Field(default_factory=NodeGroupStatus)
 
     def unadvertised(self, now: datetime) -> list[str]:
-        """Resources that its nodes were promised and did not have."""
-        found = self.status.unadvertised
-        return (
-            [each for each in found.resources if each in self.spec.capacity] if found and now < found.retry_time else []
-        )
+        """Return the resources that its nodes were promised and did not have, until it is time to try again."""
+        missing = self.status.unadvertised
+        if missing is None or now >= missing.retry_time:
+            return []
+        return [resource for resource in missing.resources if resource in self.spec.capacity]

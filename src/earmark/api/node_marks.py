@@ -16,44 +16,63 @@ REQUIRE_ON_DEMAND = (
 
 
 def name_facts(instance_type: str) -> dict[str, object]:
-    """What `g4dn.8xlarge` or `g2-standard-8` says of itself."""
+    """Return the category, generation, family and size in a name such as `g4dn.8xlarge` or `g2-standard-8`."""
     family, _, size = instance_type.partition("." if "." in instance_type else "-")
     category, generation = re.findall(r"^([a-z]*)\D*(\d*)", family)[0]
     return {"category": category, "generation": generation, "family": family, "size": size}
 
 
 def fact_labels(facts: dict[str, object]) -> dict[str, str]:
+    """Return a label for each fact about an instance type that is known and can be a label's value."""
     stated = {key: str(value) for key, value in facts.items() if value}
     return {labels.INSTANCE_FACT + key: value for key, value in stated.items() if labels.is_value(value)}
 
 
 def gpu_capacity(facts: dict[str, object]) -> dict[str, int | str]:
+    """Return the extended resource that an instance type's NVIDIA GPUs provide, if it has any."""
     return {labels.NVIDIA_GPU: str(facts["gpu-count"])} if facts.get("gpu-manufacturer") == "nvidia" else {}
 
 
 def pool_labels(pool: str, capacity_type: CapacityType, devices: Iterable[Device]) -> dict[str, str]:
-    marks = {labels.POOL: pool, labels.NODE_POOL: pool, labels.CAPACITY_TYPE: capacity_type}
-    # Its driver runs only where this is.
-    return marks | ({labels.NVIDIA_PRESENT: "true"} if any(each.driver == NVIDIA for each in devices) else {})
+    """Return the labels that a node gets from its pool, its capacity type and its devices."""
+    node_labels = {labels.POOL: pool, labels.NODE_POOL: pool, labels.CAPACITY_TYPE: capacity_type}
+    if any(device.driver == NVIDIA for device in devices):
+        node_labels[labels.NVIDIA_PRESENT] = "true"  # NVIDIA's DRA driver runs only on nodes with this label.
+    return node_labels
 
 
 def reservation_labels(cloud_id: str, *, block: bool, reclaimed: bool) -> dict[str, str]:
-    return {
+    """Return the labels of a node that sits in the reservation."""
+    node_labels = {
         labels.RESERVATION_ID: short_id(cloud_id),
         labels.RESERVATION_TYPE: "capacity-block" if block else "default",
         labels.RESERVATION_INTERRUPTIBLE: "false",
-    } | ({labels.RECLAIMED: "true"} if block or reclaimed else {})
+    }
+    if block or reclaimed:
+        node_labels[labels.RECLAIMED] = "true"
+    return node_labels
 
 
 def short_id(cloud_id: str) -> str:
+    """Return a reservation's id without Google's project and zone, so that it can be a label's value."""
     return cloud_id.rpartition("/")[2]
 
 
 def with_accelerator_taint(own: list[Taint], devices: list[Device]) -> list[Taint]:
-    """It keeps pods which need no accelerator away. A node that no class describes has none."""
-    drivers = {each.driver for each in devices if each.claim == "DRA"} - {CPU_DRIVER}
+    """Return a pool's own taints, with the one that keeps away pods which need no accelerator.
+
+    A node that no class describes has no devices, and gets no such taint.
+    """
+    if not devices:
+        return own
+    drivers = {device.driver for device in devices if device.claim == "DRA"} - {CPU_DRIVER}
     nvidia, amd, cpu = labels.ACCELERATOR_TAINTS
-    key = amd if "gpu.amd.com" in drivers else nvidia if drivers else cpu
-    if not devices or any((each.key, each.effect) == (key, "NoSchedule") for each in own):
+    if "gpu.amd.com" in drivers:
+        key = amd
+    elif drivers:
+        key = nvidia
+    else:
+        key = cpu
+    if any(taint.key == key and taint.effect == "NoSchedule" for taint in own):
         return own
     return [*own, Taint(key=key, value="true", effect="NoSchedule")]

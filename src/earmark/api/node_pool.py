@@ -17,6 +17,8 @@ TaintKey = Annotated[str, StringConstraints(min_length=1, max_length=317)]
 
 
 class Taint(Model):
+    """A taint, which keeps away whatever does not tolerate it."""
+
     key: TaintKey
     value: Annotated[str, StringConstraints(max_length=253)] | None = None
     effect: Literal["NoSchedule", "NoExecute"]
@@ -26,6 +28,8 @@ Taints = Annotated[list[Taint], Field(max_length=64), Keyed("key", "effect")]
 
 
 class Requirement(Model):
+    """A test of one label."""
+
     rules = (
         Rule(
             "!(self.operator in ['In', 'NotIn']) || (has(self.values) && size(self.values) > 0)",
@@ -51,6 +55,8 @@ class Requirement(Model):
 
 
 class ReservationSelectorTerm(Model):
+    """A selector of the reservations that match all of its fields."""
+
     rules = (
         Rule(
             "has(self.name) || has(self.id) || has(self.tags) || has(self.ownerID) || has(self.instanceMatchCriteria)",
@@ -66,10 +72,14 @@ class ReservationSelectorTerm(Model):
 
 
 class InfiniBand(Model):
+    """The InfiniBand fabric that the nodes join."""
+
     fabric: ShortName
 
 
 class Fabric(Model):
+    """The fast network between the pool's nodes."""
+
     rules = (Rule("!has(self.infiniband) || self.type == 'InfiniBand'", "needs type InfiniBand", "infiniband"),)
 
     type: Literal["None", "EFA", "InfiniBand"] = "None"
@@ -77,6 +87,8 @@ class Fabric(Model):
 
 
 class CapacityBlock(Model):
+    """An EC2 Capacity Block, named by its id."""
+
     capacity_reservation_id: ReservationId
 
 
@@ -84,6 +96,8 @@ _STRICT = "(has(self.reservationRef) || has(self.capacityBlock))"
 
 
 class NodePool(Model):
+    """A set of nodes that the cluster may have: their kind, their number and their capacity types."""
+
     rules = (
         exactly_one("className", "requirements"),
         Rule(
@@ -149,14 +163,17 @@ class NodePool(Model):
 
     @property
     def strict(self) -> bool:
+        """Whether the pool is tied to one reservation and never falls back."""
         return bool(self.reservation_ref or self.capacity_block)
 
     @property
     def allowed_capacity_types(self) -> list[CapacityType]:
+        """The pool's capacity types, with the default filled in."""
         return self.capacity_types or ["reserved" if self.strict else "on-demand"]
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """The least and the most nodes that the pool may have."""
         if self.max_node_count is None:
             return self.node_count, self.node_count
         return self.min_node_count or 0, self.max_node_count

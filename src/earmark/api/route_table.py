@@ -21,26 +21,28 @@ _TABLE_KEY = "table.json.gz"
 
 
 def proxy_name(role: ProxyRole) -> str:
-    """The name of a proxy's Deployment, Service and Secret."""
+    """Return the name of a proxy's Deployment, Service and Secret."""
     return f"earmark-{role}"
 
 
 def certified_name(role: ProxyRole) -> str:
+    """Return the DNS name in the certificate of every proxy of this role."""
     return f"{role}.earmark.internal"
 
 
 def replica_host(namespace: str, replica: str) -> str:
-    """The Host header by which an edge knows which replica a request is for."""
+    """Return the Host header by which an edge knows which replica a request is for."""
     return f"{replica}.{namespace}.replica"
 
 
 def join_address(host: str, port: int) -> str:
+    """Return HOST:PORT as a URL spells it: with brackets around an IPv6 address, and without port 80."""
     host = f"[{host}]" if ":" in host else host
     return host if port == 80 else f"{host}:{port}"
 
 
 def split_address(address: str, default_port: int = 80) -> tuple[str, int]:
-    """Raises ValueError for anything but a host with an optional port."""
+    """Return the host and the port. Raise ValueError for anything but a host with an optional port."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or parts.netloc != address or parts.port == 0:
         raise ValueError(f"{address!r} is not HOST:PORT")
@@ -48,6 +50,8 @@ def split_address(address: str, default_port: int = 80) -> tuple[str, int]:
 
 
 class Outside(Observed):
+    """How to call a backend that is not one of the fleet's replicas."""
+
     api_schema: ApiSchema = "OpenAI"
     prefix: str = "/v1"
     """Replaces `/v1` in the caller's path."""
@@ -56,8 +60,10 @@ class Outside(Observed):
 
 
 class Backend(Observed):
+    """One place to which a gateway can send a model's requests."""
+
     name: str
-    """Its ModelEndpoint's."""
+    """The name of its ModelEndpoint."""
     host: str
     port: int
     model: str
@@ -67,13 +73,15 @@ class Backend(Observed):
 
 
 class Entry(Observed):
+    """The backends that one entry of a ModelService selects, and their share of its requests."""
+
     weight: int = 1
     priority: int = 0
     backends: list[Backend]
 
 
 class ModelRoute(Observed):
-    """Requests whose body names this model."""
+    """The route for requests whose body names this model."""
 
     model: str
     created: int = 0
@@ -83,45 +91,53 @@ class ModelRoute(Observed):
 
 
 class KeyPair(Observed):
+    """A certificate and its private key, as PEM text."""
+
     certificate: str
     key: str = Field(repr=False)
 
 
 class Identity(KeyPair):
-    """For mutual TLS between gateways and edges."""
+    """A proxy's certificate and the authorities that it trusts, for mutual TLS between gateways and edges."""
 
     authorities: str
 
 
 class RouteTable(Observed):
+    """Everything that the controller tells one gateway or edge."""
+
     models: list[ModelRoute] = []
     identity: Identity | None = None
     callers: dict[str, str] | None = Field(None, repr=False)
-    """By key. None means open access, and empty means none."""
+    """Each caller's name by its key. None means open access, and empty means that nobody gets in."""
     certificates: list[KeyPair] | None = None
     """None means plain HTTP, and empty means that nothing is served."""
     allows_loopback: bool = False
-    """For outside backends of the local fleet, where everything is on loopback."""
+    """Whether outside backends may be on loopback, as everything is on the local fleet."""
 
     @cached_property
     def endpoints(self) -> frozenset[tuple[str, str]]:
-        """Its backends' ModelEndpoints, by namespace and name. Every replica that drains asks twice a second."""
+        """The namespace and name of each backend's ModelEndpoint.
+
+        It is cached, because every replica that drains asks twice a second.
+        """
         return frozenset(
-            (route.model.partition("/")[0], each.name)
+            (route.model.partition("/")[0], backend.name)
             for route in self.models
             for entry in route.entries
-            for each in entry.backends
+            for backend in entry.backends
         )
 
     def as_data(self) -> dict[str, str]:
-        """Compressed, since a Secret holds a megabyte."""
+        """Return the table as a Secret's `data`. It is compressed, since a Secret holds only a megabyte."""
         packed = gzip.compress(self.model_dump_json(exclude_defaults=True).encode(), compresslevel=3, mtime=0)
         return {_TABLE_KEY: base64.b64encode(packed).decode()}
 
 
 def table_in(secret: Json | None) -> RouteTable | None:
-    """None if there is none that parses."""
+    """Return the route table that the Secret holds, or None if it holds none that parses."""
     try:
-        return RouteTable.model_validate_json(gzip.decompress(base64.b64decode((secret or {})["data"][_TABLE_KEY])))
+        packed = base64.b64decode((secret or {})["data"][_TABLE_KEY])
+        return RouteTable.model_validate_json(gzip.decompress(packed))
     except (KeyError, ValidationError, ValueError, OSError, EOFError, zlib.error):
         return None

@@ -13,6 +13,8 @@ from cel_expr_python import cel
 
 @dataclass(frozen=True)
 class Rule:
+    """A CEL expression that must be true of an object, and the message for one of which it is not."""
+
     rule: str
     message: str
     field: str | None = None
@@ -20,24 +22,28 @@ class Rule:
 
     @property
     def is_transition(self) -> bool:
+        """Whether it compares the object with its previous version, which only the API server can do."""
         return "oldSelf" in self.rule
 
     def schema(self) -> dict[str, str]:
+        """Return the rule as an entry of `x-kubernetes-validations`."""
         return {"rule": self.rule, "message": self.message} | ({"fieldPath": f".{self.field}"} if self.field else {})
 
 
 def immutable(field: str) -> Rule:
+    """Return a rule that the field is never changed, added or removed."""
     same = f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
     return Rule(same, f"{field} is immutable", field)
 
 
 def exactly_one(*fields: str) -> Rule:
+    """Return a rule that exactly one of the fields is set."""
     present = " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields)
     return Rule(f"{present} == 1", f"set exactly one of {', '.join(fields)}")
 
 
 def block_rules(selector: str, values: tuple[str, ...]) -> tuple[Rule, ...]:
-    """Each value of the selector field needs the block named after it."""
+    """Return the rules that each value of the selector field comes with the block that is named after it."""
     return tuple(
         Rule(
             f"self.{selector} != '{value}' || has(self.{value.lower()})",
@@ -53,11 +59,13 @@ _KEY = f"^({_LABEL}([.]{_LABEL})*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9
 
 
 def key_syntax(field: str) -> Rule:
+    """Return a rule that the keys of the field's map are spelt as Kubernetes requires of a label's key."""
     valid = f"k.matches('{_KEY}') && !k.matches('^[^/]{{254}}')"
     return Rule(f"!has(self.{field}) || self.{field}.all(k, {valid})", "keys must follow Kubernetes syntax", field)
 
 
 def label_rules(field: str) -> tuple[Rule, ...]:
+    """Return the rules for a map of labels that a user sets: valid keys, and none under modelplane.ai/."""
     ours = f"!has(self.{field}) || self.{field}.all(k, !k.startsWith('modelplane.ai/'))"
     return key_syntax(field), Rule(ours, "keys cannot begin with modelplane.ai/", field)
 
@@ -69,7 +77,7 @@ def _program(rule: str) -> cel.Expression:
 
 @lru_cache(maxsize=4096)
 def first_broken(rules: tuple[Rule, ...], value: str) -> Rule | None:
-    """The first rule that a JSON value breaks. Cached, because a fleet repeats the same templates many times."""
+    """Return the first rule that a JSON value breaks. It is cached, because a fleet repeats the same templates."""
     data = {"self": orjson.loads(value)}
     for rule in rules:
         if not rule.is_transition and _program(rule.rule).eval(data=data).value() is not True:
