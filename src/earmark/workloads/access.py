@@ -19,21 +19,24 @@ _SYSTEM = f"^(kube-system|{labels.SYSTEM_NAMESPACE}|{NAMESPACE}|(gke|gmp|amazon|
 
 
 def _literal(names: set[str]) -> str:
+    """Return the names as a CEL list."""
     return orjson.dumps(sorted(names)).decode()
 
 
+def _validation(reservation: str, nodes: set[str], namespaces: set[str]) -> Json:
+    allowed = namespaces | set(map(labels.workload_namespace, namespaces))
+    why = f"the node is in reservation {reservation}, whose spec.access.namespaces does not list this namespace"
+    return {
+        "expression": f"!(variables.node in {_literal(nodes)}) || request.namespace in {_literal(allowed)}",
+        "message": why,
+        "reason": "Forbidden",
+    }
+
+
 def access_policy(restricted: Mapping[str, tuple[set[str], set[str]]]) -> list[Json]:
-    """From the nodes and the allowed namespaces of each reservation."""
+    """Return the policy and its binding, given the nodes and the allowed namespaces of each reservation."""
     node = "has(object.target) ? object.target.name : has(object.spec.nodeName) ? object.spec.nodeName : ''"
-    validations = [
-        {
-            "expression": f"!(variables.node in {_literal(nodes)})"
-            f" || request.namespace in {_literal(namespaces | set(map(labels.workload_namespace, namespaces)))}",
-            "message": f"the node is in reservation {name}, whose spec.access.namespaces does not list this namespace",
-            "reason": "Forbidden",
-        }
-        for name, (nodes, namespaces) in sorted(restricted.items())
-    ]
+    validations = [_validation(name, nodes, namespaces) for name, (nodes, namespaces) in sorted(restricted.items())]
     spec = {
         "matchConstraints": {
             "resourceRules": [admission.on_create("pods", "pods/binding", "bindings")],

@@ -4,11 +4,12 @@ from earmark.api.base import Json
 
 
 def on_create(*resources: str) -> Json:
+    """Return a resource rule that matches the creation of these core resources."""
     return {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": list(resources)}
 
 
 def bound(version: str, kind: str, name: str, spec: Json, **binding: object) -> list[Json]:
-    """A policy, and the binding that puts it in force."""
+    """Return a policy, and the binding that puts it in force."""
     head = {"apiVersion": f"admissionregistration.k8s.io/{version}", "metadata": {"name": name}}
     return [
         head | {"kind": kind, "spec": spec},

@@ -16,19 +16,24 @@ _RBAC = "rbac.authorization.k8s.io"
 
 
 def claim_name(cache: str) -> str:
+    """Return the name of the cache's PersistentVolumeClaim, which its ServiceAccount and Role share."""
     return labels.derived_name(f"cache-{cache}".replace(".", "-"), cache, limit=40)
 
 
 def job_name(cache: ModelCache, token: str | None) -> str:
-    """Another source, or a new token, is another Job."""
+    """Return the name of the cache's Job. Another source, or a new token, gives another name."""
     assert cache.spec.hugging_face
     source = cache.spec.hugging_face.repo, cache.spec.hugging_face.revision, cache.uid, token
     return f"{claim_name(cache.name)}-{hashlib.sha256(orjson.dumps(source)).hexdigest()[:8]}"
 
 
 def _object(namespace: str, cache: str, api_version: str, kind: str, name: str = "", **body: object) -> Json:
-    marks = {labels.MANAGED: "true", labels.NAMESPACE: namespace, labels.CACHE: claim_name(cache)}
-    metadata = {"name": name or claim_name(cache), "namespace": labels.workload_namespace(namespace), "labels": marks}
+    object_labels = {labels.MANAGED: "true", labels.NAMESPACE: namespace, labels.CACHE: claim_name(cache)}
+    metadata = {
+        "name": name or claim_name(cache),
+        "namespace": labels.workload_namespace(namespace),
+        "labels": object_labels,
+    }
     return {
         "apiVersion": api_version,
         "kind": kind,
@@ -38,10 +43,12 @@ def _object(namespace: str, cache: str, api_version: str, kind: str, name: str =
 
 
 def storage_class(driver: Json) -> Json:
+    """Return Earmark's StorageClass for caches, given the fields that the cloud's storage driver needs."""
     return {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": STORAGE_CLASS}} | driver
 
 
 def claim(cache: ModelCache, storage_class: str) -> Json:
+    """Return the PersistentVolumeClaim that holds the cache."""
     assert cache.spec.hugging_face
     size = {"requests": {"storage": f"{cache.spec.hugging_face.size_gib}Gi"}}
     spec = {"accessModes": ["ReadWriteMany"], "storageClassName": storage_class, "resources": size}
@@ -49,7 +56,7 @@ def claim(cache: ModelCache, storage_class: str) -> Json:
 
 
 def permissions(namespace: str, cache: str, job: str) -> list[Json]:
-    """The Job may note its progress on itself, and do nothing else."""
+    """Return the Job's ServiceAccount, Role and RoleBinding. It may note its progress on itself, and no more."""
     rule = {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": [job], "verbs": ["patch"]}
     subject = {"kind": "ServiceAccount", "name": claim_name(cache), "namespace": labels.workload_namespace(namespace)}
     role = {"apiGroup": _RBAC, "kind": "Role", "name": claim_name(cache)}
@@ -61,56 +68,58 @@ def permissions(namespace: str, cache: str, job: str) -> list[Json]:
 
 
 def job(cache: ModelCache, name: str, image: str) -> Json:
-    source, document = cache.spec.hugging_face, _object(*cache.key, "batch/v1", "Job", name)
+    """Return the Job that downloads the cache's repository into its claim."""
+    document = _object(*cache.key, "batch/v1", "Job", name)
+    pod = {
+        "restartPolicy": "Never",
+        "serviceAccountName": claim_name(cache.name),
+        "securityContext": {"fsGroup": 65532},
+        "tolerations": [{"key": labels.SYSTEM_TAINT, "operator": "Exists"}],
+        "containers": [_stage_container(cache, name, image)],
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": claim_name(cache.name)}}],
+    }
+    metadata = {field: document["metadata"][field] for field in ("labels", "annotations")}
+    # Exit status 2 means bad input, so another try would not help.
+    fail_on_bad_input = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}}
+    return document | {
+        "spec": {
+            "backoffLimit": 6,
+            "podFailurePolicy": {"rules": [fail_on_bad_input]},
+            "template": {"metadata": metadata, "spec": pod},
+        }
+    }
+
+
+def _stage_container(cache: ModelCache, job: str, image: str) -> Json:
+    source = cache.spec.hugging_face
     assert source
     env: list[Json] = [{"name": "HF_HUB_CACHE", "value": MOUNT}]
     if secret := source.auth_secret:
         env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": secret.name, "key": secret.key}}})
-    given = [f"--repo={source.repo}", f"--revision={source.revision or 'main'}", f"--size-gib={source.size_gib}"]
-    container = {
+    flags = [f"--repo={source.repo}", f"--revision={source.revision or 'main'}", f"--size-gib={source.size_gib}"]
+    escaped = [flag.replace("$", "$$") for flag in flags]  # The kubelet would expand $(NAME).
+    return {
         "name": "stage",
         "image": image,
         "command": ["earmark"],
-        "args": [
-            "stage",
-            *(each.replace("$", "$$") for each in given),
-            f"--job={document['metadata']['namespace']}/{name}",
-        ],
+        "args": ["stage", *escaped, f"--job={labels.workload_namespace(cache.namespace)}/{job}"],
         "env": env,
         "volumeMounts": [{"name": "models", "mountPath": MOUNT}],
         "resources": {"requests": {"cpu": "250m", "memory": "1Gi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
-    pod = {
-        "restartPolicy": "Never",
-        "serviceAccountName": claim_name(cache.name),
-        "securityContext": {"fsGroup": 65532},
-        "tolerations": [{"key": labels.SYSTEM_TAINT, "operator": "Exists"}],
-        "containers": [container],
-        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": claim_name(cache.name)}}],
-    }
-    metadata = {each: document["metadata"][each] for each in ("labels", "annotations")}
-    refused = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}}  # Another try would not help.
-    return document | {
-        "spec": {
-            "backoffLimit": 6,
-            "podFailurePolicy": {"rules": [refused]},
-            "template": {"metadata": metadata, "spec": pod},
-        }
-    }
 
 
 def progress(job: Json, pods: list[Json]) -> tuple[CachePhase, str]:
-    latest = max(pods, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
-    said = annotations_of(job).get(labels.PROGRESS, "")
+    """Return the cache's phase and a message about it, from its Job and that Job's pods."""
+    latest_pod = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+    reported = annotations_of(job).get(labels.PROGRESS, "")
     if condition_of(job, "Complete").get("status") == "True":
-        return "Ready", said
+        return "Ready", reported
     if (failed := condition_of(job, "Failed")).get("status") == "True":
-        return "Failed", why_not_ready(latest) if latest else failed.get("message", "")
-    if latest and latest["status"].get("phase") == "Running":
-        return "Hydrating", said
-    return (
-        "Hydrating" if said else "Pending",
-        f"its pod is {why_not_ready(latest)}" if latest else "its pod is not made yet",
-    )
+        return "Failed", why_not_ready(latest_pod) if latest_pod else failed.get("message", "")
+    if latest_pod and latest_pod["status"].get("phase") == "Running":
+        return "Hydrating", reported
+    message = f"its pod is {why_not_ready(latest_pod)}" if latest_pod else "its pod is not made yet"
+    return "Hydrating" if reported else "Pending", message

@@ -15,6 +15,8 @@ EFA = "efa.networking.k8s.aws"
 
 
 class Chart(NamedTuple):
+    """A Helm chart, by its OCI reference or by its name in a repository."""
+
     name: str
     version: str | None = None
     repository: str | None = None
@@ -24,11 +26,13 @@ CHARTS = {
     NVIDIA: Chart("oci://registry.k8s.io/dra-driver-nvidia/charts/dra-driver-nvidia-gpu", "0.4.0"),
     EFA: Chart("aws-dranet", "1.0.0", "https://aws.github.io/eks-charts"),
 }
-"""By the DeviceClass that each makes."""
+"""The chart of each driver, by the DeviceClass that it creates."""
 
 
 @dataclass(frozen=True)
 class Release:
+    """A Helm release of one DRA driver, and the DeviceClass that shows it to be installed."""
+
     name: str
     device_class: str
     chart: Chart
@@ -38,8 +42,10 @@ class Release:
 
 def _nvidia_values(source: str) -> Json:
     # On our nodes only, so that an adopted cluster's own GPUs are not offered twice.
-    ours = [{"key": key, "operator": "Exists"} for key in (labels.NODE_GROUP, labels.NVIDIA_PRESENT)]
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": ours}]}}
+    our_nodes = [{"key": key, "operator": "Exists"} for key in (labels.NODE_GROUP, labels.NVIDIA_PRESENT)]
+    required = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": our_nodes}]}
+    }
     return {
         "gpuResourcesEnabledOverride": True,
         "nvidiaDriverRoot": PROVIDERS[source].nvidia_driver_root if source in PROVIDERS else "/",
@@ -49,29 +55,38 @@ def _nvidia_values(source: str) -> Json:
 
 
 def releases(source: str, charts: Mapping[str, Chart]) -> list[Release]:
-    ours = {"nodeSelector": {labels.FABRIC: "EFA"}, "tolerations": [{"operator": "Exists"}]}
+    """Return the release of every driver, with its values for a cluster from this source."""
+    efa_values = {"nodeSelector": {labels.FABRIC: "EFA"}, "tolerations": [{"operator": "Exists"}]}
     return [
         Release("earmark-nvidia", NVIDIA, charts[NVIDIA], _nvidia_values(source)),
-        Release("earmark-efa", EFA, charts[EFA], ours),
+        Release("earmark-efa", EFA, charts[EFA], efa_values),
     ]
 
 
 def device_classes_needed(cluster: InferenceCluster, classes: Iterable[InferenceClass]) -> set[str]:
-    nvidia = any(each.driver == NVIDIA and each.claim == "DRA" for found in classes for each in found.spec.devices)
-    efa = any(each.fabric and each.fabric.type == "EFA" for each in cluster.pools)
-    return {name for name, needed in ((NVIDIA, nvidia), (EFA, efa)) if needed}
+    """Return the DeviceClasses whose drivers the cluster needs, given the classes of its pools."""
+    needed = set()
+    devices = (device for inference_class in classes for device in inference_class.spec.devices)
+    if any(device.driver == NVIDIA and device.claim == "DRA" for device in devices):
+        needed.add(NVIDIA)
+    if any(pool.fabric and pool.fabric.type == "EFA" for pool in cluster.pools):
+        needed.add(EFA)
+    return needed
 
 
 def namespace_and_quota() -> list[Json]:
-    """GKE admits a driver's critical-priority pods only where a quota covers them."""
-    marks = {labels.MANAGED: "true", "pod-security.kubernetes.io/enforce": "privileged"}
+    """Return the drivers' Namespace and its ResourceQuota.
+
+    GKE admits a driver's critical-priority pods only where a quota covers them.
+    """
+    namespace_labels = {labels.MANAGED: "true", "pod-security.kubernetes.io/enforce": "privileged"}
     critical = {
         "scopeName": "PriorityClass",
         "operator": "In",
         "values": ["system-node-critical", "system-cluster-critical"],
     }
     return [
-        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": marks}},
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": namespace_labels}},
         {
             "apiVersion": "v1",
             "kind": "ResourceQuota",

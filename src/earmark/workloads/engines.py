@@ -12,36 +12,42 @@ Hints = Mapping[str, list[str]]
 """The Nodes to prefer, by role."""
 
 _ADDRESS, _RANK = "MODELPLANE_LEADER_ADDRESS", "MODELPLANE_RANK"
-_RANK_LABELS = {True: "leaderworkerset.sigs.k8s.io/worker-index", False: "apps.kubernetes.io/pod-index"}
+_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
+_POD_INDEX = "apps.kubernetes.io/pod-index"
 
 
 def namespace_for(namespace: str) -> Json:
-    marks = {labels.MANAGED: "true", labels.NAMESPACE: namespace}
-    metadata = {"name": labels.workload_namespace(namespace), "labels": marks}
+    """Return the Namespace that holds a team's workloads on a workload cluster."""
+    namespace_labels = {labels.MANAGED: "true", labels.NAMESPACE: namespace}
+    metadata = {"name": labels.workload_namespace(namespace), "labels": namespace_labels}
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
 
 
 def hints_of(workload: Json) -> Hints:
+    """Return the Nodes that a workload's pod templates prefer."""
     spec = workload["spec"].get("leaderWorkerTemplate") or workload["spec"]
     templates = (spec[key] for key in ("template", "leaderTemplate", "workerTemplate") if key in spec)
-    return {each["metadata"]["labels"].get(labels.ROLE, ""): hints_in(each) for each in templates}
+    return {template["metadata"]["labels"].get(labels.ROLE, ""): hints_in(template) for template in templates}
 
 
 def rank_of(pod: Json) -> int:
-    marks = pod["metadata"]["labels"]
-    given = next((marks[each] for each in _RANK_LABELS.values() if each in marks), "")
-    return int(given) if given.isdecimal() and marks.get(labels.ROLE) == "Worker" else 0
+    """Return the pod's rank in its gang, which is 0 for a leader and for a pod that is in no gang."""
+    pod_labels = pod["metadata"]["labels"]
+    index = pod_labels.get(_WORKER_INDEX, pod_labels.get(_POD_INDEX, ""))
+    return int(index) if index.isdecimal() and pod_labels.get(labels.ROLE) == "Worker" else 0
 
 
 @dataclass(frozen=True)
 class Copy:
+    """One copy of one of a replica's engines, which runs as a single pod or as a gang."""
+
     replica: ModelReplica
     engine: ReplicaEngine
     index: int
 
     @property
     def name(self) -> str:
-        """A gang's also names a Service, so it begins with a letter and has no dot."""
+        """The name of its workload. A gang's also names a Service, so it begins with a letter and has no dot."""
         prefix = f"g-{self.replica.name}".replace(".", "-") if self.is_gang else self.replica.name
         return labels.derived_name(prefix, f"{self.replica.name}/{self.engine.name}/{self.index}", limit=46)
 
@@ -51,72 +57,85 @@ class Copy:
 
     @property
     def members(self) -> list[ReplicaMember]:
-        """The leader first."""
-        return sorted(self.engine.members, key=lambda each: each.role == "Worker")
+        """The engine's members, with the leader first."""
+        return sorted(self.engine.members, key=lambda member: member.role == "Worker")
 
     @property
     def size(self) -> int:
-        return sum(each.pod_count for each in self.members)
+        """The number of its pods."""
+        return sum(member.pod_count for member in self.members)
 
     def nodes(self, member: ReplicaMember) -> list[str]:
+        """Return the plan's node for each of the member's pods in this copy."""
         return member.nodes[self.index * member.pod_count : (self.index + 1) * member.pod_count]
 
     def workloads(self, hints: Hints, *, own_nodes: bool, as_set: bool) -> Iterator[Json]:
-        """`as_set` chooses LeaderWorkerSet."""
-        claims = (claim_template(self.replica, self.name, each) for each in self.members if each.device_requests)
-        yield from {each["metadata"]["name"]: each for each in claims}.values()
+        """Yield the objects that run this copy. With `as_set` a gang is a LeaderWorkerSet, and else StatefulSets."""
+        claims = (claim_template(self.replica, self.name, member) for member in self.members if member.device_requests)
+        # Members that ask for the same devices share a template.
+        yield from {claim["metadata"]["name"]: claim for claim in claims}.values()
         templates = [
             pod_template(
                 self.replica,
                 self.engine,
-                each,
+                member,
                 self.name,
-                hints.get(each.role, []),
+                hints.get(member.role, []),
                 own_nodes=own_nodes,
-                gang_env=self._env(each, as_set),
+                gang_env=self._gang_env(member, as_set),
             )
-            for each in self.members
+            for member in self.members
         ]
         if not self.is_gang:
-            selector = {"matchLabels": {labels.WORKLOAD: self.name}}
-            # The plan holds devices for one pod.
-            yield self._object(
-                "Deployment", replicas=1, strategy={"type": "Recreate"}, selector=selector, template=templates[0]
-            )
+            yield self._deployment(*templates)
         elif as_set:
-            group = {"size": self.size, "restartPolicy": "RecreateGroupOnPodRestart"}
-            group |= {"leaderTemplate": templates[0], "workerTemplate": templates[1]}
-            yield self._object("LeaderWorkerSet", "leaderworkerset.x-k8s.io/v1", replicas=1, leaderWorkerTemplate=group)
+            yield self._leader_worker_set(*templates)
         else:
             yield from self._stateful_sets(templates)
 
-    def _env(self, member: ReplicaMember, as_set: bool) -> list[Json]:
+    def _gang_env(self, member: ReplicaMember, as_set: bool) -> list[Json]:
+        """Return the variables that tell a gang's pod where its leader is, and what its own rank is."""
         if not self.is_gang:
             return []
-        host = f"{self.name}-0.{self.name}.{labels.workload_namespace(self.replica.namespace)}"
-        by_label = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{_RANK_LABELS[as_set]}']"}}}
-        return [
-            {"name": _ADDRESS, "value": host},
-            {"name": _RANK} | (by_label if member.role == "Worker" else {"value": "0"}),
-        ]
+        leader = f"{self.name}-0.{self.name}.{labels.workload_namespace(self.replica.namespace)}"
+        rank: Json = {"value": "0"}
+        if member.role == "Worker":
+            rank_label = _WORKER_INDEX if as_set else _POD_INDEX
+            rank = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{rank_label}']"}}}
+        return [{"name": _ADDRESS, "value": leader}, {"name": _RANK} | rank]
 
     def _object(self, kind: str, api_version: str = "apps/v1", suffix: str = "", **spec: object) -> Json:
         metadata = metadata_of(self.replica, self.name + suffix)
         metadata["labels"][labels.WORKLOAD] = self.name
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}
 
+    def _deployment(self, template: Json) -> Json:
+        selector = {"matchLabels": {labels.WORKLOAD: self.name}}
+        strategy = {"type": "Recreate"}  # The plan holds devices for one pod only.
+        return self._object("Deployment", replicas=1, strategy=strategy, selector=selector, template=template)
+
+    def _leader_worker_set(self, leader: Json, worker: Json) -> Json:
+        group = {
+            "size": self.size,
+            "restartPolicy": "RecreateGroupOnPodRestart",
+            "leaderTemplate": leader,
+            "workerTemplate": worker,
+        }
+        return self._object("LeaderWorkerSet", "leaderworkerset.x-k8s.io/v1", replicas=1, leaderWorkerTemplate=group)
+
     def _stateful_sets(self, templates: list[Json]) -> Iterator[Json]:
         # Workers look for their leader before it is ready.
         yield self._object(
             "Service", "v1", clusterIP="None", publishNotReadyAddresses=True, selector={labels.WORKLOAD: self.name}
         )
-        for first, (member, template) in enumerate(zip(self.members, templates, strict=True)):
+        for member, template in zip(self.members, templates, strict=True):
+            is_worker = member.role == "Worker"
             yield self._object(
                 "StatefulSet",
-                suffix="-w" * first,
+                suffix="-w" if is_worker else "",
                 serviceName=self.name,
                 replicas=member.pod_count,
-                ordinals={"start": first},
+                ordinals={"start": 1 if is_worker else 0},  # A pod's ordinal is its rank.
                 podManagementPolicy="Parallel",
                 selector={"matchLabels": {labels.WORKLOAD: self.name, labels.ROLE: member.role}},
                 template=template,
@@ -124,4 +143,5 @@ class Copy:
 
 
 def copies_of(replica: ModelReplica) -> list[Copy]:
+    """Return every copy of every engine of the replica."""
     return [Copy(replica, engine, index) for engine in replica.spec.engines for index in range(engine.copies)]

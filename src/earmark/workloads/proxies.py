@@ -26,6 +26,8 @@ _OFF_THE_POOLS = {
 
 @dataclass(frozen=True)
 class ProxySettings:
+    """How gateways and edges are deployed: their image, their number of pods, and whether edges are public."""
+
     image: str
     replicas: int = 2
     public_edges: bool = False
@@ -39,14 +41,17 @@ def _object(api_version: str, kind: str, role: ProxyRole, *, namespaced: bool = 
 
 
 def system_namespace() -> Json:
+    """Return the Namespace in which Earmark's own objects live."""
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": labels.SYSTEM_NAMESPACE}}
 
 
 def route_table(role: ProxyRole, table: RouteTable) -> Json:
+    """Return the Secret from which a proxy reads its route table."""
     return _object("v1", "Secret", role, data=table.as_data())
 
 
 def proxy(role: ProxyRole, settings: ProxySettings) -> list[Json]:
+    """Return the objects that run a gateway or an edge, apart from its route table."""
     service = _object(
         "v1",
         "Service",
@@ -63,22 +68,28 @@ def proxy(role: ProxyRole, settings: ProxySettings) -> list[Json]:
 
 
 def _permissions(role: ProxyRole) -> list[Json]:
-    def granted(kind: str, allowed: list[Json]) -> list[Json]:
-        group, namespaced = "rbac.authorization.k8s.io", kind == "Role"
-        subject = {"kind": "ServiceAccount", "name": proxy_name(role), "namespace": labels.SYSTEM_NAMESPACE}
-        reference = {"apiGroup": group, "kind": kind, "name": proxy_name(role)}
-        return [
-            _object(f"{group}/v1", kind, role, namespaced=namespaced, rules=allowed),
-            _object(
-                f"{group}/v1", f"{kind}Binding", role, namespaced=namespaced, subjects=[subject], roleRef=reference
-            ),
-        ]
+    """Return the roles that let a proxy read its route table and annotate its pod, and an edge watch all pods."""
+    own_secret = _rule("secrets", "list", "watch") | {"resourceNames": [proxy_name(role)]}
+    objects = _bound_role(role, "Role", [_rule("pods", "patch"), own_secret])
+    if role == "edge":
+        objects += _bound_role(role, "ClusterRole", [_rule("pods", "list", "watch")])
+    return objects
 
-    def rule(resource: str, *verbs: str) -> Json:
-        return {"apiGroups": [""], "resources": [resource], "verbs": verbs}
 
-    own = [rule("pods", "patch"), rule("secrets", "list", "watch") | {"resourceNames": [proxy_name(role)]}]
-    return granted("Role", own) + (granted("ClusterRole", [rule("pods", "list", "watch")]) if role == "edge" else [])
+def _rule(resource: str, *verbs: str) -> Json:
+    return {"apiGroups": [""], "resources": [resource], "verbs": verbs}
+
+
+def _bound_role(role: ProxyRole, kind: str, rules: list[Json]) -> list[Json]:
+    """Return a Role or a ClusterRole, and its binding to the proxy's ServiceAccount."""
+    group = "rbac.authorization.k8s.io"
+    namespaced = kind == "Role"
+    subject = {"kind": "ServiceAccount", "name": proxy_name(role), "namespace": labels.SYSTEM_NAMESPACE}
+    role_ref = {"apiGroup": group, "kind": kind, "name": proxy_name(role)}
+    return [
+        _object(f"{group}/v1", kind, role, namespaced=namespaced, rules=rules),
+        _object(f"{group}/v1", f"{kind}Binding", role, namespaced=namespaced, subjects=[subject], roleRef=role_ref),
+    ]
 
 
 def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
@@ -107,6 +118,7 @@ def _deployment(role: ProxyRole, settings: ProxySettings) -> Json:
 
 
 def address_of(service: Json) -> tuple[str, int] | None:
+    """Return the host and the port of a Service's load balancer, or None while it has none."""
     for ingress in service.get("status", {}).get("loadBalancer", {}).get("ingress", []):
         ports = ingress.get("ports") or service["spec"]["ports"]
         return ingress.get("ip") or ingress["hostname"], ports[0]["port"]

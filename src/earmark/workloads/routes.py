@@ -14,53 +14,56 @@ from earmark.workloads.engine_pod import served_model
 
 
 def backend_of(replica: Stored, edge_address: str) -> Backend:
+    """Return the backend by which a gateway reaches the replica through its cluster's edge."""
     host, port = split_address(edge_address)
     return Backend(name=replica.name, host=host, port=port, model=served_model(replica))
 
 
 def endpoint_of(replica: ModelReplica, cluster: InferenceCluster) -> Json:
+    """Return the replica's ModelEndpoint."""
     address = (cluster.status.gateway and cluster.status.gateway.address) or ""
+    host, port = split_address(address)
     metadata = {"name": replica.name, "namespace": replica.namespace, "labels": replica.labels}
     return {
         "apiVersion": ModelEndpoint.names.api_version,
         "kind": "ModelEndpoint",
         "metadata": metadata | {"ownerReferences": [replica.as_owner()]},
         "spec": {
-            "origin": "https://{}:{}".format(*_bracketed(*split_address(address))),
+            "origin": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
             "api": {"schema": "OpenAI", "prefix": "/v1"},
             "model": served_model(replica),
         },
     }
 
 
-def _bracketed(host: str, port: int) -> tuple[str, int]:
-    return f"[{host}]" if ":" in host else host, port
-
-
 def as_key(text: str) -> str | None:
-    """None for what could not be sent in a header. A final newline is a slip of the shell's."""
-    return text.strip() if re.fullmatch(r"[!-~]{1,4096}", text.strip()) else None
+    """Return the text as an API key, or None if it could not be sent in a header.
+
+    Space around it is dropped, because a shell easily adds a final newline.
+    """
+    key = text.strip()
+    return key if re.fullmatch(r"[!-~]{1,4096}", key) else None
 
 
 def callers_in(secrets: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], list[str]]:
-    """Each caller by key, and the callers whose key cannot be used: it is malformed, or another has it too."""
+    """Return each caller's name by its key, and the callers whose key is malformed or shared with another."""
     by_key: dict[str | None, set[str]] = {}
     for secret in secrets:
         for name, text in secret.items():
             by_key.setdefault(as_key(text), set()).add(name)
     callers = {key: min(names) for key, names in by_key.items() if key and len(names) == 1}
-    return callers, sorted(name for key, names in by_key.items() if key not in callers for name in names)
+    refused = sorted(name for key, names in by_key.items() if key not in callers for name in names)
+    return callers, refused
 
 
 def model_route(service: ModelService, backends: Iterable[tuple[Stored, Backend]]) -> ModelRoute:
-    """An endpoint that several entries match counts for the first only."""
+    """Return the service's route over the endpoints. One that several entries match counts for the first only."""
     matched: dict[int, list[Backend]] = {}
-    for endpoint, backend in sorted(backends, key=lambda each: each[0].name):
+    for endpoint, backend in sorted(backends, key=lambda pair: pair[0].name):
         for index, entry in enumerate(service.spec.endpoints):
             if entry.selector.matches(endpoint.labels):
-                matched.setdefault(index, []).append(
-                    backend if backend.model else backend.model_copy(update={"model": service.model})
-                )
+                named = backend if backend.model else backend.model_copy(update={"model": service.model})
+                matched.setdefault(index, []).append(named)
                 break
     created = service.metadata.creation_timestamp
     return ModelRoute(
