@@ -30,63 +30,80 @@ _HEALTH_CHECK = {
 
 @dataclass(frozen=True)
 class Reach:
+    """What a gateway needs in order to connect to its backends."""
+
     identity: Identity | None
     addresses: Mapping[str, list[str]]
     """What each outside host resolves to, and may be sent to. Envoy resolves none, so none can change its answer."""
     trust_file: str
+    """The file of the authorities that outside backends' certificates are checked against."""
 
 
 def one_name(entries: list[Entry]) -> str | None:
-    """The model's name on every backend, if they are all replicas that share one. All attempts are then alike."""
-    names = {None if each.outside else each.model for entry in entries for each in entry.backends}
+    """Return the model's name if all backends are replicas that serve it under the same one, or else None.
+
+    All attempts at a request are then alike.
+    """
+    names = {None if backend.outside else backend.model for entry in entries for backend in entry.backends}
     return names.pop() if len(names) == 1 else None
 
 
 def _socket_name(backend: Backend) -> str:
-    return "edge" if not backend.outside else f"tls {backend.host}" if backend.outside.tls else "plain"
+    if not backend.outside:
+        return "edge"
+    return f"tls {backend.host}" if backend.outside.tls else "plain"
 
 
 def _endpoints(namespace: str, backend: Backend, reach: Reach) -> list[Json]:
-    facts = {"name": backend.name, "model": orjson.dumps(backend.model).decode()[1:-1], "kind": "edge", "prefix": "/v1"}
+    """Return an Envoy endpoint for each of the backend's addresses, with the values that the filters read."""
+    escaped_model = orjson.dumps(backend.model).decode()[1:-1]
+    values = {"name": backend.name, "model": escaped_model, "kind": "edge", "prefix": "/v1"}
     if outside := backend.outside:
-        facts |= {"kind": outside.api_schema, "prefix": outside.prefix} | ({"key": outside.key} if outside.key else {})
+        values |= {"kind": outside.api_schema, "prefix": outside.prefix}
+        if outside.key:
+            values["key"] = outside.key
+        # A Host header leaves out the scheme's default port, as join_address does with 80.
         host = join_address(backend.host, 80 if outside.tls and backend.port == 443 else backend.port)
         check: Json = {"disable_active_health_check": True}
+        addresses = reach.addresses[backend.host]
     else:
         host = replica_host(namespace, backend.name)
         check = {"hostname": host}
-    metadata = {"earmark": facts, "envoy.transport_socket_match": {"socket": _socket_name(backend)}}
+        addresses = [backend.host]
+    metadata = {"earmark": values, "envoy.transport_socket_match": {"socket": _socket_name(backend)}}
     return [
         {
-            "endpoint": {"address": xds.address(each, backend.port), "hostname": host, "health_check_config": check},
+            "endpoint": {"address": xds.address(address, backend.port), "hostname": host, "health_check_config": check},
             "metadata": {"filter_metadata": metadata},
         }
-        for each in (reach.addresses[backend.host] if outside else [backend.host])
+        for address in addresses
     ]
 
 
 def _sockets(backends: list[Backend], reach: Reach) -> list[Json]:
-    """Only edges are shown the gateway's certificate."""
+    """Return the TLS settings for each kind of backend. Only edges are shown the gateway's certificate."""
     contexts = {}
-    for each in backends:
-        if each.outside and each.outside.tls:
-            contexts[_socket_name(each)] = tls.to_outside(each.host, reach.trust_file)
-        elif not each.outside and reach.identity:
-            contexts[_socket_name(each)] = tls.to_edges(reach.identity)
+    for backend in backends:
+        if backend.outside and backend.outside.tls:
+            contexts[_socket_name(backend)] = tls.to_outside(backend.host, reach.trust_file)
+        elif not backend.outside and reach.identity:
+            contexts[_socket_name(backend)] = tls.to_edges(reach.identity)
     return [
-        {"name": name, "match": {"socket": name}, "transport_socket": tls.socket(e)} for name, e in contexts.items()
+        {"name": name, "match": {"socket": name}, "transport_socket": tls.socket(context)}
+        for name, context in contexts.items()
     ]
 
 
 def _for_each_attempt() -> Json:
+    """Return the cluster's fields that rewrite each attempt for the backend that was chosen for it."""
     # Credentials go here and not in Lua, whose errors let a request through as it is.
-    removed = [{"remove": each} for each in ("authorization", "x-api-key", "x-earmark-backend-key")]
+    removed = [{"remove": name} for name in ("authorization", "x-api-key", "x-earmark-backend-key")]
     # Lua cannot see which backend was chosen, so its values arrive as headers.
     headers = (
-        {"key": f"x-earmark-backend-{each}", "value": f"%UPSTREAM_METADATA(earmark:{each})%"}
-        for each in ("model", "prefix", "kind", "key")
+        {"key": f"x-earmark-backend-{field}", "value": f"%UPSTREAM_METADATA(earmark:{field})%"}
+        for field in ("model", "prefix", "kind", "key")
     )
-    added = [{"append": {"header": each, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}} for each in headers]
+    added = [{"append": {"header": header, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}} for header in headers]
     options = xds.typed(
         "extensions.upstreams.http.v3.HttpProtocolOptions",
         explicit_http_config={"http_protocol_options": {}},
@@ -100,24 +117,26 @@ def _for_each_attempt() -> Json:
 
 
 def cluster(name: str, entries: list[Entry], reach: Reach, *, rewrites: bool) -> Json:
-    tiers = sorted({each.priority for each in entries})  # Envoy's priorities must have no gaps.
+    """Return a model's Envoy cluster, with a locality for each entry. `rewrites` adds the per-attempt filters."""
+    namespace = name.partition("/")[0]
+    priorities = sorted({entry.priority for entry in entries})
     localities = [
         {
             "locality": {"sub_zone": str(index)},
-            "priority": tiers.index(entry.priority),
+            "priority": priorities.index(entry.priority),  # Envoy's priorities must have no gaps.
             "load_balancing_weight": entry.weight,
             "lb_endpoints": [
-                each for backend in entry.backends for each in _endpoints(name.partition("/")[0], backend, reach)
+                endpoint for backend in entry.backends for endpoint in _endpoints(namespace, backend, reach)
             ],
         }
         for index, entry in enumerate(entries)
     ]
-    backends = [each for entry in entries for each in entry.backends]
+    backends = [backend for entry in entries for backend in entry.backends]
     return xds.cluster(
         name,
         localities,
         _LEAST_REQUEST,
         transport_socket_matches=_sockets(backends, reach),
-        health_checks=[] if all(each.outside for each in backends) else [_HEALTH_CHECK],
+        health_checks=[] if all(backend.outside for backend in backends) else [_HEALTH_CHECK],
         **(_for_each_attempt() if rewrites else {}),
     )

@@ -20,46 +20,62 @@ _BY_PREFIX = xds.typed(
 
 
 def edge_config(pods: Iterable[Json], identity: Identity) -> xds.Config:
-    backends: dict[tuple[str, str], list[tuple[str, int]]] = {}
-    draining: set[tuple[str, str]] = set()
+    """Return an edge's configuration: an Envoy cluster for each replica that has a ready pod among these."""
+    addresses_by_replica: dict[tuple[str, str], list[tuple[str, int]]] = {}
+    draining_replicas: set[tuple[str, str]] = set()
     for pod in filter(is_ready, pods):
-        namespace, notes = labels_of(pod).get(labels.NAMESPACE, ""), annotations_of(pod)
-        port, address = notes.get(labels.HOST_PORT) or notes.get(labels.PORT, ""), pod["status"].get("podIP")
-        # A pod elsewhere on the cluster must not get a team's requests by wearing its labels.
-        if address and _is_port(port) and pod["metadata"]["namespace"] == labels.workload_namespace(namespace):
-            backends.setdefault(key := (namespace, labels_of(pod)[labels.SERVING]), []).append((address, int(port)))
-            draining |= {key} if labels.DRAINING in notes else set()
+        namespace = labels_of(pod).get(labels.NAMESPACE, "")
+        # A pod elsewhere on the cluster must not get a team's requests by copying its labels.
+        if (address := _address_of(pod)) and pod["metadata"]["namespace"] == labels.workload_namespace(namespace):
+            replica = namespace, labels_of(pod)[labels.SERVING]
+            addresses_by_replica.setdefault(replica, []).append(address)
+            if labels.DRAINING in annotations_of(pod):
+                draining_replicas.add(replica)
+
     clusters, hosts = [], []
-    for key, addresses in sorted(backends.items()):
-        endpoints = [{"endpoint": {"address": xds.address(*each)}} for each in sorted(addresses)]
-        clusters.append(xds.cluster("/".join(key), [{"lb_endpoints": endpoints}], _BY_PREFIX))
-        hosts += [] if key in draining else [_host(key, has_choice=len(addresses) > 1)]
+    served: dict[str, str] = {}
+    draining: dict[str, str] = {}
+    for replica, addresses in sorted(addresses_by_replica.items()):
+        name = "/".join(replica)
+        endpoints = [{"endpoint": {"address": xds.address(host, port)}} for host, port in sorted(addresses)]
+        clusters.append(xds.cluster(name, [{"lb_endpoints": endpoints}], _BY_PREFIX))
+        if replica in draining_replicas:
+            draining[name] = name
+        else:
+            served[name] = name
+            hosts.append(_virtual_host(replica, has_choice=len(addresses) > 1))
     # A 503 has the gateway try another replica.
     absent = xds.any_host(xds.reply({"prefix": "/"}, 503, "The replica is not serving."))
-    serving, leaving = (
-        {"/".join(key): "/".join(key) for key in sorted(each)} for each in (backends.keys() - draining, draining)
-    )
     return xds.Config(
         clusters,
         xds.route_configuration(*hosts, absent),
-        serving,
-        tls.for_gateways(identity),
-        xds.reply({"prefix": "/"}, 403, "An edge answers only its fleet's gateways."),
-        leaving,
+        served,
+        tls=tls.for_gateways(identity),
+        otherwise=xds.reply({"prefix": "/"}, 403, "An edge answers only its fleet's gateways."),
+        draining=draining,
     )
 
 
-def _host(key: tuple[str, str], *, has_choice: bool) -> Json:
+def _address_of(pod: Json) -> tuple[str, int] | None:
+    """Return where the pod takes requests, or None if it has no address or no valid port."""
+    annotations = annotations_of(pod)
+    port = annotations.get(labels.HOST_PORT) or annotations.get(labels.PORT, "")
+    host = pod["status"].get("podIP")
+    return (host, int(port)) if host and _is_port(port) else None
+
+
+def _virtual_host(replica: tuple[str, str], *, has_choice: bool) -> Json:
+    """Return a replica's routes. The prompt's prefix is hashed only if there are pods to choose between."""
     route = {
-        "cluster": "/".join(key),
+        "cluster": "/".join(replica),
         "timeout": "0s",  # The gateway keeps the service's timeouts.
         "idle_timeout": "0s",
         "retry_policy": xds.retries("connect-failure,reset-before-request"),
         "hash_policy": [{"header": {"header_name": _PREFIX_HEADER}}],
     }
     return {
-        "name": replica_host(*key),
-        "domains": [replica_host(*key)],
+        "name": replica_host(*replica),
+        "domains": [replica_host(*replica)],
         "routes": [xds.reply({"path": HEALTH_PATH}, 200, "ok\n"), {"match": {"prefix": "/"}, "route": route}],
         "typed_per_filter_config": {} if has_choice else {"envoy.filters.http.lua": xds.OFF},
     }

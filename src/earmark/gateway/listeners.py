@@ -8,12 +8,10 @@ from earmark.api.route_table import ProxyRole
 from earmark.gateway import tls, usage, xds
 
 MAX_BODY_BYTES = 50 * 2**20
-CLUSTERS_FILE, ROUTES_FILE, LISTENERS_FILE, ADMIN_SOCKET = (
-    "clusters.json",
-    "routes.json",
-    "listeners.json",
-    "admin.sock",
-)
+CLUSTERS_FILE = "clusters.json"
+ROUTES_FILE = "routes.json"
+LISTENERS_FILE = "listeners.json"
+ADMIN_SOCKET = "admin.sock"
 
 Address = tuple[str, int]
 
@@ -26,6 +24,7 @@ def _watched(path: Path) -> Json:
 
 
 def _chain(name: str, filters: list[Json], **fields: object) -> Json:
+    """Return a filter chain that serves HTTP through these filters and then the router."""
     manager = xds.typed(
         "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix=name,
@@ -46,12 +45,15 @@ def _chain(name: str, filters: list[Json], **fields: object) -> Json:
 
 
 def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None) -> Json:
-    """The admin interface shows backends' keys, so it is on a socket in a private folder. Only metrics get out."""
+    """Return Envoy's bootstrap configuration, which has it watch the files in the folder.
+
+    The admin interface shows backends' keys, so it is on a socket in that private folder. Only metrics get out.
+    """
     admin = {"pipe": {"path": str(folder / ADMIN_SOCKET)}}
     static: Json = {}
     if metrics:
-        only = {"cluster": "admin", "path_rewrite": "/stats/prometheus"}
-        routes = xds.route_configuration(xds.any_host({"match": {"path": "/metrics"}, "route": only}))
+        to_admin = {"cluster": "admin", "path_rewrite": "/stats/prometheus"}
+        routes = xds.route_configuration(xds.any_host({"match": {"path": "/metrics"}, "route": to_admin}))
         chain = _chain("metrics", [], route_config=routes)
         assignment = {"cluster_name": "admin", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": admin}}]}]}
         static["listeners"] = [{"name": "metrics", "address": xds.address(*metrics), "filter_chains": [chain]}]
@@ -68,7 +70,7 @@ def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None) -> Json:
 
 
 def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config) -> Json:
-    """One port takes both TLS and plain HTTP."""
+    """Return the proxy's listener. Its one port takes both TLS and plain HTTP."""
     routes = {"route_config_name": "routes", "config_source": _watched(folder / ROUTES_FILE)}
     if role == "edge":
         chains = [_chain("proxy", [xds.lua_filter("prefix.lua")], rds=routes)]
@@ -81,9 +83,8 @@ def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config)
     if config.tls:
         chains[0] |= {"filter_chain_match": {"transport_protocol": "tls"}, "transport_socket": tls.socket(config.tls)}
         assert config.otherwise
-        chains.append(
-            _chain("plain", [], route_config=xds.route_configuration(xds.any_host(xds.HEALTHY, config.otherwise)))
-        )
+        plain_routes = xds.route_configuration(xds.any_host(xds.HEALTHY, config.otherwise))
+        chains.append(_chain("plain", [], route_config=plain_routes))
     inspector = xds.typed("extensions.filters.listener.tls_inspector.v3.TlsInspector")
     return xds.typed(
         "config.listener.v3.Listener",
@@ -96,6 +97,8 @@ def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config)
 
 
 def _error_bodies() -> list[Json]:
+    """Return the mappers that give Envoy's own error replies the form of OpenAI's."""
+
     def status(operator: str, code: int) -> Json:
         value = {"default_value": code, "runtime_key": f"earmark.status_{code}"}
         return {"status_code_filter": {"comparison": {"op": operator, "value": value}}}
@@ -105,10 +108,9 @@ def _error_bodies() -> list[Json]:
         return {"filter": when, "body_format_override": {"json_format": {"error": error}}}
 
     names_model = {"header_filter": {"header": {"name": xds.MODEL_HEADER, "present_match": True}}}
+    unknown_model = {"and_filter": {"filters": [status("EQ", 404), names_model]}}
     return [
-        mapper(
-            {"and_filter": {"filters": [status("EQ", 404), names_model]}}, "invalid_request_error", "model_not_found"
-        ),
+        mapper(unknown_model, "invalid_request_error", "model_not_found"),
         mapper(status("GE", 500), "server_error", None),
         mapper(status("GE", 400), "invalid_request_error", None),
     ]

@@ -8,6 +8,7 @@ from earmark.gateway import xds
 
 
 def socket(context: Json) -> Json:
+    """Return the transport socket that speaks TLS with this context."""
     return {"name": "envoy.transport_sockets.tls", "typed_config": context}
 
 
@@ -18,10 +19,11 @@ def _context(side: str, common: Json, **fields: object) -> Json:
 
 
 def _presenting(pairs: Iterable[KeyPair]) -> Json:
-    inline = (
-        {"certificate_chain": {"inline_string": e.certificate}, "private_key": {"inline_string": e.key}} for e in pairs
-    )
-    return {"tls_certificates": list(inline)}
+    certificates = [
+        {"certificate_chain": {"inline_string": pair.certificate}, "private_key": {"inline_string": pair.key}}
+        for pair in pairs
+    ]
+    return {"tls_certificates": certificates}
 
 
 def _expecting(name: str, trusted: Json) -> Json:
@@ -30,18 +32,22 @@ def _expecting(name: str, trusted: Json) -> Json:
 
 
 def for_callers(pairs: list[KeyPair]) -> Json:
+    """Return the context with which a gateway accepts its callers."""
     return _context("Downstream", _presenting(pairs) | {"alpn_protocols": ["h2", "http/1.1"]})
 
 
 def for_gateways(edge: Identity) -> Json:
+    """Return the context with which an edge accepts only its fleet's gateways."""
     expecting = _expecting(certified_name("gateway"), {"inline_string": edge.authorities})
     return _context("Downstream", _presenting([edge]) | expecting, require_client_certificate=True)
 
 
 def to_edges(gateway: Identity) -> Json:
+    """Return the context with which a gateway connects to its fleet's edges."""
     expecting = _expecting(certified_name("edge"), {"inline_string": gateway.authorities})
     return _context("Upstream", _presenting([gateway]) | expecting, sni=certified_name("edge"))
 
 
 def to_outside(host: str, trust_file: str) -> Json:
+    """Return the context with which a gateway connects to an outside backend. It presents no certificate."""
     return _context("Upstream", _expecting(host, {"filename": trust_file}), sni="" if xds.is_address(host) else host)

@@ -23,16 +23,17 @@ _FIELDS = {
 
 
 def loggers() -> list[Json]:
+    """Return the gateway's access loggers: one that prints a line, and two that count requests and tokens."""
     tags = [{"name": "caller", "value_format": _CALLER}, {"name": "model", "value_format": "%ROUTE_NAME%"}]
-    code = {"name": "status", "value_format": "%RESPONSE_CODE%"}
-    requests = [{"stat": {"name": "requests_total", "tags": [*tags, code]}, "value_fixed": 1}]
+    status_tag = {"name": "status", "value_format": "%RESPONSE_CODE%"}
+    requests = [{"stat": {"name": "requests_total", "tags": [*tags, status_tag]}, "value_fixed": 1}]
     tokens = [
         {"stat": {"name": f"{name}_tokens_total", "tags": tags}, "value_format": value}
         for name, value in (("input", _INPUT), ("output", _OUTPUT))
     ]
-    posted = {"header_filter": {"header": {"name": ":method", "string_match": {"exact": "POST"}}}}
+    is_post = {"header_filter": {"header": {"name": ":method", "string_match": {"exact": "POST"}}}}
     matcher = {"filter": "usage", "path": [{"key": "output"}], "value": {"present_match": True}}
-    counted = {"metadata_filter": {"matcher": matcher, "match_if_key_not_found": False}}
+    has_usage = {"metadata_filter": {"matcher": matcher, "match_if_key_not_found": False}}
     lines = xds.typed("extensions.access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": _FIELDS})
 
     def counting(counters: list[Json]) -> Json:
@@ -41,8 +42,8 @@ def loggers() -> list[Json]:
     return [
         {"name": name, "filter": when, "typed_config": config}
         for name, when, config in (
-            ("lines", posted, lines),
-            ("requests", posted, counting(requests)),
-            ("tokens", counted, counting(tokens)),
+            ("lines", is_post, lines),
+            ("requests", is_post, counting(requests)),
+            ("tokens", has_usage, counting(tokens)),
         )
     ]

@@ -27,22 +27,27 @@ _WAITING_SECONDS, _RESTING_SECONDS = 0.5, 3.0
 
 
 class _Watcher:
+    """Turns the route table, and for an edge the engine pods, into Envoy's configuration."""
+
     def __init__(self, role: ProxyRole, client: Client, pod: str | None) -> None:
-        self._role, self._client, self._pod = role, client, pod
+        self._role = role
+        self._client = client
+        self._pod = pod
         self._secrets = Informer(
             client, SECRETS, labels.SYSTEM_NAMESPACE, fieldSelector=f"metadata.name={proxy_name(role)}"
         )
         self._pods = Informer(client, PODS, labelSelector=f"{labels.MANAGED},{labels.SERVING}")
-        self.informers = [self._secrets, *([self._pods] if role == "edge" else [])]
+        self.informers = [self._secrets, self._pods] if role == "edge" else [self._secrets]
         self.queue: WorkQueue[str] = WorkQueue("routes", longest_retry=5)
-        self._resolver, self._is_stale = Resolver(), True
+        self._resolver = Resolver()
+        self._is_stale = True
         self._table: RouteTable | None = None
         self._digest: str | None = None
         self._config: xds.Config | None = None
         self._addresses: dict[str, list[str]] = {}
         self._reported: Json | None = None
-        for each in self.informers:
-            each.on_change(self._changed)
+        for informer in self.informers:
+            informer.on_change(self._changed)
 
     def _changed(self, _: Json | None, new: Json | None) -> None:
         if new and new["kind"] == "Secret":
@@ -54,28 +59,37 @@ class _Watcher:
         self.queue.add(self._role)
 
     async def config(self) -> xds.Config | None:
-        """None until there is a table to go by, since without one a gateway would not know that it needs keys."""
+        """Return the current configuration, built again if anything has changed.
+
+        It is None until there is a table, since without one a gateway would not know that it needs keys.
+        """
         if (table := self._table) is None or table.identity is None:
             return self._config
+        # Cleared before the wait, so that a change which arrives during it is not lost.
         was_stale, self._is_stale = self._is_stale, False
-        if (addresses := await self._resolver.addresses(table)) != self._addresses or was_stale:
-            self._addresses, is_edge = addresses, self._role == "edge"
-            pods = self._pods.objects.values()
-            self._config = (
-                edge_config(pods, table.identity) if is_edge else fleet_config(table, addresses, trust_file())
-            )
+        addresses = await self._resolver.addresses(table)
+        if was_stale or addresses != self._addresses:
+            self._addresses = addresses
+            if self._role == "edge":
+                self._config = edge_config(self._pods.objects.values(), table.identity)
+            else:
+                self._config = fleet_config(table, addresses, trust_file())
         return self._config
 
     async def update(self, envoy: Envoy) -> float | None:
-        digest, config = self._digest, await self.config()
+        """Load the configuration and note on the pod what it serves. Return the seconds until the next look."""
+        digest = self._digest  # Read first, so that it is never newer than the configuration.
+        config = await self.config()
         assert config
         await envoy.load(config)
         busy = await envoy.busy(config.draining) if config.draining else []
         answering = await envoy.healthy(config.served) if self._role == "gateway" else list(config.served)
-        notes = {labels.TABLE_LOADED: digest, labels.ROUTES_SERVED: " ".join([*answering, *busy])}
-        if self._pod and self._reported != notes:
-            await self._client.patch(PODS, (labels.SYSTEM_NAMESPACE, self._pod), {"metadata": {"annotations": notes}})
-            self._reported = notes
+        annotations = {labels.TABLE_LOADED: digest, labels.ROUTES_SERVED: " ".join([*answering, *busy])}
+        if self._pod and self._reported != annotations:
+            await self._client.patch(
+                PODS, (labels.SYSTEM_NAMESPACE, self._pod), {"metadata": {"annotations": annotations}}
+            )
+            self._reported = annotations
         if busy or len(answering) < len(config.served):
             return _WAITING_SECONDS
         return _RESTING_SECONDS if self._role == "gateway" else None
@@ -84,9 +98,10 @@ class _Watcher:
 async def serve(
     role: ProxyRole, kubeconfig: Kubeconfig, listen: Address, metrics: Address | None, pod: str | None, workers: int
 ) -> None:
+    """Run a gateway or an edge until cancelled. Raise EarmarkError if Envoy exits."""
     async with Client(kubeconfig) as client:
         watcher = _Watcher(role, client, pod)
-        async with processes.background(*(each.run() for each in watcher.informers)):
+        async with processes.background(*(informer.run() for informer in watcher.informers)):
             await all_synced(watcher.informers)
             while (config := await watcher.config()) is None:
                 await asyncio.sleep(0.1)

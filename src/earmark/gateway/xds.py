@@ -18,6 +18,8 @@ _UNLIMITED = 1_000_000
 
 @dataclass(frozen=True)
 class Config:
+    """The part of Envoy's configuration that changes while it runs."""
+
     clusters: list[Json]
     routes: Json
     """A RouteConfiguration."""
@@ -31,36 +33,44 @@ class Config:
 
     @cached_property
     def version(self) -> str:
+        """A digest of everything in it that Envoy reads."""
         return hashlib.sha256(orjson.dumps([self.clusters, self.routes, self.tls, self.otherwise])).hexdigest()[:16]
 
 
 def typed(type_name: str, **fields: object) -> Json:
+    """Return one of Envoy's protobuf messages as JSON, with its type."""
     return {"@type": f"type.googleapis.com/envoy.{type_name}", **fields}
 
 
 def http_filter(name: str, type_name: str, **fields: object) -> Json:
+    """Return the entry for one of Envoy's built-in HTTP filters."""
     config = typed(f"extensions.filters.http.{name}.v3.{type_name}", **fields)
     return {"name": f"envoy.filters.http.{name}", "typed_config": config}
 
 
 OFF = typed("config.route.v3.FilterConfig", disabled=True)
-"""For one filter, on a route or a virtual host."""
+"""The setting that turns one filter off for a route or a virtual host."""
 
 
 def lua_filter(*scripts: str) -> Json:
-    source = "\n".join(resources.files(__package__).joinpath(each).read_text() for each in scripts)
+    """Return a Lua filter that runs these scripts of this package, joined in order."""
+    folder = resources.files(__package__)
+    source = "\n".join(folder.joinpath(script).read_text(encoding="utf-8") for script in scripts)
     return http_filter("lua", "Lua", default_source_code={"inline_string": source})
 
 
 def duration(milliseconds: int) -> str:
+    """Return a length of time as protobuf's JSON spells it."""
     return f"{milliseconds / 1000:.3f}s"
 
 
 def address(host: str, port: int) -> Json:
+    """Return a socket address in Envoy's form."""
     return {"socket_address": {"address": host, "port_value": port}}
 
 
 def is_address(host: str) -> bool:
+    """Return whether the host is an IP address and not a name."""
     try:
         ipaddress.ip_address(host)
     except ValueError:
@@ -69,9 +79,9 @@ def is_address(host: str) -> bool:
 
 
 def cluster(name: str, localities: list[Json], balancing: Json, **fields: object) -> Json:
-    hosts = (
-        each["endpoint"]["address"]["socket_address"]["address"] for at in localities for each in at["lb_endpoints"]
-    )
+    """Return an Envoy cluster with the limits, health rules and failover that gateways and edges share."""
+    endpoints = (entry["endpoint"] for locality in localities for entry in locality["lb_endpoints"])
+    hosts = (endpoint["address"]["socket_address"]["address"] for endpoint in endpoints)
     # The defaults allow three retries at a time, which defeats failover, and 1,024 streams.
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _UNLIMITED)
     ejection = {
@@ -103,6 +113,7 @@ def cluster(name: str, localities: list[Json], balancing: Json, **fields: object
 
 
 def retries(on: str, times: int = 3, **fields: object) -> Json:
+    """Return a retry policy that sends each attempt to a backend which has not been tried."""
     others = typed("extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate")
     return {
         "retry_on": on,
@@ -114,7 +125,7 @@ def retries(on: str, times: int = 3, **fields: object) -> Json:
 
 
 def reply(match: Json, status: int, body: str | Json) -> Json:
-    """An error's text becomes the message of an OpenAI-shaped body."""
+    """Return a route that Envoy answers itself. An error's text becomes the message of an OpenAI-shaped body."""
     text = body if isinstance(body, str) else orjson.dumps(body).decode()
     route: Json = {"match": match, "direct_response": {"status": status, "body": {"inline_string": text}}}
     if isinstance(body, dict):
@@ -127,8 +138,10 @@ HEALTHY = reply({"path": "/healthz"}, 200, "ok\n")
 
 
 def route_configuration(*hosts: Json, **fields: object) -> Json:
+    """Return a RouteConfiguration of these virtual hosts."""
     return {"name": "routes", "virtual_hosts": hosts, "max_direct_response_body_size_bytes": 16 * 2**20, **fields}
 
 
 def any_host(*routes: Json, **fields: object) -> Json:
+    """Return a virtual host that matches every Host header."""
     return {"name": "all", "domains": ["*"], "routes": routes, **fields}
