@@ -6,6 +6,8 @@ from typing import get_args
 import pytest
 
 from earmark.accounting import usage
+from earmark.api.capacity_reservation import ReservationState
+from earmark.api.reasons import ConditionReason
 from earmark.clouds.cloud import Failure
 from earmark.controllers.reporting.metrics import metrics
 from earmark.controllers.runtime.context import Context
@@ -15,36 +17,39 @@ from tests.accounting.test_usage import planned
 from tests.driving import earmark
 from tools.generate import ROOT
 
-PAGES = {each: each.read_text(encoding="utf-8") for each in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = (page.parent / path).resolve() if path else page
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors
 
 
 def test_manifests():
-    blocks = [each for text in PAGES.values() for each in re.findall(r"```yaml\n(apiVersion.*?)```", text, re.DOTALL)]
+    blocks = re.findall(r"```yaml\n(apiVersion.*?)```", "\n".join(PAGES.values()), re.DOTALL)
     assert len(blocks) > 5
     assert earmark("plan", "-f", "-", input="---\n".join(blocks), check=False).returncode == 0
 
 
-def test_every_reason_for_a_false_condition_is_explained():
-    source = " ".join(each.read_text(encoding="utf-8") for each in ROOT.glob("src/earmark/**/*.py"))
-    said = r'(?:condition\(\s*[\w"]+,\s*False,|\b(?:_not_ready|_unusable|freeze)\(|\.problem =)\s*\(?\s*"(\w+)"'
-    reasons = {*re.findall(said, source), *get_args(Failure)}
-    assert len(reasons) > 30
-    assert {each for each in reasons if f"`{each}`" not in PAGES[ROOT / "docs/troubleshooting.md"]} == set()
+def test_every_reason_is_explained():
+    page = PAGES[ROOT / "docs/troubleshooting.md"]
+    assert [reason for reason in ConditionReason if f"`{reason}`" not in page] == []
+
+
+def test_whatever_a_cloud_can_say_is_a_reason():
+    said = {*get_args(Failure), *get_args(ReservationState)} - {"Active"}
+    assert len(said) > 10
+    assert said - set(ConditionReason) == set()
 
 
 def test_every_metric_is_listed():
     context = Context(Store(None), None, None, overview=planned(b.reservation()))
     context.usage = usage.advanced(None, usage.rates_of(context.overview), b.NOW)
-    names = [each.name + "_total" * (each.type == "counter") for each in metrics(context, [], leads=True)]
-    assert [
-        each for each in names if f"`{each.removeprefix('earmark_')}`" not in PAGES[ROOT / "docs/monitoring.md"]
-    ] == []
+    names = [metric.name + "_total" * (metric.type == "counter") for metric in metrics(context, [], leads=True)]
+    page = PAGES[ROOT / "docs/monitoring.md"]
+    assert [name for name in names if f"`{name.removeprefix('earmark_')}`" not in page] == []

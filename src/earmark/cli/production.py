@@ -45,7 +45,7 @@ def controller(
 
     from earmark import logs, processes
     from earmark.api.inference_class import NVIDIA
-    from earmark.controllers.manager import Duty, serve
+    from earmark.controllers.manager import RunOptions, serve
     from earmark.controllers.runtime import interpreter
     from earmark.controllers.runtime.context import Context
     from earmark.controllers.runtime.credentials import Drivers
@@ -63,11 +63,11 @@ def controller(
     def context_for(client: Client) -> Context:
         return Context(Store(client), Drivers(client, poll), proxies, settings, charts)
 
-    duty = Duty(lease, observe_only, address("--listen", listen) if listen else None)
+    options = RunOptions(lease, observe_only, address("--listen", listen) if listen else None)
     logs.log_to_stderr(log_format)
     interpreter.tune()
     # asyncio's own loop takes a quarter of a megabyte for each TLS connection, and each cluster has fifteen.
-    processes.run_until_signalled(serve(config, context_for, duty), uvloop.new_event_loop)
+    processes.run_until_signalled(serve(config, context_for, options), uvloop.new_event_loop)
 
 
 @app.command(rich_help_panel=_PRODUCTION)

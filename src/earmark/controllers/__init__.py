@@ -1,1 +1,1 @@
-"""Carry the planner's decisions out, and report what is so. One loop to a file; each is level-triggered."""
+"""The controllers, which carry out the planner's decisions and report what is so. Every one is level-triggered."""

@@ -1,4 +1,4 @@
-"""Runs the loops against one control plane: as its leader, as a standby, or only to observe."""
+"""Wires the controllers, and runs them against one control plane: as its leader, as a standby, or only to observe."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from earmark import http_server, processes
+from earmark._moved import getattr_for
 from earmark.controllers.capacity.classes import Classes
 from earmark.controllers.capacity.overlays import Overlays
 from earmark.controllers.capacity.reservations import Reservations
 from earmark.controllers.cluster.clusters import Clusters
 from earmark.controllers.cluster.policies import Policies
+from earmark.controllers.cluster.standby import Standby
 from earmark.controllers.model.caches import Caches
 from earmark.controllers.model.deployments import Deployments
 from earmark.controllers.model.mirrors import Mirrors
@@ -23,7 +25,7 @@ from earmark.controllers.model.replicas import Replicas
 from earmark.controllers.nodegroup.node_groups import NodeGroups
 from earmark.controllers.permissions import LEASE
 from earmark.controllers.planning.forecast import Forecast
-from earmark.controllers.planning.observer import Observer, Standby
+from earmark.controllers.planning.observer import Observer
 from earmark.controllers.planning.plans import Planning
 from earmark.controllers.planning.pods import Pods
 from earmark.controllers.reporting.accounting import Accounting
@@ -40,9 +42,11 @@ from earmark.kube.election import Election
 from earmark.kube.informer import all_synced
 from earmark.kube.kubeconfig import Kubeconfig
 
+__getattr__ = getattr_for(__name__)
+
 log = logging.getLogger(__name__)
 
-_CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
+CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
     Notices: lambda context: Notices(context.store),
     Classes: lambda context: Classes(context.store),
     Reservations: lambda context: Reservations(
@@ -67,7 +71,7 @@ _CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
     ),
     Overlays: lambda context: Overlays(context.store, context.clock, context.latest_plan),
     Pods: lambda context: Pods(context.store, context.connections, context.clock, context.latest_plan),
-    Policies: lambda context: Policies(context.store, context.connections),
+    Policies: lambda context: Policies(context.store, context.connections, context.clock),
     Mirrors: lambda context: Mirrors(context.store, context.connections),
     Caches: lambda context: Caches(context.store, context.connections, context.clouds, context.proxies),
     Replicas: lambda context: Replicas(context.store, context.connections, context.clock),
@@ -98,7 +102,7 @@ _CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
 }
 """What each controller is handed."""
 
-_LOOPS = tuple(kind for kind in _CONSTRUCTORS if kind not in (Observer, Standby))
+_LOOPS = tuple(kind for kind in CONSTRUCTORS if kind not in (Observer, Standby))
 """The controllers that a leader runs."""
 
 C = TypeVar("C", bound=Controller)
@@ -106,69 +110,86 @@ C = TypeVar("C", bound=Controller)
 
 def build(kind: type[C], context: Context) -> C:
     """Construct one controller from the parts of the context that it needs."""
-    return cast(C, _CONSTRUCTORS[kind](context))
+    return cast(C, CONSTRUCTORS[kind](context))
 
 
 @dataclass(frozen=True)
-class Duty:
+class RunOptions:
+    """How a controller process takes part in the control plane."""
+
     lease_seconds: int
     observe_only: bool
+    """Whether to plan and report only, and never to lead."""
     listen: tuple[str, int] | None
-
-
-@contextlib.asynccontextmanager
-async def _caching(context: Context) -> AsyncIterator[None]:
-    try:
-        async with processes.background(*(each.run() for each in context.store.caches)):
-            yield
-    finally:
-        await context.connections.close_all()
+    """The host and port for probes and metrics."""
 
 
 async def run_alone(context: Context) -> None:
-    """For a control plane that can have no second controller."""
-    loops = [build(kind, context) for kind in _LOOPS]
-    async with _caching(context), processes.background(*(loop.run(context.wait_until_ready) for loop in loops)):
+    """Run the controllers until cancelled, with no election. This is for a control plane that can have no others."""
+    controllers = [build(kind, context) for kind in _LOOPS]
+    runs = (controller.run(context.wait_until_ready) for controller in controllers)
+    async with _caching(context), processes.background(*runs):
         await asyncio.Future()
 
 
-async def _observe(context: Context, monitor: Monitor) -> None:
-    monitor.show(context, [observer := build(Observer, context)])
-    log.info("observing only")
-    with fence.only_while(lambda: False):
-        async with _caching(context):
-            await observer.run(context.wait_until_ready)
-
-
-async def _serve_a_term(context: Context, election: Election, monitor: Monitor) -> None:
-    """The loops are made at once, so that their queues fill as the caches do."""
-    loops, standby = [build(kind, context) for kind in _LOOPS], build(Standby, context)
-    monitor.show(context, [standby])
-    async with _caching(context):
-        async with processes.background(_fenced(context, standby, lambda: False)):
-            await all_synced(context.store.caches)
-            loss = await election.win()
-        log.info("leading identity=%s", election.identity)
-        monitor.show(context, loops)
-        async with processes.background(*(_fenced(context, each, election.leads) for each in loops)):
-            await loss
-        log.warning("lease lost; standing by identity=%s", election.identity)
-
-
-async def _fenced(context: Context, loop: Controller, may_write: Callable[[], bool]) -> None:
-    with fence.only_while(may_write):
-        await loop.run(context.wait_until_ready)
-
-
-async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], duty: Duty) -> None:
+async def serve(config: Kubeconfig, context_for: Callable[[Client], Context], duty: RunOptions) -> None:
+    """Run one of several controller processes until cancelled. It stands by whenever it is not the leader."""
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     async with Client(config) as client, Election(config, LEASE, identity, duty.lease_seconds) as election:
-        monitor = Monitor(context := context_for(client), election.leads)
+        context = context_for(client)
+        monitor = Monitor(context, election.leads)
         async with http_server.listening(monitor.app(), duty.listen) if duty.listen else contextlib.nullcontext():
             if duty.observe_only:
                 return await _observe(context, monitor)
             while True:
                 await _serve_a_term(context, election, monitor)
-                monitor.show(context := context_for(client), ())  # What one term remembered may be false in the next.
+                context = context_for(client)  # What one term remembered may be false in the next.
+                monitor.show(context, ())
                 gc.unfreeze()
                 gc.collect()
+
+
+async def _observe(context: Context, monitor: Monitor) -> None:
+    observer = build(Observer, context)
+    monitor.show(context, [observer])
+    log.info("observing only")
+    with fence.only_while(_never):
+        async with _caching(context):
+            await observer.run(context.wait_until_ready)
+
+
+async def _serve_a_term(context: Context, election: Election, monitor: Monitor) -> None:
+    """Stand by until elected, and then lead until the lease is lost."""
+    # The leader's controllers are built now, so that their queues fill as the caches do.
+    controllers = [build(kind, context) for kind in _LOOPS]
+    standby = build(Standby, context)
+    monitor.show(context, [standby])
+    async with _caching(context):
+        async with processes.background(_run_fenced(standby, context, _never)):
+            await all_synced(context.store.caches)
+            lease_lost = await election.win()
+        log.info("leading identity=%s", election.identity)
+        monitor.show(context, controllers)
+        runs = (_run_fenced(controller, context, election.leads) for controller in controllers)
+        async with processes.background(*runs):
+            await lease_lost
+        log.warning("lease lost; standing by identity=%s", election.identity)
+
+
+@contextlib.asynccontextmanager
+async def _caching(context: Context) -> AsyncIterator[None]:
+    """Keep the control plane's caches current during the block, and close every cluster's connection after it."""
+    try:
+        async with processes.background(*(cache.run() for cache in context.store.caches)):
+            yield
+    finally:
+        await context.connections.close_all()
+
+
+async def _run_fenced(controller: Controller, context: Context, may_write: Callable[[], bool]) -> None:
+    with fence.only_while(may_write):
+        await controller.run(context.wait_until_ready)
+
+
+def _never() -> bool:
+    return False

@@ -17,36 +17,43 @@ from earmark.api.node_group import NodeGroup
 from earmark.controllers.runtime.identities import AUTHORITIES
 
 LEASE = labels.SYSTEM_NAMESPACE, "earmark-controller"
+"""The key of the Lease by which the controllers elect their leader."""
 
-_READ, _EDIT = ("get", "list", "watch"), ("create", "update", "patch", "delete", "deletecollection")
+_READ = "get", "list", "watch"
+_EDIT = "create", "update", "patch", "delete", "deletecollection"
+
+_TEAM_KINDS = [kind for kind in KINDS if kind.names.namespaced]
+_PLATFORM_KINDS = [kind for kind in KINDS if kind not in (*_TEAM_KINDS, NodeGroup)]
 
 
-def _ours(kinds: Iterable[type[Resource]], *verbs: str, subresource: str = "") -> list[Json]:
+def _rules_for(kinds: Iterable[type[Resource]], *verbs: str, subresource: str = "") -> list[Json]:
+    """Return the rules that allow these verbs on some of Earmark's kinds, with one rule for each API group."""
     by_group: dict[str, list[str]] = {}
-    for each in kinds:
-        by_group.setdefault(each.names.group, []).append(each.names.plural + subresource)
+    for kind in kinds:
+        by_group.setdefault(kind.names.group, []).append(kind.names.plural + subresource)
     return [{"apiGroups": [group], "resources": names, "verbs": list(verbs)} for group, names in by_group.items()]
 
 
 def _rule(resource: str, *verbs: str, name: str | None = None, group: str = "") -> Json:
-    return {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)} | (
-        {"resourceNames": [name]} if name else {}
-    )
+    """Return a rule for one built-in resource, or with `name` for one object of it."""
+    rule = {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)}
+    if name:
+        rule["resourceNames"] = [name]
+    return rule
 
-
-_TEAMS = [each for each in KINDS if each.names.namespaced]
 
 ROLES: dict[str, list[Json]] = {
     # Teams' Secrets and ConfigMaps are copied to the clusters where their pods run.
     "controllerReads": [
-        *_ours(KINDS, "list", "watch"),
-        *(_rule(each, "list", "watch") for each in ("secrets", "configmaps")),
+        *_rules_for(KINDS, "list", "watch"),
+        _rule("secrets", "list", "watch"),
+        _rule("configmaps", "list", "watch"),
     ],
     "controllerReadsInSystem": [_rule("secrets", "get")],
     "controllerWrites": [
-        *_ours(KINDS, "patch", subresource="/status"),
-        *_ours([InferenceClass, InferenceCluster, InferenceGateway, ModelCache], "patch"),  # For finalizers.
-        *_ours([CapacityReservation, ModelReplica, ModelEndpoint, NodeGroup], "create", "patch", "delete"),
+        *_rules_for(KINDS, "patch", subresource="/status"),
+        *_rules_for([InferenceClass, InferenceCluster, InferenceGateway, ModelCache], "patch"),  # For finalizers.
+        *_rules_for([CapacityReservation, ModelReplica, ModelEndpoint, NodeGroup], "create", "patch", "delete"),
     ],
     "controllerWritesInSystem": [
         _rule("secrets", "create", "patch", name=AUTHORITIES[1]),
@@ -54,15 +61,18 @@ ROLES: dict[str, list[Json]] = {
         _rule("leases", "get", "update", name=LEASE[1], group="coordination.k8s.io"),
         _rule("leases", "create", group="coordination.k8s.io"),
     ],
-    "viewer": [*_ours(KINDS, *_READ), _rule("configmaps", "get", name=usage.KEY[1])],
+    "viewer": [*_rules_for(KINDS, *_READ), _rule("configmaps", "get", name=usage.KEY[1])],
     "platform": [
-        *_ours((each for each in KINDS if each not in (*_TEAMS, NodeGroup)), *_EDIT),
-        *_ours([NodeGroup, ModelReplica], "delete"),
+        *_rules_for(_PLATFORM_KINDS, *_EDIT),
+        *_rules_for([NodeGroup, ModelReplica], "delete"),
     ],
     "ml": [
-        *_ours(_TEAMS, *_READ),
-        *_ours((each for each in _TEAMS if each is not ModelReplica), *_EDIT),
-        *_ours((each for each in _TEAMS if each.names.scalable), "get", "update", "patch", subresource="/scale"),
-        *_ours([ModelReplica], "delete"),
+        *_rules_for(_TEAM_KINDS, *_READ),
+        *_rules_for((kind for kind in _TEAM_KINDS if kind is not ModelReplica), *_EDIT),
+        *_rules_for(
+            (kind for kind in _TEAM_KINDS if kind.names.scalable), "get", "update", "patch", subresource="/scale"
+        ),
+        *_rules_for([ModelReplica], "delete"),
     ],
 }
+"""The RBAC rules of each role."""

@@ -1,12 +1,16 @@
-"""The cloud's facts about the instance types that a cluster's pools use, for the cluster's status."""
+"""Reads the cloud's facts about the instance types that a cluster's pools use, for the cluster's status."""
+
+from typing import NamedTuple
 
 from earmark.api import labels
-from earmark.api.base import Condition, Json, condition
+from earmark.api.base import Condition, Json
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import MAX_CATALOGUE, InferenceCluster
 from earmark.api.instance_type import InstanceType, InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
+from earmark.api.reasons import ConditionReason
 from earmark.clouds.cloud import Cloud, CloudError
+from earmark.controllers.runtime.conditions import met, unmet
 from earmark.controllers.runtime.store import Store
 from earmark.planner.supply.catalogue import Catalogue
 from earmark.planner.supply.pools import could_choose
@@ -21,44 +25,71 @@ def entries_for(
     declared: Catalogue,
     clouds: dict[str, InstanceTypeSpec],
 ) -> dict[str, InstanceTypeSpec]:
-    """The types in use, and as many as fit of those that a pool's requirements could choose, the cheapest first."""
-    named = {each.class_name for each in cluster.pools}
-    wanted = [each.spec.instance_type for each in classes if each.name in named] + [
-        e.spec.instance_type for e in groups
-    ]
-    if choosing := [each for each in cluster.pools if each.requirements]:
-        listed = (declared.over(name, each) for name, each in clouds.items())
-        chosen = [each for each in listed if any(could_choose(pool, each) for pool in choosing)]
-        wanted += [each.name for each in sorted(chosen, key=lambda e: (float(e.spec.price or "inf"), e.name))]
+    """Choose the entries of the cloud's catalogue, `clouds`, that the cluster's status holds.
+
+    The types in use come first. Then come those that a pool's requirements could choose, as many as fit.
+    """
+    class_names = {pool.class_name for pool in cluster.pools}
+    wanted = [of_class.spec.instance_type for of_class in classes if of_class.name in class_names]
+    wanted += [group.spec.instance_type for group in groups]
+    wanted += _choosable_types(cluster, declared, clouds)
     entries = {name: clouds[name] for name in list(dict.fromkeys(wanted))[:MAX_CATALOGUE] if name in clouds}
-    for each in classes:
-        if (name := each.spec.instance_type) in entries:
-            gke, entry = each.spec.provisioning.gke if each.spec.provisioning else None, entries[name]
-            # Its GPUs are claimed through DRA, and no device plugin advertises them.
-            changes: Json = {"capacity": {k: v for k, v in entry.capacity.items() if k != labels.NVIDIA_GPU}}
-            if gke and gke.accelerator and labels.GKE_ACCELERATOR not in entry.labels:
-                changes |= {"price": None, "spot_price": None}  # GPUs attached to a plain machine are not in its price.
-            entries[name] = entry.model_copy(update=changes)
+    for of_class in classes:
+        if (name := of_class.spec.instance_type) in entries:
+            entries[name] = _as_used_by(of_class, entries[name])
     return entries
 
 
+def _choosable_types(cluster: InferenceCluster, declared: Catalogue, listed: dict[str, InstanceTypeSpec]) -> list[str]:
+    """Name the instance types that meet the requirements of any pool, the cheapest first."""
+    pools = [pool for pool in cluster.pools if pool.requirements]
+    if not pools:
+        return []
+    entries = (declared.over(name, spec) for name, spec in listed.items())
+    choosable = [entry for entry in entries if any(could_choose(pool, entry) for pool in pools)]
+    choosable.sort(key=lambda entry: (float(entry.spec.price or "inf"), entry.name))
+    return [entry.name for entry in choosable if entry.name]
+
+
+def _as_used_by(of_class: InferenceClass, entry: InstanceTypeSpec) -> InstanceTypeSpec:
+    # A class's GPUs are claimed through DRA, and no device plugin advertises them.
+    changes: Json = {"capacity": {name: size for name, size in entry.capacity.items() if name != labels.NVIDIA_GPU}}
+    gke = of_class.spec.provisioning.gke if of_class.spec.provisioning else None
+    if gke and gke.accelerator and labels.GKE_ACCELERATOR not in entry.labels:
+        changes |= {"price": None, "spot_price": None}  # GPUs attached to a plain machine are not in its price.
+    return entry.model_copy(update=changes)
+
+
+class _Failure(NamedTuple):
+    cloud: Cloud
+    """New credentials give a new driver, which is tried at once."""
+    retry_at: float
+    condition: Condition
+
+
 class Catalogues:
+    """Reads each cluster's catalogue, and waits five minutes before it asks again after a failure."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._failed: dict[tuple[int, str], tuple[float, Condition]] = {}
+        self._failures: dict[str, _Failure] = {}
+        """By the cluster's uid."""
 
     async def read(
         self, cloud: Cloud, cluster: InferenceCluster, groups: list[NodeGroup]
     ) -> tuple[dict[str, InstanceTypeSpec], Condition]:
-        """After a failure, what was last known stays."""
+        """Return the cluster's catalogue and the `CatalogueRead` condition. After a failure, the last one stays."""
+        failure = self._failures.get(cluster.uid)
+        if failure and failure.cloud is cloud and self._store.clock.monotonic() < failure.retry_at:
+            return cluster.status.catalogue, failure.condition
         source = cluster.spec.cluster
-        if (failed := self._failed.get((id(cloud), cluster.uid))) and self._store.clock.monotonic() < failed[0]:
-            return cluster.status.catalogue, failed[1]
         try:
-            catalogue = await cloud.catalogue(source.region or "", source.gke.project if source.gke else None)
+            listed = await cloud.catalogue(source.region or "", source.gke.project if source.gke else None)
         except CloudError as error:
-            failure = condition("CatalogueRead", False, error.kind, f"{error}; an InstanceType can set a price instead")
-            self._failed[id(cloud), cluster.uid] = self._store.clock.monotonic() + _RETRY_SECONDS, failure
-            return cluster.status.catalogue, failure
+            message = f"{error}; an InstanceType can set a price instead"
+            unread = unmet("CatalogueRead", ConditionReason(error.kind), message)
+            self._failures[cluster.uid] = _Failure(cloud, self._store.clock.monotonic() + _RETRY_SECONDS, unread)
+            return cluster.status.catalogue, unread
+        self._failures.pop(cluster.uid, None)
         classes, declared = self._store.all(InferenceClass), Catalogue(self._store.all(InstanceType))
-        return entries_for(cluster, groups, classes, declared, catalogue), condition("CatalogueRead", True, "Read")
+        return entries_for(cluster, groups, classes, declared, listed), met("CatalogueRead", "Read")

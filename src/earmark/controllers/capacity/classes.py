@@ -1,11 +1,9 @@
-"""InferenceClasses: accepted, and held while a pool uses them."""
+"""Reconciles InferenceClasses."""
 
-from earmark.api.base import condition
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Stored
 from earmark.api.node_group import NodeGroup
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.conditions import met, with_ready
 from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.in_use import class_users, deletion_blocked
 from earmark.controllers.runtime.store import Store
@@ -13,18 +11,20 @@ from earmark.kube.apis import Key
 
 
 class Classes(Controller):
+    """The controller that accepts each InferenceClass, and blocks its deletion while a pool or a NodeGroup uses it."""
+
     name = "Classes"
 
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.store = store
-        self.store.on([InferenceClass], lambda each: self.queue.add(each.key))
-        self.store.on([InferenceCluster, NodeGroup], self._user_changed)
+        store.on([InferenceClass], lambda stored: self.queue.add(stored.key))
+        store.on([InferenceCluster, NodeGroup], lambda _: self._enqueue_deleting())
 
-    def _user_changed(self, _: Stored) -> None:
-        for each in self.store.everything(InferenceClass):
-            if each.deleting:
-                self.queue.add(each.key)
+    def _enqueue_deleting(self) -> None:
+        for stored in self.store.everything(InferenceClass):
+            if stored.deleting:
+                self.queue.add(stored.key)
 
     async def reconcile(self, key: Key) -> None:
         if (stored := self.store.stored(InferenceClass, key)) is None:
@@ -34,5 +34,7 @@ class Classes(Controller):
             await self.store.remove_finalizer(stored)
             return
         await self.store.add_finalizer(stored)
-        conditions = with_ready(condition("Accepted", True, "Available")) if isinstance(stored, InferenceClass) else []
-        await self.store.report(stored, conditions + ([deletion_blocked(users)] if users else []))
+        conditions = with_ready(met("Accepted", "Available")) if isinstance(stored, InferenceClass) else []
+        if users:
+            conditions.append(deletion_blocked(users))
+        await self.store.report(stored, conditions)

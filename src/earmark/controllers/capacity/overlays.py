@@ -1,10 +1,11 @@
-"""A NodeOverlay's status, from the latest plan."""
+"""Reconciles NodeOverlays."""
 
-from earmark.api.base import condition
+from earmark.api.base import Condition
 from earmark.api.instance_type import NodeOverlay
 from earmark.api.node_group import NodeGroup
+from earmark.api.reasons import ConditionReason
 from earmark.controllers.runtime.clock import Clock
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.conditions import met, unmet, with_ready
 from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.latest import Latest
 from earmark.controllers.runtime.store import Store
@@ -14,6 +15,8 @@ from earmark.planner.refusals import plural
 
 
 class Overlays(Controller):
+    """The controller that writes each NodeOverlay's status from the latest plan."""
+
     name = "Overlays"
 
     def __init__(self, store: Store, clock: Clock, latest_plan: Latest[Plan]) -> None:
@@ -28,18 +31,25 @@ class Overlays(Controller):
             self.queue.add(("", name))
 
     async def reconcile(self, key: Key) -> None:
-        overlay, plan, now = self.store.get(NodeOverlay, key), self.latest_plan.value, self.clock.now()
-        outcome = plan.snapshot.supply.overlays.get(key[1]) if plan else None
-        if overlay is None or outcome is None or outcome.spec != overlay.spec:
+        overlay, plan = self.store.get(NodeOverlay, key), self.latest_plan.value
+        if overlay is None or plan is None:
             return
-        matched = f"It matches {plural(outcome.types, 'instance type')}."
-        reason = "Conflict" if outcome.conflict else "Valid"
-        conditions = [condition("ValidationSucceeded", not outcome.conflict, reason, outcome.conflict or matched)]
-        for group in sorted(self.store.all(NodeGroup), key=lambda each: each.name):
-            if lacking := sorted(overlay.spec.capacity.keys() & group.unadvertised(now)):
-                message = (
-                    f"nodes of NodeGroup {group.name} do not advertise {', '.join(lacking)}; install its device plugin"
-                )
-                conditions.append(condition("ResourcesAdvertised", False, "NotAdvertised", message))
-                break
+        outcome = plan.snapshot.supply.overlays.get(overlay.name)
+        if outcome is None or outcome.spec != overlay.spec:  # The next plan will bring it back here.
+            return
+        if outcome.conflict:
+            conditions = [unmet("ValidationSucceeded", ConditionReason.CONFLICT, outcome.conflict)]
+        else:
+            conditions = [met("ValidationSucceeded", "Valid", f"It matches {plural(outcome.types, 'instance type')}.")]
+        if not_advertised := self._not_advertised(overlay):
+            conditions.append(not_advertised)
         await self.store.report(overlay, with_ready(*conditions), {"matchedTypes": outcome.types})
+
+    def _not_advertised(self, overlay: NodeOverlay) -> Condition | None:
+        """Return a condition about the first NodeGroup whose nodes lack a resource that the overlay promises."""
+        now = self.clock.now()
+        for group in sorted(self.store.all(NodeGroup), key=lambda group: group.name):
+            if lacking := ", ".join(sorted(overlay.spec.capacity.keys() & group.unadvertised(now))):
+                message = f"nodes of NodeGroup {group.name} do not advertise {lacking}; install its device plugin"
+                return unmet("ResourcesAdvertised", ConditionReason.NOT_ADVERTISED, message)
+        return None

@@ -1,14 +1,16 @@
-"""From an InferenceCluster to a connection that can be trusted, or to the reason why there is none."""
+"""Gets from an InferenceCluster to a connection that can be trusted, or to the reason why there is none."""
 
 import asyncio
 import base64
 import contextlib
 
 from earmark.api import labels
-from earmark.api.base import Condition, condition
+from earmark.api.base import Condition
 from earmark.api.inference_cluster import ExistingCluster, InferenceCluster
-from earmark.clouds.cloud import CloudError
+from earmark.api.reasons import ConditionReason
+from earmark.clouds.cloud import Cloud, CloudError
 from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.conditions import met, unmet, unmet_by_cloud
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis, kubeconfig
@@ -19,62 +21,74 @@ from earmark.kube.informer import all_synced
 PING_SECONDS = 5.0
 
 _SYNC_SECONDS = 5.0
+_CLUSTER_READY = "ClusterReady"
 
 
-def _not_ready(reason: str, message: object) -> Condition:
-    return condition("ClusterReady", False, reason, str(message))
+async def cloud_if_usable(clouds: Clouds, cluster: InferenceCluster) -> Cloud | None:
+    """Return the cluster's cloud, or None if it has none or that cannot be opened. `connect` reports why not."""
+    try:
+        return None if cluster.unsupported else await clouds.of_cluster(cluster)
+    except CloudError:
+        return None
 
 
 async def connect(
     store: Store, connections: Connections, clouds: Clouds, cluster: InferenceCluster, *, make: bool = True
 ) -> Condition:
+    """Connect to a cluster, and return its `ClusterReady` condition. With `make`, its cloud creates it if need be."""
     source = cluster.spec.cluster
     if cluster.unsupported:
-        return _not_ready("Unsupported", cluster.unsupported)
+        return unmet(_CLUSTER_READY, ConditionReason.UNSUPPORTED, cluster.unsupported)
     if source.source == "Existing" and source.existing and source.existing.identity_secret_ref:
-        cure = "use a kubeconfig that works by itself, or adopt the cluster with cluster.eks.name or cluster.gke.name"
-        return _not_ready("Unsupported", f"identitySecretRef is not built; {cure}")
+        advice = "use a kubeconfig that works by itself, or adopt the cluster with cluster.eks.name or cluster.gke.name"
+        return unmet(_CLUSTER_READY, ConditionReason.UNSUPPORTED, f"identitySecretRef is not built; {advice}")
     try:
         if cloud := await clouds.of_cluster(cluster):
             config = await (cloud.ensure_cluster(cluster) if make else cloud.find_cluster(cluster))
         else:
-            config = await _kubeconfig(store.client, source.existing)
+            config = await _read_kubeconfig(store.client, source.existing)
     except CloudError as error:
         # A cloud's API can fail while the cluster itself is well.
-        known = connections.get(cluster.name)
-        return await _probe(known) if known else _not_ready(error.kind, error)
+        connection = connections.get(cluster.name)
+        return await _probe(connection) if connection else unmet_by_cloud(_CLUSTER_READY, error)
     except KubeconfigError as error:
         await connections.close(cluster.name)
-        return _not_ready("InvalidKubeconfig", error)
+        return unmet(_CLUSTER_READY, ConditionReason.INVALID_KUBECONFIG, str(error))
     if config is None:
         await connections.close(cluster.name)
-        return _not_ready("Provisioning", "the cluster is starting")
+        return unmet(_CLUSTER_READY, ConditionReason.PROVISIONING, "the cluster is starting")
     return await _probe(await connections.open(cluster.name, config))
 
 
 async def _probe(connection: Connection) -> Condition:
+    """Check that the cluster answers, and give its caches a few seconds to sync."""
     try:
         await connection.client.ping()
         await connection.look_for(apis.LEADER_WORKER_SETS)
     except KubeError as error:
         connection.reachable = False
-        return _not_ready("Unreachable", error)
+        return unmet(_CLUSTER_READY, ConditionReason.UNREACHABLE, str(error))
     connection.reachable = True
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(all_synced(connection.informers.values()), _SYNC_SECONDS)
-    if behind := next((each for each in connection.informers.values() if not each.synced.is_set()), None):
-        needs = " (Earmark needs Kubernetes 1.34 or later)" if "resource.k8s.io" in behind.api.api_version else ""
-        return _not_ready("Unreachable", f"cannot list {behind.api.plural}{needs}: {behind.error or 'no answer yet'}")
-    return condition("ClusterReady", True, "ClusterRunning")
+    for informer in connection.informers.values():
+        if not informer.synced.is_set():
+            is_dra = informer.api.api_version == apis.RESOURCE_SLICES.api_version
+            hint = " (Earmark needs Kubernetes 1.34 or later)" if is_dra else ""
+            message = f"cannot list {informer.api.plural}{hint}: {informer.error or 'no answer yet'}"
+            return unmet(_CLUSTER_READY, ConditionReason.UNREACHABLE, message)
+    return met(_CLUSTER_READY, "ClusterRunning")
 
 
-async def _kubeconfig(client: Client, existing: ExistingCluster | None) -> kubeconfig.Kubeconfig:
+async def _read_kubeconfig(client: Client, existing: ExistingCluster | None) -> kubeconfig.Kubeconfig:
     assert existing
     reference = existing.secret_ref
     where = f"Secret {labels.SYSTEM_NAMESPACE}/{reference.name}"
     secret = await client.get(apis.SECRETS, (labels.SYSTEM_NAMESPACE, reference.name))
-    if secret is None or reference.key not in secret.get("data", {}):
-        raise KubeconfigError(f"{where} has no key {reference.key}" if secret else f"{where} does not exist")
+    if secret is None:
+        raise KubeconfigError(f"{where} does not exist")
+    if reference.key not in secret.get("data", {}):
+        raise KubeconfigError(f"{where} has no key {reference.key}")
     try:
         return kubeconfig.parse(base64.b64decode(secret["data"][reference.key]))
     except KubeconfigError as error:

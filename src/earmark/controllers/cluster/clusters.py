@@ -1,32 +1,36 @@
-"""InferenceClusters: made or found, connected to, and given an edge."""
+"""Reconciles InferenceClusters."""
 
 from collections.abc import Mapping
 
 from earmark.api import labels
-from earmark.api.base import Condition, Json, condition
-from earmark.api.core import is_deleting, is_ready, labels_of, why_not_ready
+from earmark.api.base import Condition, Json
+from earmark.api.core import labels_of
 from earmark.api.inference_class import InferenceClass
-from earmark.api.inference_cluster import CacheStatus, EdgeStatus, InferenceCluster, PoolStatus
+from earmark.api.inference_cluster import CacheStatus, EdgeStatus, InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Stored, only
+from earmark.api.kinds import only
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
-from earmark.api.route_table import ProxyRole, RouteTable, join_address, table_in
+from earmark.api.reasons import ConditionReason, Problem
+from earmark.api.route_table import RouteTable, join_address, table_in
 from earmark.clouds.cloud import Cloud, CloudError
 from earmark.clouds.ownership import cluster_name
 from earmark.controllers.capacity.catalogues import Catalogues
 from earmark.controllers.capacity.discovery import discover
-from earmark.controllers.cluster.access import PING_SECONDS, connect
+from earmark.controllers.cluster.access import PING_SECONDS, cloud_if_usable, connect
 from earmark.controllers.cluster.device_drivers import DeviceDrivers
-from earmark.controllers.cluster.policies import ensure_runtime_policy, remove_policies
+from earmark.controllers.cluster.policies import ensure_runtime_policy
+from earmark.controllers.cluster.pool_status import describe_pools
+from earmark.controllers.cluster.teardown import uninstall
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.clouds import Clouds
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.conditions import deletion_waits, unmet, with_ready
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.identities import Identities
 from earmark.controllers.runtime.in_use import cluster_users, deletion_blocked
 from earmark.controllers.runtime.latest import Latest
+from earmark.controllers.runtime.proxy_status import proxy_condition
 from earmark.controllers.runtime.store import Store
 from earmark.errors import EarmarkError
 from earmark.kube import apis
@@ -39,22 +43,15 @@ from earmark.workloads.caches import STORAGE_CLASS
 from earmark.workloads.device_drivers import Chart
 from earmark.workloads.proxies import ProxySettings
 
-_PING, _LOOK_SECONDS = "ping", 60.0
-_NEVER_REACHED = ("DriverNotInstalled", "NoCredentials")
-
-
-def proxy_condition(connection: Connection, role: ProxyRole, type: str, reason: str) -> Condition:
-    pods = connection.proxy_pods(role)
-    if not any(map(is_ready, pods)):
-        return condition(
-            type, False, "Installing", f"the {role}'s pod is {why_not_ready(pods[0]) if pods else 'not made yet'}"
-        )
-    if not connection.proxy_address(role):
-        return condition(type, False, "Installing", f"the {role}'s load balancer has no address yet")
-    return condition(type, True, reason)
+_PING = "ping"
+"""The first part of a key that asks only for a ping. A cluster's own key has no namespace there."""
+_RESYNC_SECONDS = 60.0
+_CLOUD_NEVER_REACHED = (ConditionReason.DRIVER_NOT_INSTALLED, ConditionReason.NO_CREDENTIALS)
 
 
 class Clusters(Controller):
+    """The controller that creates or finds each workload cluster, connects to it, and installs its edge and drivers."""
+
     name = "Clusters"
 
     def __init__(
@@ -72,201 +69,177 @@ class Clusters(Controller):
         self.store = store
         self.connections = connections
         self.clouds = clouds
-        self.clock = clock
         self.identities = identities
         self.proxy_settings = proxy_settings
-        self.charts = charts
         self.latest_plan = latest_plan
-        self._platform: object = None
-        self._planned: dict[tuple[str, str], object] = {}
-        self._catalogues, self._drivers = Catalogues(self.store), DeviceDrivers(self.charts, self.clock)
-        self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
-        self.store.on([ModelReplica, InferenceGateway], self._user_changed)
-        self.store.secrets.on_object(self._secret_changed)
-        self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
-        self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS], self._workload_changed)
-        latest_plan.subscribe(self._platform_changed)
+        self._catalogues = Catalogues(store)
+        self._drivers = DeviceDrivers(charts, clock)
+        store.on([InferenceCluster], lambda cluster: self.queue.add(cluster.key))
+        store.on([ModelReplica, InferenceGateway], lambda _: self._enqueue_deleting())
+        store.on([NodeGroup], lambda group: self.queue.add(("", group.labels.get(labels.CLUSTER, ""))))
+        store.secrets.on_object(self._secret_changed)
+        connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS], self._workload_changed)
+        latest_plan.subscribe_with_previous(self._planned)
 
-    def _user_changed(self, _: Stored) -> None:
-        for each in self.store.everything(InferenceCluster):
-            if each.deleting:
-                self.queue.add(each.key)
+    def _enqueue_deleting(self) -> None:
+        for cluster in self.store.everything(InferenceCluster):
+            if cluster.deleting:
+                self.queue.add(cluster.key)
 
     def _secret_changed(self, secret: Json) -> None:
-        for each in self.store.all(InferenceCluster) if key_of(secret)[0] == labels.SYSTEM_NAMESPACE else ():
-            source = each.spec.cluster
-            if key_of(secret)[1] == (source.existing.secret_ref.name if source.existing else source.credentials):
-                self.queue.add(each.key)
+        namespace, name = key_of(secret)
+        if namespace != labels.SYSTEM_NAMESPACE:
+            return
+        for cluster in self.store.all(InferenceCluster):
+            source = cluster.spec.cluster
+            if name == (source.existing.secret_ref.name if source.existing else source.credentials):
+                self.queue.add(cluster.key)
 
     def _workload_changed(self, cluster: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "edge":
             self.queue.add(("", cluster))
 
-    def _platform_changed(self, plan: Plan) -> None:
-        if (platform := plan.snapshot.supply) is not self._platform:
-            before, self._platform = self._planned, platform
-            self._planned = {
-                key: (
-                    each.cluster.uid,
-                    each.cluster.generation,
-                    each.problem,
-                    platform.classes.get(each.spec.class_name or ""),
-                )
-                for key, each in platform.pools.items()
-            }
-            for key in (key for key, each in self._planned.items() if before.get(key) != each):
-                self.queue.add(("", key[0]))
-
-    async def _ping(self, name: str) -> float | None:
-        """Often, and cheaply. Anything more waits for a change, or for the next whole look."""
-        answers, connection = await self.connections.answers(name), self.connections.get(name)
-        if (cluster := self.store.get(InferenceCluster, name)) is None:
-            return None
-        policies = connection.policy_conditions.values() if connection else ()
-        is_stale = any(cluster.status.holds(each.type) != each.holds for each in policies)
-        is_stale |= connection is None if cluster.is_ready() else answers
-        if is_stale:
-            self.queue.add(cluster.key)
-        return PING_SECONDS
+    def _planned(self, previous: Plan | None, plan: Plan) -> None:
+        if previous and previous.snapshot.supply is plan.snapshot.supply:
+            return
+        before = _pool_inputs(previous) if previous else {}
+        for (cluster, pool), inputs in _pool_inputs(plan).items():
+            if before.get((cluster, pool)) != inputs:
+                self.queue.add(("", cluster))
 
     async def reconcile(self, key: Key) -> float | None:
-        if key[0] == _PING:
-            return await self._ping(key[1])
-        self.queue.add_after((_PING, key[1]), PING_SECONDS)
-        cluster = self.store.stored(InferenceCluster, key)
+        task, name = key
+        if task == _PING:
+            return await self._ping(name)
+        self.queue.add_after((_PING, name), PING_SECONDS)
+        cluster = self.store.stored(InferenceCluster, name)
         if cluster is None:
-            await self.connections.close(key[1])
+            await self.connections.close(name)
         if not isinstance(cluster, InferenceCluster):
             return None
-        users = cluster_users(self.store, cluster.name) if cluster.deleting else []
+        users = cluster_users(self.store, name) if cluster.deleting else []
         if cluster.deleting and not users:
             return await self._delete(cluster)
         await self.store.add_finalizer(cluster)
-        cloud = await self._cloud(cluster)
-        real = cloud if cloud and not cloud.simulated else None
-        # Before the cluster is ready, so that its first replicas already find its reservations.
+        return await self._bring_up(cluster, users)
+
+    async def _ping(self, name: str) -> float | None:
+        """Ping a cluster, and enqueue it if its status no longer says what is so. This is cheap enough to do often."""
+        answers = await self.connections.answers(name)
+        connection = self.connections.get(name)
+        if (cluster := self.store.get(InferenceCluster, name)) is None:
+            return None
+        was_lost = cluster.is_ready() and connection is None
+        came_back = not cluster.is_ready() and answers
+        policies = connection.policy_conditions.values() if connection else ()
+        if was_lost or came_back or any(cluster.status.holds(policy.type) != policy.holds for policy in policies):
+            self.queue.add(cluster.key)
+        return PING_SECONDS
+
+    async def _bring_up(self, cluster: InferenceCluster, blocking_users: list[str]) -> float:
+        """Connect to the cluster, install what it needs and write its status. Return when to do so again."""
+        cloud = await cloud_if_usable(self.clouds, cluster)
+        # Discovery comes before the cluster is ready, so that its first replicas already find its reservations.
         notes = await discover(self.store, cluster, cloud)
         running = await connect(self.store, self.connections, self.clouds, cluster)
+
         groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name))
-        names = {each.class_name for each in cluster.pools} | {each.spec.class_name for each in groups}
-        classes = [each for each in self.store.all(InferenceClass) if each.name in names]
-        found: Json = {"schedulable_pools": self._pools(cluster), "simulated": True if cloud and not real else None}
-        storage = cluster.own_storage_class or STORAGE_CLASS
-        found["cache"] = CacheStatus(storage_class_name=storage) if cluster.has_cache_storage else None
-        if real and running.reason not in _NEVER_REACHED:
-            catalogue, read = await self._catalogues.read(real, cluster, groups)
-            found, notes = found | {"cloud_name": cluster_name(cluster), "catalogue": catalogue}, [*notes, read]
-        installed = [condition("BackendReady", False, "WaitingForCluster")]
+        class_names = {pool.class_name for pool in cluster.pools} | {group.spec.class_name for group in groups}
+        classes = [of_class for of_class in self.store.all(InferenceClass) if of_class.name in class_names]
+        pools, pools_ready = describe_pools(cluster, groups, classes, self.latest_plan.value)
+        changes: Json = {
+            "schedulable_pools": pools,
+            "simulated": True if cloud and cloud.simulated else None,
+            "cache": _cache_status(cluster),
+        }
+        if cloud and not cloud.simulated and running.reason not in _CLOUD_NEVER_REACHED:
+            changes["catalogue"], catalogue_read = await self._catalogues.read(cloud, cluster, groups)
+            changes["cloud_name"] = cluster_name(cluster)
+            notes.append(catalogue_read)
+
+        installed = []
+        edge_ready = unmet("BackendReady", ConditionReason.WAITING_FOR_CLUSTER)
         if running.holds and (connection := self.connections.get(cluster.name)):
             if cloud:
                 await ensure_runtime_policy(connection)
-            installed = [await self._install_edge(connection)]
-            installed[:0] = [await self._drivers.ensure(connection.client, cluster, classes)] if real else []
-            notes += [each for _, each in sorted(connection.policy_conditions.items())]
+            edge_ready = await self._install_edge(connection)
+            if cloud and not cloud.simulated:
+                installed.append(await self._drivers.ensure(connection.client, cluster, classes))
+            notes += sorted(connection.policy_conditions.values(), key=lambda policy: policy.type)
             if address := connection.proxy_address("edge"):
-                found["gateway"] = EdgeStatus(address=join_address(*address))
-        conditions = with_ready(running, self._pools_ready(cluster, found["schedulable_pools"]), *installed) + notes
-        conditions += [deletion_blocked(users)] if users else []
-        await self.store.report(cluster, conditions, cluster.status.model_copy(update=found).dump())
-        if cloud and not running.holds:
-            return cloud.poll_seconds / 4 if cloud.simulated else cloud.poll_seconds
-        if not (running.holds and installed[-1].holds):
-            return PING_SECONDS
-        return cloud.poll_seconds * 4 if cloud else _LOOK_SECONDS
+                changes["gateway"] = EdgeStatus(address=join_address(*address))
 
-    async def _cloud(self, cluster: InferenceCluster) -> Cloud | None:
-        try:
-            return None if cluster.unsupported else await self.clouds.of_cluster(cluster)
-        except CloudError:  # `connect` says why.
-            return None
+        if blocking_users:
+            notes.append(deletion_blocked(blocking_users))
+        conditions = with_ready(running, pools_ready, *installed, edge_ready) + notes
+        await self.store.report(cluster, conditions, cluster.status.model_copy(update=changes).dump())
+        return _seconds_until_next_look(cloud, running, edge_ready)
 
     async def _install_edge(self, connection: Connection) -> Condition:
+        """Install the edge with a current certificate, and return the `BackendReady` condition."""
         try:
             await connection.install([proxies.system_namespace(), *proxies.proxy("edge", self.proxy_settings)])
-            current = table_in(connection.table_secret("edge"))
-            identity = await self.identities.renewed("edge", current.identity if current else None)
+            table = table_in(connection.table_secret("edge"))
+            identity = await self.identities.renewed("edge", table.identity if table else None)
             await connection.apply([proxies.route_table("edge", RouteTable(identity=identity))])
         except EarmarkError as error:
-            return condition("BackendReady", False, "Installing", str(error))
+            return unmet("BackendReady", ConditionReason.INSTALLING, str(error))
         return proxy_condition(connection, "edge", "BackendReady", "BackendHealthy")
 
-    def _pools(self, cluster: InferenceCluster) -> list[PoolStatus]:
-        planned = self.latest_plan.value.snapshot.supply.pools if self.latest_plan.value else {}
-        groups = self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name)
-        statuses = []
-        for spec in cluster.pools:
-            pool, of_class = (
-                planned.get((cluster.name, spec.name)),
-                self.store.get(InferenceClass, spec.class_name or ""),
-            )
-            current = pool and pool.cluster.generation == cluster.generation
-            reason, message = (pool.problem or (None, None)) if pool and current else ("Planning", "not planned yet")
-            own = [each for each in groups if isinstance(each, NodeGroup) and each.spec.pool_name == spec.name]
-            statuses.append(
-                PoolStatus(
-                    name=spec.name,
-                    nodes=spec.bounds[1],
-                    observed_nodes=sum(len(each.status.nodes) for each in own),
-                    devices=of_class.spec.devices if of_class else [],
-                    reason=reason,
-                    message=message,
-                )
-            )
-        return statuses
-
-    def _pools_ready(self, cluster: InferenceCluster, pools: list[PoolStatus]) -> Condition:
-        if troubled := [each for each in pools if each.reason]:
-            message = "; ".join(f"pool {each.name}: {each.message}" for each in troubled)
-            return condition("PoolsReady", False, troubled[0].reason or "", message)
-        blocks = [each.name for each in cluster.pools if each.capacity_block]
-        warning = (
-            f"pool {', '.join(blocks)}: capacityBlock is an older spelling; prefer reservationRef" if blocks else ""
-        )
-        return condition("PoolsReady", True, "Available", warning)
-
-    async def _take_down(self, cluster: InferenceCluster) -> tuple[str, str] | None:
-        """Returns what it is waiting for."""
-        cloud = None if cluster.unsupported else await self.clouds.of_cluster(cluster)
-        if not (cloud and cloud.simulated):
-            await connect(self.store, self.connections, self.clouds, cluster, make=False)
-            if connection := self.connections.get(cluster.name):
-                # First, since a load balancer outlives its cluster, and then keeps the network from being deleted.
-                await connection.delete(
-                    [*reversed(proxies.proxy("edge", self.proxy_settings)), proxies.route_table("edge", RouteTable())]
-                )
-                balanced = await connection.client.list(
-                    apis.SERVICES, labels.SYSTEM_NAMESPACE, labelSelector=labels.PROXY
-                )
-                if any(map(is_deleting, balanced[0])):
-                    return "Deleting", "its load balancers are being removed"
-                # So does a cache's volume.
-                if claims := list(connection.informers[apis.VOLUME_CLAIMS].objects.values()):
-                    await connection.delete([*connection.informers[apis.JOBS].objects.values(), *claims])
-                volumes = (await connection.client.list(apis.VOLUMES))[0]
-                if claims or any(each["spec"].get("storageClassName") == STORAGE_CLASS for each in volumes):
-                    return "Deleting", "its caches' volumes are being removed"
-                await remove_policies(connection)
-                if cluster.adopts:
-                    await self._drivers.remove(connection.client, cluster)
-        await self.connections.close(cluster.name)
-        if cloud and not await cloud.delete_cluster(cluster):
-            return "Deleting", "the cloud is removing what Earmark made"
-        return None
-
     async def _delete(self, cluster: InferenceCluster) -> float | None:
+        """Take the next step in deleting a cluster that nothing uses, and remove its finalizer after the last."""
         try:
-            waiting = await self._take_down(cluster)
+            waiting_for = await self._tear_down(cluster)
         except CloudError as error:
-            nothing_made = error.kind in _NEVER_REACHED and not cluster.status.cloud_name
-            waiting = None if nothing_made else (error.kind, str(error))
+            reason = ConditionReason(error.kind)
+            nothing_was_made = reason in _CLOUD_NEVER_REACHED and not cluster.status.cloud_name
+            waiting_for = None if nothing_was_made else Problem(reason, str(error))
         except (KubeError, HelmError) as error:
-            waiting = "Deleting", str(error)
-        if waiting:
-            await self.store.report(cluster, [condition("Deleting", True, *waiting)])
-            cloud = await self._cloud(cluster)
+            waiting_for = Problem(ConditionReason.DELETING, str(error))
+        if waiting_for:
+            await self.store.report(cluster, [deletion_waits(*waiting_for)])
+            cloud = await cloud_if_usable(self.clouds, cluster)
             return cloud.poll_seconds if cloud else RECHECK_SECONDS
         for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name):
             await self.store.delete(group)
             await self.store.remove_finalizer(group)
         await self.store.remove_finalizer(cluster)
         return None
+
+    async def _tear_down(self, cluster: InferenceCluster) -> Problem | None:
+        """Remove what Earmark made on the cluster and then in its cloud. Return what that waits for, if anything."""
+        cloud = None if cluster.unsupported else await self.clouds.of_cluster(cluster)
+        if not (cloud and cloud.simulated):
+            await connect(self.store, self.connections, self.clouds, cluster, make=False)
+            if connection := self.connections.get(cluster.name):
+                if waiting_for := await uninstall(connection, self.proxy_settings):
+                    return waiting_for
+                if cluster.adopts:
+                    await self._drivers.remove(connection.client, cluster)
+        await self.connections.close(cluster.name)
+        if cloud and not await cloud.delete_cluster(cluster):
+            return Problem(ConditionReason.DELETING, "the cloud is removing what Earmark made")
+        return None
+
+
+def _pool_inputs(plan: Plan) -> dict[tuple[str, str], object]:
+    """Return, by cluster and pool, what a pool's status is made from."""
+    supply = plan.snapshot.supply
+    return {
+        key: (pool.cluster.spec, pool.problem, supply.classes.get(pool.spec.class_name or ""))
+        for key, pool in supply.pools.items()
+    }
+
+
+def _cache_status(cluster: InferenceCluster) -> CacheStatus | None:
+    if not cluster.has_cache_storage:
+        return None
+    return CacheStatus(storage_class_name=cluster.own_storage_class or STORAGE_CLASS)
+
+
+def _seconds_until_next_look(cloud: Cloud | None, running: Condition, edge_ready: Condition) -> float:
+    if cloud and not running.holds:
+        return cloud.poll_seconds / 4 if cloud.simulated else cloud.poll_seconds
+    if not (running.holds and edge_ready.holds):
+        return PING_SECONDS
+    return cloud.poll_seconds * 4 if cloud else _RESYNC_SECONDS

@@ -1,95 +1,159 @@
-"""The admission policies on each workload cluster."""
+"""The admission policies on each workload cluster.
+
+The runtime policy turns a pod's annotation into node affinity. The access policy keeps other namespaces off the nodes
+of a restricted reservation.
+"""
 
 from earmark.api import labels
-from earmark.api.base import condition
+from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Unreadable
 from earmark.api.node_group import NodeGroup
+from earmark.api.reasons import ConditionReason
+from earmark.controllers.runtime.clock import Clock
+from earmark.controllers.runtime.conditions import met, unmet
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
-from earmark.kube.apis import Key
+from earmark.kube.apis import Key, api_for, key_of
 from earmark.kube.errors import ApiError
 from earmark.planner.supply.reservations import namespaces_allowed
 from earmark.workloads.access import access_policy
 from earmark.workloads.runtime_policy import VERSIONS, runtime_policy
 
 _RETRY_SECONDS = 30.0
+_VERIFY_SECONDS = 60.0
+"""Policies are not watched, so this is how long one can be missing after a restore of its cluster, or a deletion."""
 _RUNTIME, _ACCESS = "RuntimePolicyEnforced", "AccessEnforced"
 _NOT_SERVED = (
     f"the cluster does not serve MutatingAdmissionPolicy, so its scheduler ignores {labels.RUNTIME_POLICY}; Earmark"
     " honours it only when it adds nodes. Write the node affinity into the pods, or upgrade the cluster"
 )
 
+_Restrictions = dict[str, tuple[set[str], set[str]]]
+"""By reservation: the names of its Nodes, and the namespaces that may use them."""
+
 
 async def remove_policies(connection: Connection) -> None:
-    await connection.delete([*access_policy({}), *(each for version in VERSIONS for each in runtime_policy(version))])
+    runtime_documents = [document for version in VERSIONS for document in runtime_policy(version)]
+    await connection.delete([*access_policy({}), *runtime_documents])
 
 
 async def ensure_runtime_policy(connection: Connection) -> None:
-    """One that the cluster does not serve is tried again when the controller next connects."""
-    if _RUNTIME in connection.policy_conditions and connection.policy_conditions[_RUNTIME].reason != "PolicyRefused":
+    """Install the runtime policy in the first API version that the cluster serves, and record the outcome.
+
+    A policy that was refused is tried again at once. One that is not served is tried again on the next connection.
+    """
+    last = connection.policy_conditions.get(_RUNTIME)
+    if last and last.reason != ConditionReason.POLICY_REFUSED:
         return
-    outcome = condition(_RUNTIME, False, "Unsupported", _NOT_SERVED)
+    outcome = unmet(_RUNTIME, ConditionReason.UNSUPPORTED, _NOT_SERVED)
     for version in VERSIONS:
         try:
             await connection.apply(runtime_policy(version))
-            outcome = condition(_RUNTIME, True, "PolicyInstalled")
-            break
         except ApiError as error:
-            outcome = outcome if error.code == 404 else condition(_RUNTIME, False, "PolicyRefused", str(error))
+            if error.code != 404:
+                outcome = unmet(_RUNTIME, ConditionReason.POLICY_REFUSED, str(error))
+        else:
+            outcome = met(_RUNTIME, "PolicyInstalled")
+            break
     connection.policy_conditions[_RUNTIME] = outcome
 
 
 class Policies(Controller):
+    """The controller that keeps each cluster's access policy current, and puts back a policy that has gone missing."""
+
     name = "Policies"
 
-    def __init__(self, store: Store, connections: Connections) -> None:
+    def __init__(self, store: Store, connections: Connections, clock: Clock) -> None:
         super().__init__()
         self.store = store
         self.connections = connections
-        self.store.on([InferenceCluster], lambda each: self.queue.add(each.key))
-        self.store.on([NodeGroup], lambda each: self.queue.add(("", each.labels.get(labels.CLUSTER, ""))))
-        self.connections.on([apis.NODES], lambda cluster, _: self.queue.add(("", cluster)))
-        self.store.on([CapacityReservation], lambda _: self._add_all())
+        self.clock = clock
+        self._verify_at: dict[str, float] = {}
+        """By cluster."""
+        store.on([InferenceCluster], lambda cluster: self.queue.add(cluster.key))
+        store.on([NodeGroup], lambda group: self.queue.add(("", group.labels.get(labels.CLUSTER, ""))))
+        store.on([CapacityReservation], lambda _: self._enqueue_all())
+        connections.on([apis.NODES], lambda cluster, _: self.queue.add(("", cluster)))
 
-    def _add_all(self) -> None:
-        for each in self.store.everything(InferenceCluster):
-            self.queue.add(each.key)
+    def _enqueue_all(self) -> None:
+        for cluster in self.store.everything(InferenceCluster):
+            self.queue.add(cluster.key)
 
     async def reconcile(self, key: Key) -> float | None:
-        cluster, connection = self.store.get(InferenceCluster, key), self.connections.get(key[1])
-        if cluster is None or connection is None or cluster.deleting:
+        _, name = key
+        cluster = self.store.get(InferenceCluster, name)
+        if cluster is None or cluster.deleting:
+            self._verify_at.pop(name, None)
             return None
-        if (restricted := self._restricted(cluster, connection)) is None:
-            return None
-        documents, outcome = access_policy(restricted), condition(_ACCESS, True, "PolicyInstalled")
-        try:
-            if connection.restricted != restricted:
-                await (connection.apply(documents) if restricted else connection.delete(documents))
-                connection.restricted = restricted
-        except ApiError as error:
-            outcome = condition(_ACCESS, False, "PolicyRefused", str(error))
-        connection.policy_conditions.pop(_ACCESS, None)
-        connection.policy_conditions |= {_ACCESS: outcome} if restricted else {}
-        return None if outcome.holds else _RETRY_SECONDS
+        connection = self.connections.get(name)
+        if connection is None or (restrictions := self._restrictions(cluster, connection)) is None:
+            return _VERIFY_SECONDS
+        now = self.clock.monotonic()
+        is_verification_due = now >= self._verify_at.setdefault(name, now + _VERIFY_SECONDS)
+        is_enforced = await _ensure_access_policy(connection, restrictions, verify=is_verification_due)
+        if is_verification_due:
+            await _verify_runtime_policy(connection)
+            self._verify_at[name] = now + _VERIFY_SECONDS
+        return self._verify_at[name] - now if is_enforced else _RETRY_SECONDS
 
-    def _restricted(
-        self, cluster: InferenceCluster, connection: Connection
-    ) -> dict[str, tuple[set[str], set[str]]] | None:
-        """None while something that it depends on cannot be read, so that the last policy stays."""
-        restricted: dict[str, tuple[set[str], set[str]]] = {}
+    def _restrictions(self, cluster: InferenceCluster, connection: Connection) -> _Restrictions | None:
+        """Return what the access policy must enforce. While an input cannot be read, None keeps the last policy."""
+        restrictions: _Restrictions = {}
         for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name):
-            if isinstance(group, Unreadable):
+            if not isinstance(group, NodeGroup):
                 return None
-            assert isinstance(group, NodeGroup)
-            if group.spec.reservation and (nodes := connection.labelled(apis.NODES, labels.NODE_GROUP, group.name)):
-                if (reservation := self.store.get(CapacityReservation, group.spec.reservation.name)) is None:
-                    return None
-                aliases = (each for each in self.store.all(CapacityReservation) if each.place == reservation.place)
-                if (allowed := namespaces_allowed(aliases)) is not None:
-                    names = restricted.setdefault(reservation.name, (set(), allowed))[0]
-                    names.update(each["metadata"]["name"] for each in nodes)
-        return restricted
+            nodes = connection.labelled(apis.NODES, labels.NODE_GROUP, group.name) if group.spec.reservation else []
+            if not (group.spec.reservation and nodes):
+                continue
+            if (reservation := self.store.get(CapacityReservation, group.spec.reservation.name)) is None:
+                return None
+            aliases = [other for other in self.store.all(CapacityReservation) if other.place == reservation.place]
+            if (allowed := namespaces_allowed(aliases)) is not None:
+                node_names, _ = restrictions.setdefault(reservation.name, (set(), allowed))
+                node_names.update(node["metadata"]["name"] for node in nodes)
+        return restrictions
+
+
+async def _ensure_access_policy(connection: Connection, restrictions: _Restrictions, *, verify: bool) -> bool:
+    """Write or delete the access policy if it should change, record the outcome, and return whether it is in force.
+
+    With `verify`, the cluster is asked what it has. Otherwise the last write is taken to hold.
+    """
+    documents = access_policy(restrictions)
+    outcome = met(_ACCESS, "PolicyInstalled")
+    try:
+        is_current = connection.restricted == restrictions
+        if is_current and verify:
+            is_current = await (
+                connection.confirm_applied(documents) if restrictions else _absent(connection, documents)
+            )
+        if not is_current:
+            connection.restricted = None
+            await (connection.apply(documents) if restrictions else connection.delete(documents))
+            connection.restricted = restrictions
+    except ApiError as error:
+        outcome = unmet(_ACCESS, ConditionReason.POLICY_REFUSED, str(error))
+    if restrictions:
+        connection.policy_conditions[_ACCESS] = outcome
+    else:
+        connection.policy_conditions.pop(_ACCESS, None)
+    return outcome.holds
+
+
+async def _absent(connection: Connection, documents: list[Json]) -> bool:
+    return not any([await connection.client.get(api_for(document), key_of(document)) for document in documents])
+
+
+async def _verify_runtime_policy(connection: Connection) -> None:
+    """Install the runtime policy again if it was installed and the cluster no longer has it."""
+    last = connection.policy_conditions.get(_RUNTIME)
+    if last is None or not last.holds:
+        return
+    for version in VERSIONS:
+        if await connection.confirm_applied(runtime_policy(version)):
+            return
+    connection.policy_conditions.pop(_RUNTIME, None)
+    await ensure_runtime_policy(connection)

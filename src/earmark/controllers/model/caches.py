@@ -1,33 +1,49 @@
-"""ModelCaches: staged on every cluster that they select, and kept for as long as a replica uses them."""
+"""Reconciles ModelCaches."""
 
 import asyncio
 import contextlib
-from operator import attrgetter
+from typing import NamedTuple
 
 from earmark.api import labels
-from earmark.api.base import Json, condition
+from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_deleting, labels_of
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Stored, only
+from earmark.api.kinds import Stored
 from earmark.api.model_cache import CacheOnCluster, CachePhase, ModelCache
 from earmark.api.model_replica import ModelReplica
+from earmark.api.reasons import ConditionReason
 from earmark.clouds.cloud import CloudError
 from earmark.controllers.runtime.clouds import Clouds
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.controllers.runtime.conditions import met, unmet, with_ready
 from earmark.controllers.runtime.connections import Connection, Connections
-from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
+from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.in_use import deletion_blocked
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
-from earmark.kube.apis import Key, key_of
+from earmark.kube.apis import Api, Key
 from earmark.kube.errors import KubeError
 from earmark.planner.refusals import plural
 from earmark.workloads import caches
 from earmark.workloads.engines import namespace_for
 from earmark.workloads.proxies import ProxySettings
 
+_PENDING_POLL_SECONDS = 10.0
+_WORST_PHASE_FIRST = ("Failed", "Hydrating", "Pending")
+
+_Progress = tuple[CachePhase, str]
+"""A cache's phase on one cluster, and a message."""
+
+
+class _Auth(NamedTuple):
+    """The token for a cache's download, if it names one, or else why that cannot be read."""
+
+    token: str | None = None
+    problem: str | None = None
+
 
 class Caches(Controller):
+    """The controller that stages each ModelCache on the clusters that it selects, and keeps it while it is used."""
+
     name = "Caches"
 
     def __init__(self, store: Store, connections: Connections, clouds: Clouds, proxy_settings: ProxySettings) -> None:
@@ -36,147 +52,179 @@ class Caches(Controller):
         self.connections = connections
         self.clouds = clouds
         self.proxy_settings = proxy_settings
-        self.store.on([ModelCache], lambda each: self.queue.add(each.key))
-        self.store.on([InferenceCluster], lambda _: self._add_all())
-        self.store.on([ModelReplica], self._user_changed)
-        self.store.secrets.on_object(lambda each: self._add_all(key_of(each)[0]))
-        self.connections.on([apis.JOBS, apis.VOLUME_CLAIMS, apis.PODS], self._part_changed)
+        """A download runs Earmark's own image, which is the proxies'."""
+        store.on([ModelCache], lambda cache: self.queue.add(cache.key))
+        store.on([InferenceCluster], lambda _: self._enqueue_all())
+        store.on([ModelReplica], self._replica_changed)
+        store.secrets.on_object(lambda secret: self._enqueue_all(secret["metadata"]["namespace"]))
+        connections.on([apis.JOBS, apis.VOLUME_CLAIMS, apis.PODS], self._workload_changed)
 
-    def _add_all(self, namespace: str | None = None) -> None:
-        for each in self.store.everything(ModelCache):
-            if namespace in (None, each.namespace):
-                self.queue.add(each.key)
+    def _enqueue_all(self, namespace: str | None = None) -> None:
+        for cache in self.store.everything(ModelCache):
+            if namespace in (None, cache.namespace):
+                self.queue.add(cache.key)
 
-    def _user_changed(self, replica: Stored) -> None:
+    def _replica_changed(self, replica: Stored) -> None:
         if isinstance(replica, ModelReplica) and replica.spec.model_cache_ref:
             self.queue.add((replica.namespace, replica.spec.model_cache_ref.name))
 
-    def _part_changed(self, _: str, document: Json) -> None:
+    def _workload_changed(self, _: str, document: Json) -> None:
         if labels.CACHE in labels_of(document):
-            self.queue.add(
-                (labels_of(document).get(labels.NAMESPACE, ""), annotations_of(document).get(labels.OWNER, ""))
-            )
+            namespace = labels_of(document).get(labels.NAMESPACE, "")
+            self.queue.add((namespace, annotations_of(document).get(labels.OWNER, "")))
 
     async def reconcile(self, key: Key) -> float | None:
         if (cache := self.store.get(ModelCache, key)) is None:
             return None
         await self.store.add_finalizer(cache)
-        replicas = only(
-            ModelReplica, (each for each in self.store.everything(ModelReplica) if each.namespace == key[0])
-        )
-        users = [
-            each for each in replicas if each.spec.model_cache_ref and each.spec.model_cache_ref.name == cache.name
-        ]
-        auth = cache.spec.hugging_face.auth_secret if cache.spec.hugging_face else None
-        token = (self.store.secret(cache.namespace, auth.name) or {}).get(auth.key) if auth else None
-        missing = f"Secret {auth.name} with key {auth.key} is not in this namespace" if auth and not token else None
-        used, clusters = (
-            {each.spec.cluster_name for each in users},
-            sorted(self.store.all(InferenceCluster), key=attrgetter("name")),
-        )
+        users, auth = self._users(cache), self._auth(cache)
+        used_on = {replica.spec.cluster_name for replica in users}
+        clusters = sorted(self.store.all(InferenceCluster), key=lambda cluster: cluster.name)
         outcomes = await asyncio.gather(
-            *(self._on(cache, each, each.name in used, token, missing) for each in clusters)
+            *(self._reconcile_on(cluster, cache, auth, is_used=cluster.name in used_on) for cluster in clusters)
         )
-        found = [
-            CacheOnCluster(name=cluster.name, phase=outcome[0], message=outcome[1] or None)
-            for cluster, outcome in zip(clusters, outcomes, strict=True)
-            if outcome
-        ]
-        if cache.deleting and not users and not found:
+        statuses = []
+        for cluster, progress in zip(clusters, outcomes, strict=True):
+            if progress:
+                phase, message = progress
+                statuses.append(CacheOnCluster(name=cluster.name, phase=phase, message=message or None))
+        if cache.deleting and not users and not statuses:
             await self.store.remove_finalizer(cache)
             return None
-        await self._report(cache, found, missing, len(users))
-        return RECHECK_SECONDS * 5 if any(each.phase == "Pending" for each in found) else None
+        await self._report(cache, statuses, auth, users)
+        return _PENDING_POLL_SECONDS if any(status.phase == "Pending" for status in statuses) else None
 
-    async def _on(
-        self, cache: ModelCache, cluster: InferenceCluster, is_used: bool, token: str | None, missing: str | None
-    ) -> tuple[CachePhase, str] | None:
-        """None if it is not on the cluster, and is not to be."""
+    def _users(self, cache: ModelCache) -> list[ModelReplica]:
+        return [
+            replica
+            for replica in self.store.all(ModelReplica)
+            if (reference := replica.spec.model_cache_ref) and (replica.namespace, reference.name) == cache.key
+        ]
+
+    def _auth(self, cache: ModelCache) -> _Auth:
+        reference = cache.spec.hugging_face.auth_secret if cache.spec.hugging_face else None
+        if reference is None:
+            return _Auth()
+        if token := (self.store.secret(cache.namespace, reference.name) or {}).get(reference.key):
+            return _Auth(token)
+        return _Auth(problem=f"Secret {reference.name} with key {reference.key} is not in this namespace")
+
+    async def _reconcile_on(
+        self, cluster: InferenceCluster, cache: ModelCache, auth: _Auth, *, is_used: bool
+    ) -> _Progress | None:
+        """Stage the cache on one cluster or remove it from there. Return None if it is not there, and should not be."""
         connection = self.connections.get(cluster.name)
         if is_used or (cache.selects(cluster) and not (cache.deleting or cluster.deleting)):
-            return await self._stage(cache, cluster, connection, token, missing)
+            if connection is None:
+                return cache.phase_on(cluster.name) or "Pending", "the cluster cannot be reached"
+            return await self._stage(cache, cluster, connection, auth)
         if connection:
             with contextlib.suppress(KubeError):
-                await self._remove(cache, connection, keep=None)
+                await _remove(cache, connection)
                 return None
-        is_left = cache.phase_on(cluster.name) and not cluster.deleting
-        return ("Pending", "to be removed once it is reached") if is_left else None
+        is_left_behind = cache.phase_on(cluster.name) and not cluster.deleting
+        return ("Pending", "to be removed once it is reached") if is_left_behind else None
 
     async def _stage(
-        self,
-        cache: ModelCache,
-        cluster: InferenceCluster,
-        connection: Connection | None,
-        token: str | None,
-        missing: str | None,
-    ) -> tuple[CachePhase, str]:
-        if connection is None:
-            return cache.phase_on(cluster.name) or "Pending", "the cluster cannot be reached"
-        namespace, name = labels.workload_namespace(cache.namespace), caches.job_name(cache, token)
-        jobs = self._parts(cache, connection, apis.JOBS)
-        same = (each for each in jobs if annotations_of(each).get(labels.REVISION) == caches.job_name(cache, None))
-        # Weights that are there need no token, and no second download when it changes.
-        job = next((each for each in same if key_of(each)[1] == name or caches.progress(each, [])[0] == "Ready"), None)
-        claim = connection.get(apis.VOLUME_CLAIMS, (namespace, caches.claim_name(cache.name)))
+        self, cache: ModelCache, cluster: InferenceCluster, connection: Connection, auth: _Auth
+    ) -> _Progress:
+        """Report on the Job that downloads the cache, after starting one if there is none that will do."""
+        job = _current_job(cache, connection, auth.token)
+        claim_key = labels.workload_namespace(cache.namespace), caches.claim_name(cache.name)
+        claim = connection.get(apis.VOLUME_CLAIMS, claim_key)
         if job and claim and not is_deleting(claim):
             pods = connection.labelled(apis.PODS, "batch.kubernetes.io/controller-uid", job["metadata"]["uid"])
             return caches.progress(job, pods)
-        if missing:
-            return "Pending", missing
+        if auth.problem:
+            return "Pending", auth.problem
         try:
-            await self._remove(cache, connection, keep=claim or {})
+            await connection.delete(old for old in _owned(cache, connection, apis.JOBS) if not is_deleting(old))
             if job or (claim and is_deleting(claim)):
                 return "Pending", "its claim was deleted, and will be made again"
-            if not claim and (storage_class := await self._storage_class(cluster, connection)) is None:
-                return "Pending", "the cluster's storage is being set up"
-            document = caches.job(cache, name, self.proxy_settings.image)
-            document["metadata"]["annotations"] = annotations_of(document) | {
-                labels.REVISION: caches.job_name(cache, None)
-            }
-            made = [] if claim else [caches.claim(cache, storage_class or "")]
-            await connection.apply(
-                [namespace_for(cache.namespace), *made, *caches.permissions(*cache.key, name), document]
-            )
+            documents = [namespace_for(cache.namespace)]
+            if not claim:
+                if (storage_class := await self._storage_class(cluster, connection)) is None:
+                    return "Pending", "the cluster's storage is being set up"
+                documents.append(caches.claim(cache, storage_class))
+            await connection.apply([*documents, *self._job_with_permissions(cache, auth.token)])
         except (CloudError, KubeError) as error:
             return "Pending", str(error)
         return "Pending", "its Job is starting"
 
+    def _job_with_permissions(self, cache: ModelCache, token: str | None) -> list[Json]:
+        name = caches.job_name(cache, token)
+        job = caches.job(cache, name, self.proxy_settings.image)
+        job["metadata"]["annotations"] = annotations_of(job) | {labels.REVISION: _revision(cache)}
+        return [*caches.permissions(*cache.key, name), job]
+
     async def _storage_class(self, cluster: InferenceCluster, connection: Connection) -> str | None:
+        """Name the StorageClass for caches, or return None while the cloud is still setting up its storage."""
         cloud = await self.clouds.of_cluster(cluster)
         if cluster.own_storage_class or cloud is None:
             return cluster.own_storage_class
-        if (driver := await cloud.ensure_storage(cluster)) is None:
+        if (storage_fields := await cloud.ensure_storage(cluster)) is None:
             return None
-        await connection.apply([caches.storage_class(driver)])
+        await connection.apply([caches.storage_class(storage_fields)])
         return caches.STORAGE_CLASS
 
-    def _parts(self, cache: ModelCache, connection: Connection, api: apis.Api) -> list[Json]:
-        found = connection.labelled(api, labels.CACHE, caches.claim_name(cache.name))
-        return [each for each in found if key_of(each)[0] == labels.workload_namespace(cache.namespace)]
-
-    async def _remove(self, cache: ModelCache, connection: Connection, *, keep: Json | None) -> None:
-        """Its Jobs, and unless there is a claim to keep, everything else."""
-        parts = self._parts(cache, connection, apis.JOBS)
-        if keep is None and (claims := self._parts(cache, connection, apis.VOLUME_CLAIMS)):
-            parts += [*caches.permissions(*cache.key, ""), *claims]
-        await connection.delete(each for each in parts if not is_deleting(each))
-
-    async def _report(self, cache: ModelCache, found: list[CacheOnCluster], missing: str | None, users: int) -> None:
-        ready = sum(each.phase == "Ready" for each in found)
-        behind = next(
-            (each for phase in ("Failed", "Hydrating", "Pending") for each in found if each.phase == phase), None
-        )
-        if behind is None:
-            staged = condition("ArtifactReady", bool(found), "Staged" if found else "NoClusters")
-        elif missing:
-            staged = condition("ArtifactReady", False, "AuthSecretMissing", missing)
+    async def _report(
+        self, cache: ModelCache, statuses: list[CacheOnCluster], auth: _Auth, users: list[ModelReplica]
+    ) -> None:
+        if statuses:
+            matched = met("ClustersMatched", "Matched")
         else:
-            reason = "Failed" if behind.phase == "Failed" else "Partial" if ready else "Hydrating"
-            staged = condition(
-                "ArtifactReady", False, reason, f"on cluster {behind.name}: {behind.message or behind.phase}"
+            message = (
+                "it selects no cluster that has cache storage; an existing or adopted one needs cache.storageClassName"
             )
-        none = "it selects no cluster that has cache storage; an existing or adopted one needs cache.storageClassName"
-        matched = condition("ClustersMatched", bool(found), *(("Matched", "") if found else ("NoClusters", none)))
-        blocked = [deletion_blocked([plural(users, "ModelReplica")])] if cache.deleting and users else []
-        fields = {"summary": {"ready": f"{ready}/{len(found)}"}, "clusters": [each.dump() for each in found]}
-        await self.store.report(cache, with_ready(matched, staged) + blocked, fields)
+            matched = unmet("ClustersMatched", ConditionReason.NO_CLUSTERS, message)
+        conditions = with_ready(matched, _artifact_ready(statuses, auth))
+        if cache.deleting and users:
+            conditions.append(deletion_blocked([plural(len(users), "ModelReplica")]))
+        ready = sum(status.phase == "Ready" for status in statuses)
+        fields = {"summary": {"ready": f"{ready}/{len(statuses)}"}, "clusters": [status.dump() for status in statuses]}
+        await self.store.report(cache, conditions, fields)
+
+
+def _artifact_ready(statuses: list[CacheOnCluster], auth: _Auth) -> Condition:
+    if not statuses:
+        return unmet("ArtifactReady", ConditionReason.NO_CLUSTERS)
+    unready = [status for status in statuses if status.phase != "Ready"]
+    if not unready:
+        return met("ArtifactReady", "Staged")
+    if auth.problem:
+        return unmet("ArtifactReady", ConditionReason.AUTH_SECRET_MISSING, auth.problem)
+    worst = min(unready, key=lambda status: _WORST_PHASE_FIRST.index(status.phase))
+    if worst.phase == "Failed":
+        reason = ConditionReason.FAILED
+    else:
+        reason = ConditionReason.PARTIAL if len(unready) < len(statuses) else ConditionReason.HYDRATING
+    return unmet("ArtifactReady", reason, f"on cluster {worst.name}: {worst.message or worst.phase}")
+
+
+def _revision(cache: ModelCache) -> str:
+    """Return what identifies the weights that a Job downloads, whichever token it uses."""
+    return caches.job_name(cache, None)
+
+
+def _current_job(cache: ModelCache, connection: Connection, token: str | None) -> Json | None:
+    """Return the Job for these weights that has this token, or that has finished and so needs none."""
+    for job in _owned(cache, connection, apis.JOBS):
+        if annotations_of(job).get(labels.REVISION) == _revision(cache):
+            phase, _ = caches.progress(job, [])
+            if phase == "Ready" or job["metadata"]["name"] == caches.job_name(cache, token):
+                return job
+    return None
+
+
+def _owned(cache: ModelCache, connection: Connection, api: Api) -> list[Json]:
+    labelled = connection.labelled(api, labels.CACHE, caches.claim_name(cache.name))
+    namespace = labels.workload_namespace(cache.namespace)
+    return [document for document in labelled if document["metadata"]["namespace"] == namespace]
+
+
+async def _remove(cache: ModelCache, connection: Connection) -> None:
+    """Delete the cache's Jobs, their permissions and its claim."""
+    documents = _owned(cache, connection, apis.JOBS)
+    if claims := _owned(cache, connection, apis.VOLUME_CLAIMS):
+        documents += [*caches.permissions(*cache.key, ""), *claims]
+    await connection.delete(document for document in documents if not is_deleting(document))

@@ -1,11 +1,14 @@
-"""A ModelDeployment's status, from the latest plan and its replicas."""
+"""Reconciles the status of ModelDeployments. Their replicas are created and deleted by the planning controller."""
+
+from collections.abc import Iterator, Sequence
 
 from earmark.api import labels
-from earmark.api.base import Condition, condition
+from earmark.api.base import Condition
 from earmark.api.kinds import Stored, Unreadable
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.api.reasons import ConditionReason, Problem
+from earmark.controllers.runtime.conditions import met, unmet, with_ready
 from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.latest import Latest, on_each_change
 from earmark.controllers.runtime.store import Store
@@ -14,10 +17,13 @@ from earmark.planner.forecast import Stranded
 from earmark.planner.plan import Plan
 from earmark.planner.state.deployments import DeploymentState
 
-_GATHER_SECONDS = 0.3
+_BATCH_SECONDS = 0.3
+"""Replicas that change together cause one write of their deployment's status."""
 
 
 class Deployments(Controller):
+    """The controller that writes each ModelDeployment's status from the latest plan and from its replicas."""
+
     name = "Deployments"
 
     def __init__(self, store: Store, latest_plan: Latest[Plan], latest_stranded: Latest[list[Stranded]]) -> None:
@@ -25,23 +31,27 @@ class Deployments(Controller):
         self.store = store
         self.latest_plan = latest_plan
         self.latest_stranded = latest_stranded
-        self._seen: dict[Key, object] = {}
-        self.store.on([ModelDeployment], lambda each: self.queue.add(each.key))
-        self.store.on(
-            [ModelReplica],
-            lambda each: self.queue.add_after(
-                (each.namespace, each.labels.get(labels.DEPLOYMENT, "")), _GATHER_SECONDS
-            ),
-        )
+        self._planned_inputs: dict[Key, object] = {}
+        """By deployment: the parts of the last plan that its status is made from."""
+        store.on([ModelDeployment], lambda deployment: self.queue.add(deployment.key))
+        store.on([ModelReplica], self._replica_changed)
         latest_plan.subscribe(self._planned)
-        on_each_change(latest_stranded, lambda each: self.queue.add(each.deployment))
+        on_each_change(latest_stranded, lambda stranded: self.queue.add(stranded.deployment))
+
+    def _replica_changed(self, replica: Stored) -> None:
+        self.queue.add_after((replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")), _BATCH_SECONDS)
 
     def _planned(self, plan: Plan) -> None:
-        seen, self._seen = self._seen, {}
-        for key, each in plan.deployments.items():
-            source = each.demand.source
-            self._seen[key] = source.uid, source.generation, len(each.kept), _scheduled(plan, each), _current(each)
-            if seen.get(key) != self._seen[key]:
+        before, self._planned_inputs = self._planned_inputs, {}
+        for key, planned in plan.deployments.items():
+            inputs = (
+                _version(planned.demand.source),
+                len(planned.kept),
+                _scheduling_problem(plan, planned),
+                planned.rollout,
+            )
+            self._planned_inputs[key] = inputs
+            if before.get(key) != inputs:
                 self.queue.add(key)
 
     def worker_pool(self, key: Key) -> None:
@@ -49,59 +59,80 @@ class Deployments(Controller):
 
     async def reconcile(self, key: Key) -> None:
         deployment, plan = self.store.get(ModelDeployment, key), self.latest_plan.value
-        if deployment is None or plan is None or (standing := plan.deployments.get(key)) is None:
+        if deployment is None or plan is None:
             return
-        if (standing.demand.source.uid, standing.demand.source.generation) != (deployment.uid, deployment.generation):
-            return
-        found = (self.store.stored(ModelReplica, (each.namespace, each.name)) for each in standing.kept)
-        replicas = [each for each in found if each and not each.deleting]
-        ready = sum(_holds(each, "Ready") for each in replicas)
-        if deployment.spec.replicas == 0:
-            conditions = [
-                condition(f"Replicas{each}", True, "NoReplicasDesired") for each in ("Scheduled", "Ready", "Serving")
-            ]
+        planned = plan.deployments.get(key)
+        if planned is None or _version(planned.demand.source) != _version(deployment):
+            return  # The next plan will bring it back here.
+        stored = (self.store.stored(ModelReplica, (replica.namespace, replica.name)) for replica in planned.kept)
+        replicas = [replica for replica in stored if replica and not replica.deleting]
+        conditions = with_ready(*_readiness(deployment.spec.replicas, replicas, _scheduling_problem(plan, planned)))
+        conditions += self._notes(deployment, planned)
+        counts = {"total": len(replicas), "ready": sum(_holds(replica, "Ready") for replica in replicas)}
+        await self.store.report(deployment, conditions, {"replicas": counts})
+
+    def _notes(self, deployment: ModelDeployment, planned: DeploymentState) -> Iterator[Condition]:
+        """Yield the conditions that do not count towards `Ready`."""
+        if rollout := _typed(planned.rollout):
+            yield unmet("ReplicasCurrent", *rollout)
         else:
-            serving = any(_holds(each, "ModelServing") for each in replicas)
-            waiting = "ModelStarting" if replicas else "NoReplicasScheduled"
-            whole = ready >= deployment.spec.replicas
-            why = next((_why_waiting(each) for each in replicas if not _holds(each, "Ready")), "")
-            message = f"{ready} of {deployment.spec.replicas} replicas are ready{why}"
-            conditions = [
-                condition("ReplicasScheduled", *_scheduled(plan, standing)),
-                condition(
-                    "ReplicasReady", whole, "AllReplicasReady" if whole else "Degraded" if serving else waiting, message
-                ),
-                condition("ReplicasServing", serving, "Serving" if serving else waiting),
-            ]
-        current: list[Condition] = [condition("ReplicasCurrent", *_current(standing))]
+            yield met("ReplicasCurrent", "Current")
         if deployment.spec.template.spec.model_cache_ref:
-            problem = (
-                standing.demand.problem if standing.demand.problem and "Cache" in standing.demand.problem[0] else None
-            )
-            current.append(condition("ModelCacheResolved", not problem, *problem or ["ModelCacheResolved"]))
-        if ending := " ".join(str(each) for each in self.latest_stranded.value or () if each.deployment == key):
-            current.append(condition("CapacityAhead", False, "NowhereToGo", ending))
-        await self.store.report(
-            deployment, with_ready(*conditions) + current, {"replicas": {"total": len(replicas), "ready": ready}}
-        )
+            problem = _typed(planned.demand.problem)
+            if problem and problem.reason is ConditionReason.MODEL_CACHE_UNRESOLVED:
+                yield unmet("ModelCacheResolved", *problem)
+            else:
+                yield met("ModelCacheResolved", "ModelCacheResolved")
+        if stranded := [entry for entry in self.latest_stranded.value or () if entry.deployment == deployment.key]:
+            yield unmet("CapacityAhead", ConditionReason.NOWHERE_TO_GO, " ".join(map(str, stranded)))
+
+
+def _version(deployment: ModelDeployment) -> object:
+    """Return what tells two versions apart. After a restore of etcd, one generation can stand for two specs."""
+    return deployment.uid, deployment.generation, deployment.spec
+
+
+def _typed(problem: tuple[str, str] | None) -> Problem | None:
+    return Problem(ConditionReason(problem[0]), problem[1]) if problem else None
+
+
+def _scheduling_problem(plan: Plan, planned: DeploymentState) -> Problem | None:
+    unplaced = plan.unplaced.get(planned.demand.key)
+    return _typed((unplaced.reason, unplaced.message) if unplaced else planned.demand.problem)
+
+
+def _readiness(desired: int, replicas: Sequence[Stored], scheduling_problem: Problem | None) -> list[Condition]:
+    """Return the conditions that together make a deployment `Ready`."""
+    if desired == 0:
+        return [met(type, "NoReplicasDesired") for type in ("ReplicasScheduled", "ReplicasReady", "ReplicasServing")]
+    if scheduling_problem:
+        scheduled = unmet("ReplicasScheduled", *scheduling_problem)
+    else:
+        scheduled = met("ReplicasScheduled", "ReplicasCreated")
+
+    if any(_holds(replica, "ModelServing") for replica in replicas):
+        why_short = ConditionReason.DEGRADED
+        serving = met("ReplicasServing", "Serving")
+    else:
+        why_short = ConditionReason.MODEL_STARTING if replicas else ConditionReason.NO_REPLICAS_SCHEDULED
+        serving = unmet("ReplicasServing", why_short)
+
+    unready = [replica for replica in replicas if not _holds(replica, "Ready")]
+    ready_count = len(replicas) - len(unready)
+    message = f"{ready_count} of {desired} replicas are ready"
+    if unready and (detail := _why_unready(unready[0])):
+        message += f"; {detail}"
+    if ready_count >= desired:
+        return [scheduled, met("ReplicasReady", "AllReplicasReady", message), serving]
+    return [scheduled, unmet("ReplicasReady", why_short, message), serving]
 
 
 def _holds(replica: Stored, type: str) -> bool:
     return isinstance(replica, ModelReplica) and replica.status.holds(type)
 
 
-def _why_waiting(replica: Stored) -> str:
+def _why_unready(replica: Stored) -> str | None:
     if isinstance(replica, Unreadable):
-        return f"; {replica.name} is invalid and was left alone: {replica.problem}"
+        return f"{replica.name} is invalid and was left alone: {replica.problem}"
     ready = replica.status.condition("Ready")
-    return f"; {replica.name}: {ready.message}" if ready and ready.message else ""
-
-
-def _scheduled(plan: Plan, standing: DeploymentState) -> tuple[bool, str, str]:
-    if unplaced := plan.unplaced.get(standing.demand.key):
-        return False, unplaced.reason, unplaced.message
-    return (False, *standing.demand.problem) if standing.demand.problem else (True, "ReplicasCreated", "")
-
-
-def _current(standing: DeploymentState) -> tuple[bool, str, str]:
-    return (False, *turnover) if (turnover := standing.rollout) else (True, "Current", "")
+    return f"{replica.name}: {ready.message}" if ready and ready.message else None

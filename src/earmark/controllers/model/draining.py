@@ -1,4 +1,4 @@
-"""Taking a deleted replica out of service: gateways first, then edges, and only then its pods."""
+"""Takes a deleted replica out of service: from the gateways first, then from its edge. Only then may its pods go."""
 
 from datetime import datetime, timedelta
 
@@ -14,27 +14,42 @@ from earmark.kube import apis
 _UNROUTE_TIME = timedelta(seconds=30)
 """After this, a gateway that still sends it requests gets a 503 from the edge, and tries another replica."""
 _DRAIN_TIME = timedelta(minutes=10)
-
-
-def _still_routes(connection: Connection | None, replica: Stored) -> bool:
-    if connection is None or (table := connection.gateway_table()) is None:
-        return False
-    return replica.key in table.endpoints or not connection.has_loaded_table()
+"""After this, the requests that it is still answering are cut off."""
 
 
 async def drain(
     store: Store, connections: Connections, connection: Connection, replica: Stored, pods: list[Json], now: datetime
 ) -> bool:
-    """Returns whether no request is left on it. Its endpoint must be gone."""
-    document = store.document(replica) or {"metadata": {}}
-    since = document["metadata"].get("deletionTimestamp")
-    waited = now - datetime.fromisoformat(since) if since else _DRAIN_TIME
-    if taking := [each for each in pods if is_ready(each) and labels.DRAINING not in annotations_of(each)]:
-        hosts = (connections.get(each.spec.cluster_name) for each in store.all(InferenceGateway))
-        if waited < _UNROUTE_TIME and any(_still_routes(each, replica) for each in hosts):
+    """Take the next step in draining a replica, and return whether its pods may be removed.
+
+    `connection` is that of the replica's own cluster. The caller must have deleted the replica's ModelEndpoint.
+    """
+    waited = _time_since_deletion(store, replica, now)
+    if accepting := [pod for pod in pods if is_ready(pod) and labels.DRAINING not in annotations_of(pod)]:
+        if waited < _UNROUTE_TIME and _may_be_routed_to(store, connections, replica):
             return False
-        for pod in taking:
-            patch = {"metadata": {"annotations": {labels.DRAINING: "true"}}}
-            connection.informers[apis.PODS].remember(await connection.client.patch(apis.PODS, apis.key_of(pod), patch))
-    edges = filter(is_ready, connection.proxy_pods("edge"))
-    return waited >= _DRAIN_TIME or not any("/".join(replica.key) in routes_served(each) for each in edges)
+        for pod in accepting:
+            await connection.patch(
+                apis.PODS, apis.key_of(pod), {"metadata": {"annotations": {labels.DRAINING: "true"}}}
+            )
+    # An edge lists a draining replica's route until its last request there has finished.
+    route = "/".join(replica.key)
+    has_requests = any(route in routes_served(edge) for edge in connection.proxy_pods("edge") if is_ready(edge))
+    return waited >= _DRAIN_TIME or not has_requests
+
+
+def _time_since_deletion(store: Store, replica: Stored, now: datetime) -> timedelta:
+    document = store.document(replica)
+    deleted_at = document["metadata"].get("deletionTimestamp") if document else None
+    return now - datetime.fromisoformat(deleted_at) if deleted_at else _DRAIN_TIME
+
+
+def _may_be_routed_to(store: Store, connections: Connections, replica: Stored) -> bool:
+    """Return whether a gateway that can be reached lists the replica, or has yet to load a table that does not."""
+    for gateway in store.all(InferenceGateway):
+        connection = connections.get(gateway.spec.cluster_name)
+        if connection is None or (table := connection.gateway_table()) is None:
+            continue
+        if replica.key in table.endpoints or not connection.has_loaded_table():
+            return True
+    return False

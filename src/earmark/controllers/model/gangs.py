@@ -1,4 +1,4 @@
-"""Restarts a gang of StatefulSets together, which a LeaderWorkerSet does by itself."""
+"""Restarts the pods of a gang together when it runs as StatefulSets. A LeaderWorkerSet does that by itself."""
 
 import hashlib
 from datetime import datetime, timedelta
@@ -11,35 +11,42 @@ from earmark.controllers.runtime.connections import Connection
 from earmark.kube import apis
 
 _START_TIME = timedelta(minutes=5)
-"""A gang that has never been whole is restarted no more often, so that its pods' own reasons can be seen."""
+"""A gang that has never been ready is restarted no more often than this, so that its pods' own reasons can be seen."""
 
 
 def _restarts(pod: Json) -> int:
-    return sum(each["restartCount"] for each in pod["status"].get("containerStatuses") or ())
+    return sum(container["restartCount"] for container in pod["status"].get("containerStatuses") or ())
 
 
 def membership(pods: list[Json]) -> str:
-    """It changes when any pod is replaced or restarts."""
-    lives = sorted((each["metadata"]["uid"], _restarts(each)) for each in pods if not is_deleting(each))
-    return hashlib.sha256(repr(lives).encode()).hexdigest()[:16]
+    """Return a hash of a gang's pods, which changes when any of them is replaced or restarts."""
+    members = sorted((pod["metadata"]["uid"], _restarts(pod)) for pod in pods if not is_deleting(pod))
+    return hashlib.sha256(repr(members).encode()).hexdigest()[:16]
 
 
 def broken(pods: list[Json], now: datetime) -> list[Json]:
-    """The pods to delete. Each was stamped with its gang's membership when that was first whole."""
-    living = [each for each in pods if not is_deleting(each)]
-    if stamped := [each for each in living if labels.GANG in annotations_of(each)]:
-        return [each for each in stamped if annotations_of(each)[labels.GANG] != membership(pods)]
-    made = [datetime.fromisoformat(each["metadata"]["creationTimestamp"]) for each in living]
-    is_stuck = any(map(_restarts, living)) and not all(map(is_ready, living)) and now - min(made) > _START_TIME
-    return living if is_stuck else []
+    """Return the pods to delete so that their gang starts again together.
+
+    Each pod is annotated with the gang's membership when all are first ready, and must go once that has changed.
+    """
+    live = [pod for pod in pods if not is_deleting(pod)]
+    if annotated := [pod for pod in live if labels.GANG in annotations_of(pod)]:
+        current = membership(pods)
+        return [pod for pod in annotated if annotations_of(pod)[labels.GANG] != current]
+    if all(map(is_ready, live)) or not any(map(_restarts, live)):
+        return []
+    started = min(datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in live)
+    return live if now - started > _START_TIME else []
 
 
 async def keep_together(connection: Connection, pods: list[Json], size: int, now: datetime | None = None) -> bool:
-    """Returns whether the gang stands."""
-    if doomed := broken(pods, now or SYSTEM_CLOCK.now()):
-        await connection.delete(doomed)
-    elif len(pods) == size and all(map(is_ready, pods)):
-        stamp = {"metadata": {"annotations": {labels.GANG: membership(pods)}}}
-        for each in (each for each in pods if labels.GANG not in annotations_of(each)):
-            connection.informers[apis.PODS].remember(await connection.client.patch(apis.PODS, apis.key_of(each), stamp))
-    return not doomed
+    """Restart a broken gang, or record the membership of a ready one. Return False if it was restarted."""
+    if to_delete := broken(pods, now or SYSTEM_CLOCK.now()):
+        await connection.delete(to_delete)
+        return False
+    if len(pods) == size and all(map(is_ready, pods)):
+        patch = {"metadata": {"annotations": {labels.GANG: membership(pods)}}}
+        for pod in pods:
+            if labels.GANG not in annotations_of(pod):
+                await connection.patch(apis.PODS, apis.key_of(pod), patch)
+    return True

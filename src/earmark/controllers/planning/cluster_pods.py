@@ -1,9 +1,10 @@
-"""Each cluster's ordinary pods and Nodes, digested for the planner as they change."""
+"""Reads each cluster's ordinary pods, Nodes and DaemonSets into the planner's types."""
 
 import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
@@ -21,63 +22,99 @@ from earmark.planner.supply.supply import Daemons
 
 log = logging.getLogger(__name__)
 
-_CLAIMS = (apis.RESOURCE_CLAIMS, apis.RESOURCE_CLAIM_TEMPLATES)
+_CLAIM_KINDS = (apis.RESOURCE_CLAIMS, apis.RESOURCE_CLAIM_TEMPLATES)
+
+_ParsedPods = dict[Key, tuple[Json, Pod]]
+"""Each pod with the cached document that it was parsed from."""
+
+
+class _Reading(NamedTuple):
+    """What was last read of one cluster. Plans on other threads may hold its parts, so none is ever changed."""
+
+    cluster_pods: ClusterPods
+    daemons: list[PodNeeds]
+    parsed_pods: _ParsedPods
+    connection_id: int
 
 
 class ClusterPodsReader:
+    """Keeps what the planner needs from each workload cluster, and reads a cluster again only after it has changed.
+
+    It calls `on_change` for the changes that are worth a new plan.
+    """
+
     def __init__(self, store: Store, connections: Connections, on_change: Callable[[], object]) -> None:
-        self._store, self._connections, self._on_change = store, connections, on_change
-        self._known: dict[str, tuple[ClusterPods, list[PodNeeds]]] = {}
-        self._pods: dict[str, dict[Key, tuple[Json, Pod]]] = {}
-        self._stale: set[str] = set()
-        watched = (apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS, *_CLAIMS)
-        connections.on(watched, self._changed)
+        self._store = store
+        self._connections = connections
+        self._on_change = on_change
+        self._readings: dict[str, _Reading] = {}
+        self._changed_clusters: set[str] = set()
+        connections.on([apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS, *_CLAIM_KINDS], self._changed)
 
     def _changed(self, cluster: str, document: Json) -> None:
-        kind, connection = document["kind"], self._connections.get(cluster)
-        if labels.MODEL_REPLICA in labels_of(document) or (kind == "Pod" and not is_ordinary(document)):
+        is_pod = document["kind"] == apis.PODS.kind
+        if labels.MODEL_REPLICA in labels_of(document) or (is_pod and not is_ordinary(document)):
             return
-        self._stale.add(cluster)
-        if kind == "Pod" and (name := document["spec"].get("nodeName")):
-            node = connection and connection.get(apis.NODES, ("", name))
-            if node and labels.POOL in labels_of(node):
-                self._on_change()
-        elif kind in ("Pod", "DaemonSet"):
+        self._changed_clusters.add(cluster)
+        if document["kind"] == apis.DAEMON_SETS.kind or (is_pod and self._is_pending_or_in_a_pool(cluster, document)):
             self._on_change()
 
+    def _is_pending_or_in_a_pool(self, cluster: str, pod: Json) -> bool:
+        if not (node_name := pod["spec"].get("nodeName")):
+            return True
+        connection = self._connections.get(cluster)
+        node = connection.get(apis.NODES, ("", node_name)) if connection else None
+        return node is not None and labels.POOL in labels_of(node)
+
     def take(self, last_plan: Plan | None = None) -> tuple[dict[str, ClusterPods], Daemons]:
-        """A cluster that cannot be reached keeps what was last seen of it."""
-        names = sorted(each.name for each in self._store.everything(InferenceCluster))
-        for name in names:
-            if (connection := self._connections.get(name)) and (name in self._stale or name not in self._known):
-                self._stale.discard(name)
-                self._known[name] = self._read(name, connection)
-        self._known = {name: self._known[name] for name in names if name in self._known}
-        self._pods = {name: self._pods[name] for name in self._known}
-        last = last_plan.nominated if last_plan else {}
-        populations = {
-            name: replace(each, nominated={pod.key: node for pod, node in last.get(name, {}).items()})
-            for name, (each, _) in self._known.items()
-        }
-        return populations, tuple((name, each) for name, (_, daemons) in self._known.items() for each in daemons)
+        """Return each cluster's pods, with the nodes that the last plan nominated for them, and every DaemonSet.
 
-    def _read(self, cluster: str, connection: Connection) -> tuple[ClusterPods, list[PodNeeds]]:
-        def every(api: apis.Api) -> list[Json]:
-            return list(connection.informers[api].objects.values())
+        A cluster that cannot be reached keeps what was last seen of it.
+        """
+        names = sorted(cluster.name for cluster in self._store.everything(InferenceCluster))
+        self._readings = {name: reading for name in names if (reading := self._current_reading(name))}
+        pods_by_cluster = {}
+        for name, reading in self._readings.items():
+            nominated = last_plan.nominated.get(name, {}) if last_plan else {}
+            by_key = {pod.key: node for pod, node in nominated.items()}
+            pods_by_cluster[name] = replace(reading.cluster_pods, nominated=by_key)
+        daemons = tuple((name, daemon) for name, reading in self._readings.items() for daemon in reading.daemons)
+        return pods_by_cluster, daemons
 
-        claims = {(api.kind, *key_of(each)): each for api in _CLAIMS for each in every(api)}
-        before, pods, daemons = self._pods.get(cluster, {}), {}, []
-        for each in filter(is_ordinary, every(apis.PODS)):
-            last = before.get(key := key_of(each))
-            try:
-                is_same = last and last[0] is each and not each["spec"].get("resourceClaims")
-                pods[key] = last if last and is_same else (each, pod_of(each, claims, what_if=False))
-            except InvalidError as error:
-                log.debug("pod is left out cluster=%s name=%s problem=%s", cluster, "/".join(key), error)
-        self._pods[cluster] = pods
-        for each in sorted(every(apis.DAEMON_SETS), key=key_of):
-            with contextlib.suppress(InvalidError):
-                daemons.append(daemon_of(each))
-        nodes = {each["metadata"]["name"]: node_of(each) for each in every(apis.NODES)}
-        budgets = [budget_of(each) for each in every(apis.DISRUPTION_BUDGETS)]
-        return ClusterPods([pod for _, pod in pods.values()], nodes, budgets), daemons
+    def _current_reading(self, cluster: str) -> _Reading | None:
+        last, connection = self._readings.get(cluster), self._connections.get(cluster)
+        if connection is None:
+            return last
+        # A new connection sends no event for what was deleted before it was opened.
+        if last and last.connection_id == connection.id and cluster not in self._changed_clusters:
+            return last
+        self._changed_clusters.discard(cluster)
+        parsed_pods = _parse_pods(cluster, connection, last.parsed_pods if last else {})
+        nodes = {node["metadata"]["name"]: node_of(node) for node in connection.all(apis.NODES)}
+        budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]
+        cluster_pods = ClusterPods([pod for _, pod in parsed_pods.values()], nodes, budgets)
+        return _Reading(cluster_pods, _parse_daemons(connection), parsed_pods, connection.id)
+
+
+def _parse_pods(cluster: str, connection: Connection, last: _ParsedPods) -> _ParsedPods:
+    """Parse the ordinary pods. An unchanged one is reused, unless it has claims, which may have changed."""
+    claims = {(api.kind, *key_of(claim)): claim for api in _CLAIM_KINDS for claim in connection.all(api)}
+    parsed: _ParsedPods = {}
+    for document in filter(is_ordinary, connection.all(apis.PODS)):
+        key = key_of(document)
+        if key in last and last[key][0] is document and not document["spec"].get("resourceClaims"):
+            parsed[key] = last[key]
+            continue
+        try:
+            parsed[key] = document, pod_of(document, claims, what_if=False)
+        except InvalidError as error:
+            log.debug("pod is left out cluster=%s name=%s problem=%s", cluster, "/".join(key), error)
+    return parsed
+
+
+def _parse_daemons(connection: Connection) -> list[PodNeeds]:
+    daemons = []
+    for daemon_set in sorted(connection.all(apis.DAEMON_SETS), key=key_of):
+        with contextlib.suppress(InvalidError):
+            daemons.append(daemon_of(daemon_set))
+    return daemons

@@ -1,4 +1,4 @@
-"""Plans the fleet whenever anything changes."""
+"""Plans the fleet whenever anything changes, and writes the plan."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from earmark.controllers.planning.cluster_pods import ClusterPodsReader
 from earmark.controllers.planning.plan_writer import PlanWriter
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connections
-from earmark.controllers.runtime.controller import Controller, resync_seconds
+from earmark.controllers.runtime.controller import FLEET_KEY, Controller, resync_seconds
 from earmark.controllers.runtime.latest import Output
 from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
@@ -21,24 +21,31 @@ from earmark.planner.snapshot import FLEET_KINDS, Snapshot, Snapshots
 
 log = logging.getLogger(__name__)
 
-_FLEET = ("", "fleet")
-_GATHER_SECONDS = 0.15
+_BATCH_SECONDS = 0.15
 """Lets the objects of one `kubectl apply` arrive before any of them is planned."""
-_GATHER_PODS_SECONDS = 1.0
+_POD_BATCH_SECONDS = 1.0
 """Pods that are planned together get fewer and larger nodes."""
+_RETRY_WRITES_SECONDS = 1.0
 _FIRST_READ_SECONDS = 10.0
-_OTHERS_WAIT_SECONDS = 0.5
-_REST_SECONDS_PER_REPLICA = 0.005
-"""After a search for savings that found none."""
-_SAVING_YIELDS_SECONDS = 300.0
-"""Looking for savings can take seconds, so it gives way for this long to plans that a team waits for."""
+"""The longest that planning waits for a cluster or a reservation that has not been read yet."""
+_LONGEST_PAUSE_SECONDS = 0.5
+"""The longest that the other controllers are paused for a plan that a team waits for."""
+_CONSOLIDATION_REST_SECONDS_PER_REPLICA = 0.005
+"""The time between searches for savings, after one that found none."""
+_CONSOLIDATION_YIELDS_SECONDS = 300.0
+"""A search for savings can take seconds, so it gives way for this long to plans that a team waits for."""
 
 
-class _OvertakenError(Exception):
-    """A team has asked for a change, during a plan that nobody waits for."""
+class _SupersededError(Exception):
+    """A team has changed a deployment, during a plan that nobody waits for."""
 
 
 class Planning(Controller):
+    """The controller that runs the planner on a thread, writes its plan, and publishes it to the other controllers.
+
+    A plan is urgent when a team has changed a ModelDeployment. It then starts at once, and interrupts one that is not.
+    """
+
     name = "Planning"
 
     def __init__(
@@ -57,89 +64,111 @@ class Planning(Controller):
         self.settings = settings
         self.may_work = may_work
         self.latest_plan = latest_plan
-        self._snapshots = Snapshots(what_if=False, settings=self.settings)
-        self._save_after = 0.0
-        self._populations = ClusterPodsReader(
-            store, connections, lambda: self.queue.add_after(_FLEET, _GATHER_PODS_SECONDS)
+        self._snapshots = Snapshots(what_if=False, settings=settings)
+        self._writer = PlanWriter(store)
+        self._cluster_pods = ClusterPodsReader(
+            store, connections, lambda: self.queue.add_after(FLEET_KEY, _POD_BATCH_SECONDS)
         )
-        self._started = 0.0
-        self._writer = PlanWriter(self.store)
+        self._urgent_plan_wanted = False
+        """The event loop sets this while the planner's thread reads it. Nothing else that changes is shared."""
+        self._last_plan_seconds = 0.0
+        self._consolidate_at: float | None = None
+        self._started_at: float | None = None
         self._unread_since: dict[str, float] = {}
-        self._took, self._is_asked = 0.0, False
-        self.store.on(FLEET_KINDS, self._changed)
+        """By a reservation's uid."""
+        store.on(FLEET_KINDS, self._changed)
 
     def _changed(self, stored: Stored) -> None:
-        """What a team asks for is planned at once. The rest waits longer as plans do, or a large fleet never rests."""
-        standing = self.latest_plan.value and self.latest_plan.value.deployments.get(stored.key)
         if not isinstance(stored, ModelDeployment):
-            self.queue.add_after(_FLEET, _GATHER_SECONDS + self._patience)
-        elif not (
-            standing and _same_but_for_status(standing.demand.source, self.store.get(ModelDeployment, stored.key))
-        ):
-            self._is_asked = True
-            self.queue.add_after(_FLEET, max(0.0, _GATHER_SECONDS - self._took))
+            self.queue.add_after(FLEET_KEY, _BATCH_SECONDS + self._rest_seconds)
+        elif not self._is_planned(stored.key):
+            self._urgent_plan_wanted = True
+            self.queue.add_after(FLEET_KEY, max(0.0, _BATCH_SECONDS - self._last_plan_seconds))
+
+    def _is_planned(self, key: Key) -> bool:
+        """Return whether the last plan saw a deployment as it is now, apart from its status."""
+        last_plan, current = self.latest_plan.value, self.store.get(ModelDeployment, key)
+        if current is None or last_plan is None or key not in last_plan.deployments:
+            return False
+        return _planned_parts(last_plan.deployments[key].demand.source) == _planned_parts(current)
 
     @property
-    def _patience(self) -> float:
-        return min(10 * self._took, 5.0)
+    def _rest_seconds(self) -> float:
+        """The delay of a plan that is not urgent. It grows as plans take longer, or a large fleet would never rest."""
+        return min(10 * self._last_plan_seconds, 5.0)
 
     async def reconcile(self, key: Key) -> float:
-        if self._awaiting_first_read():
-            return _GATHER_SECONDS
+        if self._awaits_clusters() or self._awaits_reservations():
+            return _BATCH_SECONDS
         await self._writer.retry_refused()
         started = self.clock.monotonic()
-        fleet = self._writer.without_refused(
-            self._snapshots.take(self.store.everything(*FLEET_KINDS), *self._populations.take(self.latest_plan.value))
-        )
+        cluster_pods, daemons = self._cluster_pods.take(self.latest_plan.value)
+        snapshot = self._snapshots.take(self.store.everything(*FLEET_KINDS), cluster_pods, daemons)
         try:
-            result = await self._plan(fleet)
-        except _OvertakenError:
-            return _GATHER_SECONDS
-        self._took = self.clock.monotonic() - started
-        log.debug("planned seconds=%.3f", self._took)
-        complete = await self._writer.carry_out(result)
+            result = await self._plan(self._writer.without_refused(snapshot))
+        except _SupersededError:
+            return _BATCH_SECONDS
+        self._last_plan_seconds = self.clock.monotonic() - started
+        log.debug("planned seconds=%.3f", self._last_plan_seconds)
+        is_written = await self._writer.carry_out(result)
         self.latest_plan.publish(result)
-        return max(0.0, self._save_after - self.clock.monotonic()) + self._patience if complete else 1.0
+        if not is_written:
+            return _RETRY_WRITES_SECONDS
+        return max(0.0, (self._consolidate_at or 0.0) - self.clock.monotonic()) + self._rest_seconds
 
-    async def _plan(self, fleet: Snapshot) -> Plan:
-        now, is_asked, self._is_asked = self.clock.monotonic(), self._is_asked, False
-        self._save_after = self._save_after or now
-        is_overdue = now >= self._save_after + _SAVING_YIELDS_SECONDS
-        save = is_overdue or (now >= self._save_after and not is_asked)
+    async def _plan(self, snapshot: Snapshot) -> Plan:
+        """Plan on a thread, looking for savings too if that is due. Raise _SupersededError if it must give way."""
+        now = self.clock.monotonic()
+        is_urgent, self._urgent_plan_wanted = self._urgent_plan_wanted, False
+        if self._consolidate_at is None:
+            self._consolidate_at = now
+        is_overdue = now >= self._consolidate_at + _CONSOLIDATION_YIELDS_SECONDS
+        consolidate = is_overdue or (now >= self._consolidate_at and not is_urgent)
 
         def give_way() -> None:
-            if self._is_asked and not (is_asked or is_overdue):
-                raise _OvertakenError
+            if self._urgent_plan_wanted and not (is_urgent or is_overdue):
+                raise _SupersededError
 
-        if is_asked:
+        if is_urgent:
             self.may_work.clear()
-        longest = asyncio.get_running_loop().call_later(_OTHERS_WAIT_SECONDS, self.may_work.set)
+        end_of_pause = asyncio.get_running_loop().call_later(_LONGEST_PAUSE_SECONDS, self.may_work.set)
         try:
-            result = await asyncio.to_thread(plan, fleet, self.clock.now(), save=save, between_steps=give_way)
+            result = await asyncio.to_thread(plan, snapshot, self.clock.now(), save=consolidate, between_steps=give_way)
         finally:
-            longest.cancel()
+            end_of_pause.cancel()
             self.may_work.set()
         give_way()
-        if save:
-            rest = 0 if result.written else _REST_SECONDS_PER_REPLICA * len(fleet.replicas)
-            self._save_after = self.clock.monotonic() + max(resync_seconds(self.settings), rest)
+        if consolidate:
+            rest = 0 if result.written else _CONSOLIDATION_REST_SECONDS_PER_REPLICA * len(snapshot.replicas)
+            self._consolidate_at = self.clock.monotonic() + max(resync_seconds(self.settings), rest)
         return result
 
-    def _awaiting_first_read(self) -> bool:
-        """Until a new reservation's tags are known no pool selects it, and its work would go to rented nodes."""
+    def _awaits_clusters(self) -> bool:
+        """Return whether to wait, just after starting, for a running cluster that is not cached yet.
+
+        Nodes that are starting for its pods would otherwise look idle.
+        """
         now = self.clock.monotonic()
-        self._started = self._started or self.connections.since or now
-        if now - self._started < _FIRST_READ_SECONDS:  # Nodes that are starting for pods not yet seen would look idle.
-            running = (each for each in self.store.all(InferenceCluster) if each.is_ready())
-            if not all(self.connections.get(each.name) for each in running):
-                return True
-        unread = [each.uid for each in self.store.all(CapacityReservation) if each.status.state is None]
-        self._unread_since = {uid: self._unread_since.get(uid, now) for uid in unread}
+        if self._started_at is None:
+            self._started_at = now if self.connections.since is None else self.connections.since
+        if now - self._started_at >= _FIRST_READ_SECONDS:
+            return False
+        running = [cluster for cluster in self.store.all(InferenceCluster) if cluster.is_ready()]
+        return not all(self.connections.get(cluster.name) for cluster in running)
+
+    def _awaits_reservations(self) -> bool:
+        """Return whether to wait for a new reservation to be read from its cloud.
+
+        Until its tags are known no pool selects it, and its work would go to rented nodes.
+        """
+        now = self.clock.monotonic()
+        unread = [
+            reservation for reservation in self.store.all(CapacityReservation) if reservation.status.state is None
+        ]
+        self._unread_since = {reservation.uid: self._unread_since.get(reservation.uid, now) for reservation in unread}
         return any(now - since < _FIRST_READ_SECONDS for since in self._unread_since.values())
 
 
-def _same_but_for_status(planned: ModelDeployment, current: ModelDeployment | None) -> bool:
-    return current is not None and all(
-        getattr(planned.metadata, each) == getattr(current.metadata, each)
-        for each in ("uid", "generation", "annotations")
-    )
+def _planned_parts(deployment: ModelDeployment) -> object:
+    """Return what a plan depends on. The spec is included because a restore of etcd can reuse a generation."""
+    return deployment.uid, deployment.generation, deployment.metadata.annotations, deployment.spec

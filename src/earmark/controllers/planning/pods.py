@@ -1,9 +1,11 @@
-"""Pending pods: an event for each that gets no node, and a toleration for each that gets a restricted one."""
+"""Acts on the plan for ordinary pods that are pending."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
+from earmark.api.kinds import only
 from earmark.api.node_group import NodeGroup
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connection, Connections
@@ -16,10 +18,20 @@ from earmark.planner.plan import Plan
 from earmark.workloads.nodes import restriction
 
 _REPEAT_SECONDS = 1800
-"""An event lasts an hour."""
+"""An event lasts an hour, so it is written again before that."""
+
+
+class _SentEvent(NamedTuple):
+    message: str
+    repeat_at: float
 
 
 class Pods(Controller):
+    """The controller that gives an event to each pod that gets no node.
+
+    It also adds a toleration to each pod whose node is in a restricted reservation. Its key is a cluster's.
+    """
+
     name = "Pods"
 
     def __init__(self, store: Store, connections: Connections, clock: Clock, latest_plan: Latest[Plan]) -> None:
@@ -28,48 +40,59 @@ class Pods(Controller):
         self.connections = connections
         self.clock = clock
         self.latest_plan = latest_plan
-        self._said: dict[str, dict[str, tuple[str, float]]] = {}
+        self._sent: dict[str, dict[str, _SentEvent]] = {}
+        """By cluster and the pod's uid."""
         latest_plan.subscribe(self._planned)
 
     def _planned(self, plan: Plan) -> None:
-        for name, unplaced in plan.unplaced_pods.items():
-            if unplaced or plan.nominated[name] or self._said.get(name):
-                self.queue.add(("", name))
+        for cluster, unplaced in plan.unplaced_pods.items():
+            if unplaced or plan.nominated[cluster] or self._sent.get(cluster):
+                self.queue.add(("", cluster))
 
     async def reconcile(self, key: Key) -> None:
-        plan, cluster = self.latest_plan.value, key[1]
-        if plan is None or (connection := self.connections.get(cluster)) is None:
-            return
-        groups = (
-            each for each in self.store.labelled(NodeGroup, labels.CLUSTER, cluster) if isinstance(each, NodeGroup)
-        )
-        taints = {node: taint for each in groups if (taint := restriction(each)) for node in each.spec.nodes}
+        _, cluster = key
+        plan, connection = self.latest_plan.value, self.connections.get(cluster)
+        if plan and connection:
+            await self._add_tolerations(plan, cluster, connection)
+            await self._send_events(plan, cluster, connection)
+
+    async def _add_tolerations(self, plan: Plan, cluster: str, connection: Connection) -> None:
+        groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster))
+        taints = {node: taint for group in groups if (taint := restriction(group)) for node in group.spec.nodes}
         for pod, node in plan.nominated.get(cluster, {}).items():
             if node in taints and not pod.node_name and (document := connection.get(apis.PODS, pod.key)):
                 await _tolerate(connection, document, taints[node])
-        said, waiting = self._said.setdefault(cluster, {}), set()
+
+    async def _send_events(self, plan: Plan, cluster: str, connection: Connection) -> None:
+        sent = self._sent.setdefault(cluster, {})
+        still_pending = set()
         for pod, message in plan.unplaced_pods.get(cluster, {}).items():
-            if (document := connection.get(apis.PODS, pod.key)) and not document["spec"].get("nodeName"):
-                waiting.add(uid := document["metadata"]["uid"])
-                if uid not in said or said[uid][0] != message or said[uid][1] < self.clock.monotonic():
-                    await connection.client.apply(_event(document, message, self.clock.now()))
-                    said[uid] = message, self.clock.monotonic() + _REPEAT_SECONDS
-        self._said[cluster] = {uid: said[uid] for uid in waiting}
+            document = connection.get(apis.PODS, pod.key)
+            if document is None or document["spec"].get("nodeName"):
+                continue
+            uid = document["metadata"]["uid"]
+            still_pending.add(uid)
+            last = sent.get(uid)
+            if last is None or last.message != message or self.clock.monotonic() > last.repeat_at:
+                await connection.client.apply(_event(document, message, self.clock.now()))
+                sent[uid] = _SentEvent(message, self.clock.monotonic() + _REPEAT_SECONDS)
+        self._sent[cluster] = {uid: sent[uid] for uid in still_pending}
 
 
 async def _tolerate(connection: Connection, pod: Json, taint: Json) -> None:
-    toleration, present = taint | {"operator": "Equal"}, pod["spec"].get("tolerations", [])
-    if toleration not in present:
-        unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-        patch = {"metadata": unchanged, "spec": {"tolerations": [*present, toleration]}}
-        connection.informers[apis.PODS].remember(await connection.client.patch(apis.PODS, apis.key_of(pod), patch))
+    toleration, tolerations = taint | {"operator": "Equal"}, pod["spec"].get("tolerations", [])
+    if toleration not in tolerations:
+        if_unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
+        patch = {"metadata": if_unchanged, "spec": {"tolerations": [*tolerations, toleration]}}
+        await connection.patch(apis.PODS, apis.key_of(pod), patch)
 
 
 def _event(pod: Json, message: str, now: datetime) -> Json:
-    about = {"apiVersion": "v1", "kind": "Pod"} | {each: pod["metadata"][each] for each in ("namespace", "name", "uid")}
+    """Return the one Event that says why a pod has no node. Its name is derived, so a new one replaces the last."""
+    namespace, name, uid = (pod["metadata"][field] for field in ("namespace", "name", "uid"))
     return apis.EVENTS.new(
-        (about["namespace"], labels.derived_name(about["name"], about["uid"], limit=253, digits=16)),
-        involvedObject=about,
+        (namespace, labels.derived_name(name, uid, limit=253, digits=16)),
+        involvedObject={"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
         type="Warning",
         reason="Unsupported" if message.startswith("Unsupported") else "NoNode",
         message=message[:1024],

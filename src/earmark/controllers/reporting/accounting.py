@@ -19,10 +19,13 @@ from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
 from earmark.planner.settings import Settings
 
-_GATHER_SECONDS, _GATHER_SECONDS_PER_REPLICA = 1.0, 0.003
+# Changes are counted in batches, which are longer for a fleet that is larger.
+_BATCH_SECONDS, _BATCH_SECONDS_PER_REPLICA = 1.0, 0.003
 
 
 class Accounting(Controller):
+    """The controller that prices the running fleet, and rewrites the usage ConfigMap whenever a rate changes."""
+
     name = "Accounting"
 
     def __init__(
@@ -41,32 +44,35 @@ class Accounting(Controller):
         self.latest_plan = latest_plan
         self.latest_overview = latest_overview
         self.latest_usage = latest_usage
-        self._platform: object = None
-        self._replicas = 0
-        self.store.on([CapacityReservation, NodeGroup, ModelReplica], lambda _: self._soon())
-        self.store.config_maps.on_object(lambda each: apis.key_of(each) == usage.KEY and self._soon())
-        latest_plan.subscribe(self._planned)
+        store.on([CapacityReservation, NodeGroup, ModelReplica], lambda _: self._enqueue())
+        store.config_maps.on_object(self._config_map_changed)
+        latest_plan.subscribe_with_previous(self._planned)
 
-    def _soon(self) -> float:
-        self.queue.add_after(usage.KEY, seconds := _GATHER_SECONDS + _GATHER_SECONDS_PER_REPLICA * self._replicas)
-        return seconds
+    def _enqueue(self) -> None:
+        plan = self.latest_plan.value
+        replicas = len(plan.snapshot.replicas) if plan else 0
+        self.queue.add_after(usage.KEY, _BATCH_SECONDS + _BATCH_SECONDS_PER_REPLICA * replicas)
 
-    def _planned(self, plan: Plan) -> None:
-        self._replicas = len(plan.snapshot.replicas)
-        if plan.snapshot.supply is not self._platform:
-            self._platform = plan.snapshot.supply
-            self._soon()
+    def _config_map_changed(self, config_map: Json) -> None:
+        if apis.key_of(config_map) == usage.KEY:
+            self._enqueue()
+
+    def _planned(self, previous: Plan | None, plan: Plan) -> None:
+        if previous is None or previous.snapshot.supply is not plan.snapshot.supply:  # A price may have changed.
+            self._enqueue()
 
     async def reconcile(self, key: Key) -> None:
         if (plan := self.latest_plan.value) is None:
             return
-        now, objects = self.clock.now(), list(self.store.everything(NodeGroup, ModelReplica))
-        platform, lead = plan.snapshot.supply, self.settings.drain_lead
-        figures = await asyncio.to_thread(lambda: overview(observed(objects, platform, lead, now)))
+        now = self.clock.now()
+        # The thread gets a list of its own, because the event loop goes on changing the store.
+        objects = list(self.store.everything(NodeGroup, ModelReplica))
+        supply, drain_lead = plan.snapshot.supply, self.settings.drain_lead
+        figures = await asyncio.to_thread(lambda: overview(observed(objects, supply, drain_lead, now)))
         self.latest_overview.publish(figures)
-        last = usage.usage_in(self.store.config_maps.objects.get(key))
-        if (current := usage.advanced(last, usage.rates_of(figures), now)) is not last:
-            self.store.config_maps.remember(
-                await self.store.client.apply(apis.CONFIG_MAPS.new(key, data=current.as_data()))
-            )
+        stored = usage.usage_in(self.store.config_maps.objects.get(key))
+        current = usage.advanced(stored, usage.rates_of(figures), now)
+        if current is not stored:
+            config_map = await self.store.client.apply(apis.CONFIG_MAPS.new(key, data=current.as_data()))
+            self.store.config_maps.remember(config_map)
         self.latest_usage.publish(current)

@@ -1,4 +1,4 @@
-"""The controller's Prometheus metrics, worked out at each scrape from what its loops last found."""
+"""The controller's Prometheus metrics, worked out at each scrape from what the controllers last found."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -12,7 +12,8 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.controllers.runtime.context import Context
 from earmark.controllers.runtime.controller import Controller
 
-# Prometheus gives the label `namespace` to the controller's own.
+# These tables are keyed by the sections of the overview and of the usage totals. A team's namespace is labelled
+# `tenant`, because Prometheus gives the label `namespace` to the controller's own.
 _LABELS = {"reservations": ["reservation"], "namespaces": ["tenant"], "fleet": []}
 _PREFIXES = {"reservations": "reservation_", "namespaces": "tenant_", "fleet": ""}
 
@@ -38,56 +39,67 @@ GAUGES = {
         "unpriced_nodes": ("unpricedNodes", "Rented nodes whose price is unknown."),
     },
 }
+"""By section and metric name: the field of the overview that it shows, and its help text."""
 
 
-def _rows(data: Json, sort: str) -> Iterator[tuple[list[str], Json]]:
-    return iter([([], data)]) if sort == "fleet" else (([each["name"]], each) for each in data[sort])
+def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> Iterator[Metric]:
+    """Yield every metric that has a value. `loops` are the controllers that are running."""
+    yield GaugeMetricFamily("earmark_leader", "1 on the controller that acts.", leads)
+    reachable = GaugeMetricFamily("earmark_cluster_reachable", "1 if it answers and is cached.", labels=["cluster"])
+    for cluster in context.store.everything(InferenceCluster):
+        reachable.add_metric([cluster.name], context.connections.get(cluster.name) is not None)
+    yield reachable
+    if plan := context.latest_plan.value:
+        unplaced = sum(deployment.replicas for deployment in plan.unplaced.values())
+        yield GaugeMetricFamily("earmark_unplaced_replicas", "Replicas that fit nowhere.", unplaced)
+    if preview := context.latest_preview.value:
+        yield GaugeMetricFamily("earmark_withheld_actions", "What an observer would do.", len(preview["actions"]))
+    yield from _queue_metrics(loops)
+    if overview := context.latest_overview.value:
+        yield from _overview_gauges(overview)
+    if usage := context.latest_usage.value:
+        yield from _usage_counters(totals_of(usage, context.clock.now()))
 
 
-def _money(context: Context) -> Iterator[Metric]:
-    for sort, gauges in GAUGES.items() if context.overview else ():
-        for name, (field, meaning) in gauges.items():
-            gauge = GaugeMetricFamily(f"earmark_{_PREFIXES[sort]}{name}", meaning, labels=_LABELS[sort])
-            for names, row in _rows(context.overview or {}, sort):
-                if (value := row[field]) is not None:
-                    gauge.add_metric(
-                        names, datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
-                    )
-            yield gauge
-    totals = totals_of(context.usage, context.clock.now()) if context.usage else {}
-    for sort, fields in QUANTITIES.items() if totals else ():
-        for field in fields:
-            name = f"earmark_{_PREFIXES[sort]}{to_snake(field).replace('cost', 'dollars')}"
-            counter = CounterMetricFamily(name, f"The {field} of `earmark report`.", labels=_LABELS[sort])
-            for names, row in _rows(totals, sort):
-                counter.add_metric(names, row[field])
-            yield counter
-
-
-def _work(loops: Sequence[Controller]) -> Iterator[Metric]:
+def _queue_metrics(controllers: Sequence[Controller]) -> Iterator[Metric]:
     waiting = GaugeMetricFamily("earmark_queue_depth", "Objects that wait for a loop.", labels=["loop"])
     runs = CounterMetricFamily("earmark_reconciles", "Objects that a loop has handled.", labels=["loop"])
     failures = CounterMetricFamily("earmark_reconcile_errors", "Those that failed, and are retried.", labels=["loop"])
     seconds = CounterMetricFamily("earmark_reconcile_seconds", "The time that they took.", labels=["loop"])
-    for queue in (each.queue for each in loops):
+    for controller in controllers:
+        queue = controller.queue
         waiting.add_metric([queue.name], queue.depth)
-        for family, value in zip((runs, failures, seconds), queue.tally, strict=True):
-            family.add_metric([queue.name], value)
+        runs.add_metric([queue.name], queue.tally.handled)
+        failures.add_metric([queue.name], queue.tally.failed)
+        seconds.add_metric([queue.name], queue.tally.seconds)
     yield from (waiting, runs, failures, seconds)
 
 
-def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> Iterator[Metric]:
-    yield GaugeMetricFamily("earmark_leader", "1 on the controller that acts.", leads)
-    reachable = GaugeMetricFamily("earmark_cluster_reachable", "1 if it answers and is cached.", labels=["cluster"])
-    for each in context.store.everything(InferenceCluster):
-        reachable.add_metric([each.name], context.connections.get(each.name) is not None)
-    yield reachable
-    if context.plan:
-        unplaced = sum(each.replicas for each in context.plan.unplaced.values())
-        yield GaugeMetricFamily("earmark_unplaced_replicas", "Replicas that fit nowhere.", unplaced)
-    if context.preview:
-        yield GaugeMetricFamily(
-            "earmark_withheld_actions", "What an observer would do.", len(context.preview["actions"])
-        )
-    yield from _work(loops)
-    yield from _money(context)
+def _overview_gauges(overview: Json) -> Iterator[Metric]:
+    for section, gauges in GAUGES.items():
+        for name, (field, help_text) in gauges.items():
+            gauge = GaugeMetricFamily(f"earmark_{_PREFIXES[section]}{name}", help_text, labels=_LABELS[section])
+            for label_values, row in _rows(overview, section):
+                value = row[field]
+                if isinstance(value, str):
+                    value = datetime.fromisoformat(value).timestamp()
+                if value is not None:
+                    gauge.add_metric(label_values, value)
+            yield gauge
+
+
+def _usage_counters(totals: Json) -> Iterator[Metric]:
+    for section, fields in QUANTITIES.items():
+        for field in fields:
+            name = f"earmark_{_PREFIXES[section]}{to_snake(field).replace('cost', 'dollars')}"
+            counter = CounterMetricFamily(name, f"The {field} of `earmark report`.", labels=_LABELS[section])
+            for label_values, row in _rows(totals, section):
+                counter.add_metric(label_values, row[field])
+            yield counter
+
+
+def _rows(report: Json, section: str) -> list[tuple[list[str], Json]]:
+    """Return each row of a section with its label values. The fleet's figures are at the top, and have no label."""
+    if section == "fleet":
+        return [([], report)]
+    return [([row["name"]], row) for row in report[section]]

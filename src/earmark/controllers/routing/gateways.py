@@ -1,10 +1,9 @@
-"""InferenceGateways: the proxy on its cluster, and its route table."""
+"""Reconciles InferenceGateways."""
 
 from collections.abc import Iterable
 
-from earmark import certificates
 from earmark.api import labels
-from earmark.api.base import Condition, Json, condition
+from earmark.api.base import Condition, Json
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
@@ -12,27 +11,34 @@ from earmark.api.kinds import Stored, kind_of
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
-from earmark.api.route_table import KeyPair, ModelRoute, RouteTable, join_address
-from earmark.controllers.cluster.clusters import proxy_condition
-from earmark.controllers.routing.endpoints import backends_of, edge_address
-from earmark.controllers.runtime.conditions import with_ready
+from earmark.api.reasons import ConditionReason
+from earmark.api.route_table import ModelRoute, RouteTable, join_address
+from earmark.controllers.routing.backends import backends_of, edge_address
+from earmark.controllers.routing.gateway_secrets import read_callers, read_certificates
+from earmark.controllers.runtime.conditions import unmet, with_ready
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.identities import Identities
+from earmark.controllers.runtime.proxy_status import proxy_condition
 from earmark.controllers.runtime.selections import Selections
 from earmark.controllers.runtime.store import Store
 from earmark.errors import EarmarkError
 from earmark.kube import apis
-from earmark.kube.apis import Key, key_of
+from earmark.kube.apis import Key
 from earmark.workloads import proxies
 from earmark.workloads.proxies import ProxySettings
-from earmark.workloads.routes import callers_in, model_route
+from earmark.workloads.routes import model_route
 
-_GATHER_SECONDS, _GATHER_SECONDS_PER_ROUTE = 0.1, 0.001
+# Changes are written in batches, which are longer for a table that is larger.
+_BATCH_SECONDS, _BATCH_SECONDS_PER_ROUTE = 0.1, 0.001
+_RETRY_SECONDS = 30.0
 _RENEW_CHECK_SECONDS = 3600.0
+_GATEWAY_READY = "GatewayReady"
 
 
 class Gateways(Controller):
+    """The controller that installs each InferenceGateway's proxy on its cluster, and writes its route table."""
+
     name = "Gateways"
 
     def __init__(
@@ -51,150 +57,149 @@ class Gateways(Controller):
         self.selections = selections
         self.proxy_settings = proxy_settings
         self.is_local = is_local
-        self._known: dict[Key, ModelRoute] = {}
+        self._cached_routes: dict[Key, ModelRoute] = {}
         """Each service's route, until something that it is made from changes."""
         self._addresses: dict[tuple[str, str], str | None] = {}
-        self.store.on([InferenceGateway], lambda _: self._add_all())
-        self.store.on([InferenceGateway, InferenceCluster], self._address_changed)
-        self.store.on([ModelService], lambda each: self._forget([each.key]))
-        self.store.on([ModelEndpoint], lambda each: self._forget(self.selections.services_of(each)))
-        self.store.on([ModelReplica], self._replica_changed)
-        self.connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
-        self.store.secrets.on_object(lambda each: self._forget([k for k in self._known if k[0] == key_of(each)[0]]))
+        """By kind and name: the last address of each gateway, and of each cluster's edge."""
+        store.on([InferenceGateway], lambda _: self._enqueue_all())
+        store.on([InferenceGateway, InferenceCluster], self._gateway_or_cluster_changed)
+        store.on([ModelService], lambda service: self._invalidate([service.key]))
+        store.on([ModelEndpoint], lambda endpoint: self._invalidate(selections.services_of(endpoint)))
+        store.on([ModelReplica], self._replica_changed)
+        store.secrets.on_object(self._secret_changed)
+        connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
 
-    def _add_all(self) -> None:
-        for each in self.store.everything(InferenceGateway):
-            self.queue.add_after(each.key, _GATHER_SECONDS + _GATHER_SECONDS_PER_ROUTE * len(self._known))
+    def _enqueue_all(self) -> None:
+        for gateway in self.store.everything(InferenceGateway):
+            self.queue.add_after(gateway.key, _BATCH_SECONDS + _BATCH_SECONDS_PER_ROUTE * len(self._cached_routes))
 
-    def _forget(self, services: Iterable[Key]) -> None:
-        for each in services:
-            self._known.pop(each, None)
-        self._add_all()
+    def _invalidate(self, services: Iterable[Key]) -> None:
+        for key in services:
+            self._cached_routes.pop(key, None)
+        self._enqueue_all()
 
-    def _address_changed(self, stored: Stored) -> None:
-        kind = kind_of(stored)
-        current = self.store.stored(kind, stored.key)
+    def _gateway_or_cluster_changed(self, changed: Stored) -> None:
+        kind = kind_of(changed)
+        current = self.store.stored(kind, changed.key)
         address = current.status.address if isinstance(current, InferenceGateway) else edge_address(current)
-        if self._addresses.get((kind.__name__, stored.name)) != address:
-            self._addresses[kind.__name__, stored.name] = address
-            self._forget(list(self._known))
-        elif any(each.spec.cluster_name == stored.name for each in self.store.all(InferenceGateway)):
-            self._add_all()
+        if self._addresses.get((kind.__name__, changed.name)) != address:
+            self._addresses[kind.__name__, changed.name] = address
+            self._invalidate(list(self._cached_routes))
+        elif any(gateway.spec.cluster_name == changed.name for gateway in self.store.all(InferenceGateway)):
+            self._enqueue_all()
 
     def _replica_changed(self, replica: Stored) -> None:
         if endpoint := self.store.stored(ModelEndpoint, replica.key):
-            self._forget(self.selections.services_of(endpoint))
+            self._invalidate(self.selections.services_of(endpoint))
+
+    def _secret_changed(self, secret: Json) -> None:
+        changed_namespace = secret["metadata"]["namespace"]
+        self._invalidate(
+            [(namespace, name) for namespace, name in self._cached_routes if namespace == changed_namespace]
+        )
 
     def _workload_changed(self, _: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "gateway":
-            self._add_all()
+            self._enqueue_all()
 
     async def reconcile(self, key: Key) -> float | None:
         if (gateway := self.store.get(InferenceGateway, key)) is None:
             return None
-        await self.store.add_finalizer(gateway)
-        name = gateway.spec.cluster_name
-        rivals = [each for each in self.store.all(InferenceGateway) if each.spec.cluster_name == name]
-        first = min(rivals, key=lambda each: (each.metadata.creation_timestamp, each.name))
-        connection, cluster = self.connections.get(name), self.store.stored(InferenceCluster, name)
+        cluster_name = gateway.spec.cluster_name
+        hosted = self._oldest_on(cluster_name)
         if gateway.deleting:
-            if first is gateway and connection:
-                await self._remove(connection)
-            elif first is gateway and gateway.status.address and cluster and not cluster.deleting:
-                return RECHECK_SECONDS
-            await self.store.remove_finalizer(gateway)
-        elif first is not gateway:
-            await self._refuse(
-                gateway, "ClusterAlreadyHasGateway", f"cluster {name} hosts InferenceGateway {first.name}"
+            return await self._delete(gateway, is_hosted=hosted.name == gateway.name)
+        await self.store.add_finalizer(gateway)
+        if hosted.name != gateway.name:
+            message = f"cluster {cluster_name} hosts InferenceGateway {hosted.name}"
+            refused = unmet(_GATEWAY_READY, ConditionReason.CLUSTER_ALREADY_HAS_GATEWAY, message)
+            await self.store.report(gateway, with_ready(refused), {})
+            return None
+        if (connection := self.connections.get(cluster_name)) is None:
+            state = "cannot be reached" if self.store.stored(InferenceCluster, cluster_name) else "does not exist"
+            message = f"InferenceCluster {cluster_name} {state}"
+            await self.store.report(
+                gateway, with_ready(unmet(_GATEWAY_READY, ConditionReason.WAITING_FOR_CLUSTER, message))
             )
-        elif connection is None:
-            message = f"InferenceCluster {name} {'cannot be reached' if cluster else 'does not exist'}"
-            await self.store.report(gateway, with_ready(condition("GatewayReady", False, "WaitingForCluster", message)))
             return RECHECK_SECONDS
-        else:
-            ready, fields = await self._install(gateway, connection), Json()
-            if address := connection.proxy_address("gateway"):
-                fields["address"] = host = join_address(*address)
-                # With TLS, callers use the names on its certificates, which Earmark does not know to lead here.
-                urls = {"openAI": f"http://{host}/v1", "anthropic": f"http://{host}/anthropic"}
-                fields |= {} if gateway.spec.tls else {"endpoints": urls}
-            await self.store.report(gateway, with_ready(ready), fields)
-            return 30.0 if ready.reason == "Refused" else _RENEW_CHECK_SECONDS
+        ready = await self._install(gateway, connection)
+        await self.store.report(gateway, with_ready(ready), _address_fields(gateway, connection))
+        return _RETRY_SECONDS if ready.reason == ConditionReason.REFUSED else _RENEW_CHECK_SECONDS
+
+    def _oldest_on(self, cluster: str) -> InferenceGateway:
+        """Return the one gateway that a cluster hosts, of those that name it."""
+        gateways = [gateway for gateway in self.store.all(InferenceGateway) if gateway.spec.cluster_name == cluster]
+        return min(gateways, key=lambda gateway: (gateway.metadata.creation_timestamp, gateway.name))
+
+    async def _delete(self, gateway: InferenceGateway, *, is_hosted: bool) -> float | None:
+        """Remove the gateway's proxy and then its finalizer. A proxy on an unreachable cluster is waited for."""
+        connection = self.connections.get(gateway.spec.cluster_name)
+        cluster = self.store.stored(InferenceCluster, gateway.spec.cluster_name)
+        if is_hosted and connection:
+            documents = proxies.proxy("gateway", self.proxy_settings)
+            await connection.delete([*reversed(documents), proxies.route_table("gateway", RouteTable())])
+        elif is_hosted and gateway.status.address and cluster and not cluster.deleting:
+            return RECHECK_SECONDS
+        await self.store.remove_finalizer(gateway)
         return None
 
-    async def _refuse(self, gateway: InferenceGateway, reason: str, message: str) -> None:
-        await self.store.report(gateway, with_ready(condition("GatewayReady", False, reason, message)), {})
-
-    async def _remove(self, connection: Connection) -> None:
-        parts = proxies.proxy("gateway", self.proxy_settings)
-        await connection.delete([*reversed(parts), proxies.route_table("gateway", RouteTable())])
-
     async def _install(self, gateway: InferenceGateway, connection: Connection) -> Condition:
-        last = connection.gateway_table() or RouteTable()
-        (callers, no_callers), (pairs, no_pairs) = self._callers(gateway), self._certificates(gateway)
+        """Apply the proxy and its route table, and return the `GatewayReady` condition."""
+        last_table = connection.gateway_table() or RouteTable()
+        callers, caller_problems = read_callers(self.store, gateway)
+        key_pairs, certificate_problems = read_certificates(self.store, gateway)
         try:
             table = RouteTable(
-                models=self._routes(gateway, last),
-                identity=await self.identities.renewed("gateway", last.identity),
+                models=self._routes(gateway, last_table),
+                identity=await self.identities.renewed("gateway", last_table.identity),
                 callers=callers,
-                certificates=pairs,
+                certificates=key_pairs,
                 allows_loopback=self.is_local,
             )
             await connection.install([proxies.system_namespace(), *proxies.proxy("gateway", self.proxy_settings)])
             await connection.put_gateway_table(table)
         except EarmarkError as error:
-            return condition("GatewayReady", False, "Refused", str(error))
-        if callers == {} or no_pairs:
-            return condition("GatewayReady", False, "SecretsMissing", "; ".join(filter(None, (no_callers, no_pairs))))
-        running = proxy_condition(connection, "gateway", "GatewayReady", "GatewayProgrammed")
-        if running.holds and not connection.has_loaded_table() and not _only_routes_differ(gateway, last, table):
-            return condition("GatewayReady", False, "WaitingForGateway", "its pods are loading the new settings")
-        return running.model_copy(update={"message": no_callers}) if running.holds else running
+            return unmet(_GATEWAY_READY, ConditionReason.REFUSED, str(error))
+        if callers == {} or certificate_problems:
+            message = "; ".join([*caller_problems, *certificate_problems])
+            return unmet(_GATEWAY_READY, ConditionReason.SECRETS_MISSING, message)
+        running = proxy_condition(connection, "gateway", _GATEWAY_READY, "GatewayProgrammed")
+        if not running.holds:
+            return running
+        if not connection.has_loaded_table() and not _stays_ready(gateway, last_table, table):
+            return unmet(_GATEWAY_READY, ConditionReason.WAITING_FOR_GATEWAY, "its pods are loading the new settings")
+        return running.model_copy(update={"message": "; ".join(caller_problems)})
 
-    def _callers(self, gateway: InferenceGateway) -> tuple[dict[str, str] | None, str]:
-        """And what is wrong."""
-        if not (gateway.spec.auth and gateway.spec.auth.api_key):
-            return None, ""
-        selector, secrets = gateway.spec.auth.api_key.secret_selector, self.store.secrets.objects.items()
-        chosen = (
-            key for key, each in secrets if key[0] == labels.SYSTEM_NAMESPACE and selector.matches(labels_of(each))
-        )
-        callers, unusable = callers_in(self.store.secret(*each) or {} for each in chosen)
-        problems = [] if callers else [f"no Secret in {labels.SYSTEM_NAMESPACE} gives a key, so every call is refused"]
-        problems += (
-            [f"the keys of {', '.join(unusable[:10])} are malformed or shared, and are refused"] if unusable else []
-        )
-        return callers, "; ".join(problems)
-
-    def _certificates(self, gateway: InferenceGateway) -> tuple[list[KeyPair] | None, str]:
-        if gateway.spec.tls is None:
-            return None, ""
-        pairs, problems = [], []
-        for each in gateway.spec.tls.certificate_refs:
-            secret = self.store.secret(labels.SYSTEM_NAMESPACE, each.name) or {}
-            if certificates.is_pair(certificate := secret.get("tls.crt", ""), key := secret.get("tls.key", "")):
-                pairs.append(KeyPair(certificate=certificate, key=key))
-            else:
-                problems.append(f"Secret {labels.SYSTEM_NAMESPACE}/{each.name} has no matching tls.crt and tls.key")
-        return pairs, "; ".join(problems)
-
-    def _routes(self, gateway: InferenceGateway, last: RouteTable) -> list[ModelRoute]:
+    def _routes(self, gateway: InferenceGateway, last_table: RouteTable) -> list[ModelRoute]:
+        """Return the route of each service that the gateway selects. One that no longer parses keeps its last route."""
         routes = []
-        for service in sorted(self.store.everything(ModelService), key=lambda each: each.key):
-            if gateway.selects(service.labels):
-                if isinstance(service, ModelService):
-                    if service.key not in self._known:
-                        self._known[service.key] = model_route(
-                            service, backends_of(self.store, self.selections, service, self.is_local)
-                        )
-                    routes.append(self._known[service.key])
-                else:
-                    routes += [each for each in last.models if each.model == "/".join(service.key)]
+        for service in sorted(self.store.everything(ModelService), key=lambda service: service.key):
+            if not gateway.selects(service.labels):
+                continue
+            if isinstance(service, ModelService):
+                routes.append(self._route_of(service))
+            else:
+                routes += [route for route in last_table.models if route.model == "/".join(service.key)]
         return routes
 
+    def _route_of(self, service: ModelService) -> ModelRoute:
+        if service.key not in self._cached_routes:
+            backends = backends_of(self.store, self.selections, service, is_local=self.is_local)
+            self._cached_routes[service.key] = model_route(service, backends)
+        return self._cached_routes[service.key]
 
-def _only_routes_differ(gateway: InferenceGateway, last: RouteTable, table: RouteTable) -> bool:
-    """Routes change all day, and a gateway that was ready stays so meanwhile."""
+
+def _address_fields(gateway: InferenceGateway, connection: Connection) -> Json:
+    if (address := connection.proxy_address("gateway")) is None:
+        return {}
+    host = join_address(*address)
+    if gateway.spec.tls:  # Callers use the names on its certificates, which Earmark does not know to lead here.
+        return {"address": host}
+    return {"address": host, "endpoints": {"openAI": f"http://{host}/v1", "anthropic": f"http://{host}/anthropic"}}
+
+
+def _stays_ready(gateway: InferenceGateway, last_table: RouteTable, table: RouteTable) -> bool:
+    """Return whether the gateway was ready and only its routes have changed, as they do all day."""
     ready = gateway.status.condition("Ready")
     was_ready = ready is not None and ready.holds and ready.observed_generation == gateway.generation
-    return was_ready and (last.callers, last.certificates) == (table.callers, table.certificates)
+    return was_ready and last_table.callers == table.callers and last_table.certificates == table.certificates

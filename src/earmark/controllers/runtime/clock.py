@@ -19,10 +19,10 @@ class SystemClock:
     """The machine's real clock."""
 
     def now(self) -> datetime:
-        return datetime.now(UTC)
+        return datetime.now(UTC)  # noqa: TID251
 
     def monotonic(self) -> float:
-        return time.monotonic()
+        return time.monotonic()  # noqa: TID251
 
 
 SYSTEM_CLOCK: Clock = SystemClock()

@@ -1,4 +1,4 @@
-"""Which ModelServices select which ModelEndpoints, without comparing every pair."""
+"""An index of which ModelServices select which ModelEndpoints, so that no controller compares every pair."""
 
 from collections import defaultdict
 
@@ -10,34 +10,46 @@ from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 
 
-def _label(selector: Selector) -> tuple[str, str]:
-    """One that it needs, by which it is looked up."""
+def _index_label(selector: Selector) -> tuple[str, str]:
+    """Return one label that the selector requires, under which it is indexed."""
     return min(selector.match_labels.items())
 
 
 class Selections:
+    """The index from services to endpoints and back, kept current from the store's events."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._services: dict[tuple[str, str, str], set[Key]] = defaultdict(set)
-        store.on([ModelService], self._changed)
+        """By namespace, label name and label value."""
+        store.on([ModelService], self._service_changed)
 
-    def _changed(self, service: Stored) -> None:
+    def _service_changed(self, service: Stored) -> None:
+        if not isinstance(service, ModelService):
+            return
         is_current = self._store.stored(ModelService, service.key) is service
-        for entry in service.spec.endpoints if isinstance(service, ModelService) else ():
-            keys = self._services[place := (service.namespace, *_label(entry.selector))]
-            (keys.add if is_current else keys.discard)(service.key)
-            if not keys:
-                del self._services[place]
+        for entry in service.spec.endpoints:
+            index_key = service.namespace, *_index_label(entry.selector)
+            if is_current:
+                self._services[index_key].add(service.key)
+            else:
+                self._services[index_key].discard(service.key)
+                if not self._services[index_key]:
+                    del self._services[index_key]
 
     def services_of(self, endpoint: Stored) -> set[Key]:
-        """Some of them may not select it."""
-        return {key for each in endpoint.labels.items() for key in self._services.get((endpoint.namespace, *each), ())}
+        """Return the keys of the services that select an endpoint, and perhaps of some that do not."""
+        services: set[Key] = set()
+        for name, value in endpoint.labels.items():
+            services.update(self._services.get((endpoint.namespace, name, value), ()))
+        return services
 
     def endpoints_of(self, service: ModelService) -> list[Stored]:
-        found = {
-            each.name: each
+        """Return the endpoints that a service selects, each once."""
+        by_name = {
+            endpoint.name: endpoint
             for entry in service.spec.endpoints
-            for each in self._store.labelled(ModelEndpoint, *_label(entry.selector))
-            if each.namespace == service.namespace and entry.selector.matches(each.labels)
+            for endpoint in self._store.labelled(ModelEndpoint, *_index_label(entry.selector))
+            if endpoint.namespace == service.namespace and entry.selector.matches(endpoint.labels)
         }
-        return list(found.values())
+        return list(by_name.values())

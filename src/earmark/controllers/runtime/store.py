@@ -13,14 +13,16 @@ from earmark.kube.client import Client
 from earmark.kube.informer import Informer
 from earmark.kube.objects import Objects
 
-_NOT_FOR_PODS = "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-token"
+_SECRETS_THAT_PODS_USE = "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-token"
 
 
 class Store(Objects):
+    """The cache of the control plane. Every write puts its reply in the cache, so the next reconcile sees it."""
+
     def __init__(self, client: Client, clock: Clock = SYSTEM_CLOCK) -> None:
         super().__init__(client)
         self.clock = clock
-        self.secrets = Informer(client, apis.SECRETS, fieldSelector=_NOT_FOR_PODS)
+        self.secrets = Informer(client, apis.SECRETS, fieldSelector=_SECRETS_THAT_PODS_USE)
         self.config_maps = Informer(client, apis.CONFIG_MAPS)
 
     @property
@@ -28,15 +30,20 @@ class Store(Objects):
         return [*self.informers.values(), self.secrets, self.config_maps]
 
     def secret(self, namespace: str, name: str) -> dict[str, str] | None:
-        """Its values as text."""
-        found = self.secrets.objects.get((namespace, name))
-        return found and {
-            key: base64.b64decode(each).decode(errors="replace") for key, each in (found.get("data") or {}).items()
-        }
+        """Return a Secret's values as text, or None if it does not exist."""
+        if (secret := self.secrets.objects.get((namespace, name))) is None:
+            return None
+        data = secret.get("data") or {}
+        return {key: base64.b64decode(value).decode(errors="replace") for key, value in data.items()}
 
     def clusters_in(self, provider: str, region: str | None) -> list[InferenceCluster]:
-        here = (each for each in self.all(InferenceCluster) if each.spec.cluster.source == provider)
-        return sorted((each for each in here if each.spec.cluster.region == region), key=lambda each: each.name)
+        """Return the clusters in one region of a cloud, in order of name."""
+        clusters = [
+            cluster
+            for cluster in self.all(InferenceCluster)
+            if cluster.spec.cluster.source == provider and cluster.spec.cluster.region == region
+        ]
+        return sorted(clusters, key=lambda cluster: cluster.name)
 
     async def apply(self, kind: type[Resource], document: Json) -> None:
         self.informers[kind].remember(await self.client.apply(document))
@@ -46,42 +53,48 @@ class Store(Objects):
         informer.remember(await self.client.patch(informer.api, stored.key, patch, subresource))
 
     async def delete(self, stored: Stored) -> None:
+        """Delete this very object, and never a newer one of the same name."""
         informer = self.informers[kind_of(stored)]
         if not stored.deleting:
             informer.remember(await self.client.delete(informer.api, stored.key, stored.uid))
 
     async def add_finalizer(self, stored: Stored) -> None:
-        """Make its deletion wait for `remove_finalizer`."""
+        """Make the object's deletion wait for `remove_finalizer`."""
         if not stored.deleting:
-            await self._set_finalizer(stored, held=True)
+            await self._set_finalizer(stored, wanted=True)
 
     async def remove_finalizer(self, stored: Stored) -> None:
-        await self._set_finalizer(stored, held=False)
+        await self._set_finalizer(stored, wanted=False)
 
-    async def _set_finalizer(self, stored: Stored, *, held: bool) -> None:
+    async def _set_finalizer(self, stored: Stored, *, wanted: bool) -> None:
         if (document := self.document(stored)) is None:
             return
-        metadata = document["metadata"]
-        if (labels.FINALIZER in metadata.get("finalizers", [])) != held:
-            others = [each for each in metadata.get("finalizers", []) if each != labels.FINALIZER]
-            finalizers = [*others, labels.FINALIZER] if held else others
-            await self.patch(
-                stored, {"metadata": {"finalizers": finalizers, "resourceVersion": metadata["resourceVersion"]}}
-            )
+        present = document["metadata"].get("finalizers", [])
+        if (labels.FINALIZER in present) == wanted:
+            return
+        others = [finalizer for finalizer in present if finalizer != labels.FINALIZER]
+        finalizers = [*others, labels.FINALIZER] if wanted else others
+        # The patch replaces the whole list, so it must fail if another tool has changed the list meanwhile.
+        version = document["metadata"]["resourceVersion"]
+        await self.patch(stored, {"metadata": {"finalizers": finalizers, "resourceVersion": version}})
 
     async def report(self, stored: Stored, conditions: Iterable[Condition], fields: Json | None = None) -> None:
-        """Write the status if it differs. Without `fields`, only the conditions given change."""
+        """Write the object's status, if that would change it.
+
+        With `fields`, they and the conditions are the whole status. Without, only the given conditions change.
+        """
         if (document := self.document(stored)) is None:
             return
-        old = document.get("status", {})
-        before = {each.get("type"): each for each in old.get("conditions", [])}
+        old_status = document.get("status", {})
+        old_conditions = {old.get("type"): old for old in old_status.get("conditions", [])}
+        new_conditions = dict(old_conditions) if fields is None else {}
         now = f"{self.clock.now():%Y-%m-%dT%H:%M:%SZ}"
-        merged = dict(before) if fields is None else {}
-        for each in conditions:
-            previous = before.get(each.type, {})
-            since = previous.get("lastTransitionTime", now) if previous.get("status") == each.status else now
-            merged[each.type] = each.dump() | {"lastTransitionTime": since, "observedGeneration": stored.generation}
-        status = (old if fields is None else fields) | {"conditions": list(merged.values())}
-        if status != old:
-            same_object = {"op": "test", "path": "/metadata/uid", "value": stored.uid}
-            await self.patch(stored, [same_object, {"op": "add", "path": "/status", "value": status}], "status")
+        for new in conditions:
+            old = old_conditions.get(new.type, {})
+            since = old.get("lastTransitionTime", now) if old.get("status") == new.status else now
+            stamps = {"lastTransitionTime": since, "observedGeneration": stored.generation}
+            new_conditions[new.type] = new.dump() | stamps
+        status = (old_status if fields is None else fields) | {"conditions": list(new_conditions.values())}
+        if status != old_status:
+            is_same_object = {"op": "test", "path": "/metadata/uid", "value": stored.uid}
+            await self.patch(stored, [is_same_object, {"op": "add", "path": "/status", "value": status}], "status")

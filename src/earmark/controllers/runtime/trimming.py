@@ -1,4 +1,4 @@
-"""What is kept of a workload cluster's objects. Whole, those of ten thousand replicas would take gigabytes."""
+"""What is cached of a workload cluster's objects. Whole, those of ten thousand replicas would take gigabytes."""
 
 import sys
 from collections.abc import Callable
@@ -15,61 +15,74 @@ _METADATA = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp",
 
 
 def _only(holder: Json, *names: str) -> Json:
+    """Copy the named fields that are set. Strings are interned, since thousands of objects repeat them."""
     return {
-        name: sys.intern(each) if isinstance(each, str) else each
+        name: sys.intern(value) if isinstance(value, str) else value
         for name in names
-        if (each := holder.get(name)) is not None
+        if (value := holder.get(name)) is not None
     }
 
 
-def _head(document: Json) -> Json:
-    given = document["metadata"]
-    marks = {name: _only(given[name], *given[name]) for name in ("labels", "annotations") if name in given}
-    return _only(document, "apiVersion", "kind") | {"metadata": _only(given, *_METADATA) | marks}
+def _kind_and_metadata(document: Json) -> Json:
+    metadata = _only(document["metadata"], *_METADATA)
+    for name in ("labels", "annotations"):
+        if (pairs := document["metadata"].get(name)) is not None:
+            metadata[name] = _only(pairs, *pairs)
+    return _only(document, "apiVersion", "kind") | {"metadata": metadata}
 
 
 def _conditions(document: Json, *types: str) -> list[Json]:
-    found = (each for each in document.get("status", {}).get("conditions") or () if each["type"] in types)
-    return [_only(each, "type", "status", "message", "lastTransitionTime") for each in found]
+    return [
+        _only(condition, "type", "status", "message", "lastTransitionTime")
+        for condition in document.get("status", {}).get("conditions") or ()
+        if condition["type"] in types
+    ]
+
+
+def _is_of_a_replica(document: Json) -> bool:
+    return labels.MODEL_REPLICA in labels_of(document)
 
 
 def _pod(pod: Json) -> Json:
-    if labels.MODEL_REPLICA not in labels_of(pod):
+    if not _is_of_a_replica(pod):
         return slimmed(pod)
-    containers = [
-        _only(each, "name", "restartCount") | {"state": _only(each["state"], "waiting", "terminated")}
-        for each in pod["status"].get("containerStatuses") or ()
+    status = _only(pod["status"], "phase")
+    status["conditions"] = _conditions(pod, "PodScheduled", "Ready")
+    status["containerStatuses"] = [
+        _only(container, "name", "restartCount") | {"state": _only(container["state"], "waiting", "terminated")}
+        for container in pod["status"].get("containerStatuses") or ()
     ]
-    status = _only(pod["status"], "phase") | {"conditions": _conditions(pod, "PodScheduled", "Ready")}
-    return _head(pod) | {"spec": _only(pod["spec"], "nodeName"), "status": status | {"containerStatuses": containers}}
+    return _kind_and_metadata(pod) | {"spec": _only(pod["spec"], "nodeName"), "status": status}
 
 
 def _node(node: Json) -> Json:
     status = _only(node.get("status", {}), "allocatable") | {"conditions": _conditions(node, "Ready")}
-    return _head(node) | {"spec": _only(node["spec"], "taints", "unschedulable"), "status": status}
+    return _kind_and_metadata(node) | {"spec": _only(node["spec"], "taints", "unschedulable"), "status": status}
 
 
-def _slice(document: Json) -> Json:
-    return _head(document) | {
-        "spec": _only(document["spec"], "nodeName") | {"devices": len(document["spec"].get("devices") or ())}
-    }
+def _resource_slice(resource_slice: Json) -> Json:
+    """Keep the number of devices in place of their list."""
+    spec = _only(resource_slice["spec"], "nodeName") | {"devices": len(resource_slice["spec"].get("devices") or ())}
+    return _kind_and_metadata(resource_slice) | {"spec": spec}
 
 
 def _claim(claim: Json) -> Json:
-    return _head(claim) | ({} if labels.MODEL_REPLICA in labels_of(claim) else {"spec": claim["spec"]})
+    return _kind_and_metadata(claim) | ({} if _is_of_a_replica(claim) else {"spec": claim["spec"]})
 
 
-def _runner(document: Json) -> Json:
-    return _head(document) | {"hints": hints_of(document) if labels.MODEL_REPLICA in labels_of(document) else {}}
+def _workload(workload: Json) -> Json:
+    """Keep only the nodes that its pods prefer, under the key `hints`."""
+    return _kind_and_metadata(workload) | {"hints": hints_of(workload) if _is_of_a_replica(workload) else {}}
 
 
 TRIMS: dict[Api, Callable[[Json], Json]] = {
     apis.PODS: _pod,
     apis.NODES: _node,
-    apis.RESOURCE_SLICES: _slice,
+    apis.RESOURCE_SLICES: _resource_slice,
     apis.RESOURCE_CLAIMS: _claim,
     apis.RESOURCE_CLAIM_TEMPLATES: _claim,
-    apis.DEPLOYMENTS: _runner,
-    apis.STATEFUL_SETS: _runner,
-    apis.LEADER_WORKER_SETS: _runner,
+    apis.DEPLOYMENTS: _workload,
+    apis.STATEFUL_SETS: _workload,
+    apis.LEADER_WORKER_SETS: _workload,
 }
+"""The function that trims each kind before it is cached. Other kinds are cached whole."""

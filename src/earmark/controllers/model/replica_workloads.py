@@ -1,0 +1,98 @@
+"""Finds and applies the objects that run a ModelReplica on its cluster."""
+
+from earmark.api import labels
+from earmark.api.base import Condition, Json
+from earmark.api.core import labels_of
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.kinds import Stored
+from earmark.api.model_replica import ModelReplica
+from earmark.api.node_group import NodeGroup
+from earmark.api.reasons import ConditionReason
+from earmark.controllers.runtime.conditions import met, unmet
+from earmark.controllers.runtime.connections import Connection
+from earmark.kube import apis
+from earmark.kube.apis import Api, key_of
+from earmark.kube.errors import ApiError
+from earmark.workloads.engine_pod import owner_label
+from earmark.workloads.engines import Copy, copies_of, namespace_for
+
+POD_OWNER_KINDS = (apis.DEPLOYMENTS, apis.STATEFUL_SETS, apis.LEADER_WORKER_SETS)
+WORKLOAD_KINDS = (*POD_OWNER_KINDS, apis.SERVICES, apis.RESOURCE_CLAIM_TEMPLATES)
+
+
+def owned(connection: Connection, replica: Stored, *kinds: Api) -> list[Json]:
+    """Return the replica's objects of these kinds. One in another namespace is not its own, whatever its labels say."""
+    namespace, owner = labels.workload_namespace(replica.namespace), owner_label(*replica.key)
+    return [
+        document
+        for api in kinds
+        for document in connection.labelled(api, labels.MODEL_REPLICA, owner)
+        if document["metadata"]["namespace"] == namespace
+    ]
+
+
+def of_copy(documents: list[Json], copy: Copy) -> list[Json]:
+    """Return those of a replica's objects that belong to one copy of an engine."""
+    return [document for document in documents if labels_of(document).get(labels.WORKLOAD) == copy.name]
+
+
+async def apply_workloads(
+    connection: Connection, replica: ModelReplica, cluster: InferenceCluster, groups: list[NodeGroup | None]
+) -> Condition:
+    """Apply the replica's workloads once their nodes are ready, delete any others, and return `ModelAccepted`.
+
+    `groups` has the NodeGroup of each engine.
+    """
+    launches_nodes = cluster.spec.cluster.source != "Existing"
+    pod_owners = owned(connection, replica, *POD_OWNER_KINDS)
+    group_of_engine = {engine.name: group for engine, group in zip(replica.spec.engines, groups, strict=True)}
+    documents: list[Json] = []
+    for copy in copies_of(replica):
+        existing, group = of_copy(pod_owners, copy), group_of_engine[copy.engine.name]
+        ready_nodes = {node.name: node.node_name for node in group.status.nodes if node.ready} if group else {}
+        # A pod that was made before its node would take another pod's devices.
+        if not existing and not _has_its_nodes(copy, ready_nodes, launches_nodes=launches_nodes):
+            return _waiting_for_nodes(group)
+        if existing:
+            as_set = existing[0]["kind"] == apis.LEADER_WORKER_SETS.kind
+        else:
+            as_set = apis.LEADER_WORKER_SETS in connection.informers
+        hints = _preferred_nodes(copy, ready_nodes, existing)
+        documents += copy.workloads(hints, own_nodes=launches_nodes, as_set=as_set)
+    try:
+        await connection.apply([namespace_for(replica.namespace), *documents])
+    except ApiError as error:
+        if not (error.is_invalid or error.code == 403):
+            raise
+        return unmet("ModelAccepted", ConditionReason.REFUSED, f"the cluster refused its workload: {error}")
+    wanted = {(document["kind"], key_of(document)) for document in documents}
+    present = owned(connection, replica, *WORKLOAD_KINDS)
+    await connection.delete(workload for workload in present if (workload["kind"], key_of(workload)) not in wanted)
+    return met("ModelAccepted", "Accepted")
+
+
+def _has_its_nodes(copy: Copy, ready_nodes: dict[str, str], *, launches_nodes: bool) -> bool:
+    """Return whether every member has nodes in the plan, and those that Earmark launches are ready."""
+    for member in copy.members:
+        planned = copy.nodes(member)
+        if not planned or (launches_nodes and not ready_nodes.keys() >= set(planned)):
+            return False
+    return True
+
+
+def _waiting_for_nodes(group: NodeGroup | None) -> Condition:
+    message = "its node is not ready"
+    if group and (ready := group.status.condition("Ready")) and not ready.holds:
+        message += f": {ready.message}"
+    return unmet("ModelAccepted", ConditionReason.WAITING_FOR_NODES, message)
+
+
+def _preferred_nodes(copy: Copy, ready_nodes: dict[str, str], existing: list[Json]) -> dict[str, list[str]]:
+    """Return, by role, the Nodes that the pods prefer. A workload keeps its own, since a change restarts its pods."""
+    preferred: dict[str, list[str]] = {
+        member.role: [ready_nodes[node] for node in copy.nodes(member) if node in ready_nodes]
+        for member in copy.members
+    }
+    for workload in existing:
+        preferred |= workload["hints"]
+    return preferred
