@@ -1,0 +1,100 @@
+"""A deleted replica leaves the gateways, then its edge, and only then loses its pods."""
+
+from datetime import datetime
+
+import pytest
+
+from earmark.api import labels
+from earmark.api.core import annotations_of
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.model_endpoint import ModelEndpoint
+from earmark.api.model_replica import ModelReplica
+from earmark.controllers.model.replicas import Replicas
+from earmark.controllers.routing.gateways import Gateways
+from earmark.kube import apis
+from tests import builders as b
+from tests.controllers.steps import WORKLOAD_NAMESPACE, reason, run_proxy, serve_one_replica
+
+
+@pytest.fixture
+async def serving(world):
+    """The keys of a replica that a gateway routes to, and of its pod."""
+    replica, pod = await serve_one_replica(world)
+    await world.apply(b.gateway(), b.service())
+    await world.reconcile(Gateways, "public")
+    await load_table(world)
+    assert replica in world.connection.gateway_table().endpoints
+    return replica, pod
+
+
+async def load_table(world):
+    digest = annotations_of(world.connection.table_secret("gateway"))[labels.DIGEST]
+    await run_proxy(world, "gateway", {labels.TABLE_LOADED: digest})
+
+
+async def delete(world, replica):
+    """Delete the replica, and set the clock to the time that the API server gave that."""
+    await world.delete(ModelReplica, replica)
+    deleted_at = datetime.fromisoformat((await world.get(ModelReplica, replica))["metadata"]["deletionTimestamp"])
+    world.clock.advance(seconds=(deleted_at - world.clock.now()).total_seconds())
+
+
+async def stage_after(world, replica, pod, **wait):
+    world.clock.advance(**wait)
+    await world.reconcile(Replicas, replica)
+    if not await world.items(apis.DEPLOYMENTS, namespace=WORKLOAD_NAMESPACE):
+        return "removed"
+    return "draining" if labels.DRAINING in annotations_of(await world.get(apis.PODS, pod)) else "accepting"
+
+
+async def test_each_step_waits_for_the_one_before(world, serving):
+    replica, pod = serving
+    await delete(world, replica)
+    assert await stage_after(world, *serving) == "accepting"
+    assert await world.get(ModelEndpoint, replica) is None
+    await world.reconcile(Gateways, "public")
+    assert await stage_after(world, *serving) == "accepting"  # The gateway's pod has not loaded the new table.
+    await load_table(world)
+    assert await stage_after(world, *serving) == "draining"
+    await run_proxy(world, "edge", {labels.ROUTES_SERVED: ""})
+    assert await stage_after(world, *serving) == "removed"
+    await world.reconcile(Replicas, replica)
+    assert await world.get(ModelReplica, replica)  # Its pod still holds its devices.
+    await world.delete(apis.PODS, pod)
+    await world.reconcile(Replicas, replica)
+    assert await world.get(ModelReplica, replica) is None
+
+
+async def test_a_gateway_is_given_thirty_seconds_and_requests_ten_minutes(world, serving):
+    await delete(world, serving[0])
+    assert await stage_after(world, *serving, seconds=29) == "accepting"
+    assert await stage_after(world, *serving, seconds=1) == "draining"
+    assert await stage_after(world, *serving, minutes=9, seconds=29) == "draining"
+    assert await stage_after(world, *serving, seconds=1) == "removed"
+
+
+async def test_an_unreachable_cluster_keeps_the_endpoint_and_holds_the_deletion(world):
+    replica, _ = await serve_one_replica(world)
+    world.connection.reachable = False
+    await world.reconcile(Replicas, replica)
+    assert await world.get(ModelEndpoint, replica)
+    await delete(world, replica)
+    world.clock.advance(days=1)
+    await world.reconcile(Replicas, replica)
+    assert await reason(world, ModelReplica, replica) == "WaitingForCluster"
+    world.connection.reachable = True
+    await world.reconcile(Replicas, replica)
+    assert await reason(world, ModelReplica, replica) == "Deleting"
+
+
+async def test_deleting_an_unreachable_cluster_gives_up_its_replicas(world):
+    replica, _ = await serve_one_replica(world)
+    await world.patch(InferenceCluster, "east", {"metadata": {"finalizers": [labels.FINALIZER]}})
+    await world.delete(InferenceCluster, "east")
+    await delete(world, replica)
+    world.connection.reachable = False
+    await world.reconcile(Replicas, replica)
+    assert await world.get(ModelReplica, replica)  # The cluster's status does not say yet that it is lost.
+    await world.set_status(InferenceCluster, "east", world.ready("False"))
+    await world.reconcile(Replicas, replica)
+    assert await world.get(ModelReplica, replica) is None
