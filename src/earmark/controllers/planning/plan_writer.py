@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Awaitable, Iterable, Iterator
+from graphlib import TopologicalSorter
+from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
@@ -11,6 +13,15 @@ from earmark.api.kinds import parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup, NodeGroupSpec
+from earmark.api.reasons import ConditionReason, Problem
+from earmark.controllers.planning.write_order import (
+    ApplyGroup,
+    ApplyReplica,
+    DeleteGroup,
+    DeleteReplica,
+    Write,
+    write_order,
+)
 from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError, KubeError
@@ -26,11 +37,22 @@ log = logging.getLogger(__name__)
 _WRITES_AT_ONCE = 8
 
 
+class _Refusal(NamedTuple):
+    """A replica that the API server would not take."""
+
+    generation: int
+    """Of its deployment."""
+    document: Json
+    message: str
+
+
 class PlanWriter:
+    """Turns plans into writes to the control plane."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._refused: dict[Key, tuple[int, Json, str]] = {}
-        """By deployment: its generation, a replica that the API server would not take, and why."""
+        self._refused: dict[Key, _Refusal] = {}
+        """By deployment."""
         self._as_stored: dict[str, tuple[NodeGroupSpec, Json]] = {}
         """By node group: a stored spec, and the document that it was found to equal."""
         self._labelled: dict[Key, object] = {}
@@ -38,6 +60,7 @@ class PlanWriter:
         self._placements: object = None
 
     async def retry_refused(self) -> None:
+        """Forget each refusal whose deployment has changed, or whose replica a dry run now accepts."""
         for key, (generation, document, _) in list(self._refused.items()):
             deployment = self.store.get(ModelDeployment, key)
             try:
@@ -48,93 +71,113 @@ class PlanWriter:
                 continue
 
     def without_refused(self, fleet: Snapshot) -> Snapshot:
-        """No node is kept up for a replica that cannot be created, such as one over a ResourceQuota."""
+        """Mark the deployments whose replicas are refused, as by a ResourceQuota, so that no node is kept for them."""
         demands = [
-            dataclasses.replace(each, problem=("ReplicaRefused", self._refused[each.key][2]))
-            if each.key in self._refused
-            else each
-            for each in fleet.demands
+            dataclasses.replace(demand, problem=Problem(ConditionReason.REPLICA_REFUSED, refusal.message))
+            if (refusal := self._refused.get(demand.key))
+            else demand
+            for demand in fleet.demands
         ]
         return dataclasses.replace(fleet, demands=demands)
 
     async def carry_out(self, result: Plan) -> bool:
-        """Nodes come before the replicas that name them, and a replica's replacement before its removal."""
-        groups = [each for each in result.groups if not each.frozen]
-        groups.sort(key=_grows)  # A slot is given up before it is given out.
-        outcomes = await _gather(self._write_group(each) for each in groups if not _grows(each))
-        kept = {each.name for each in result.groups}
-        unused = [each for each in result.snapshot.groups if each.name not in kept]
-        emptied = await _gather(self._write_group(result.state.groups[each.name]) for each in unused)
-        outcomes += await _gather(self._write_group(each) for each in groups if _grows(each))
-        failed = {group.name for group, written in zip(groups, outcomes, strict=True) if not written}
-        seated = [each for each in result.written if not any(seat.group in failed for seat in each.assignments)]
-        outcomes = await _gather(self._write_replica(result, each) for each in seated)
-        written = {replica for replica, done in zip(seated, outcomes, strict=True) if done}
-        stalled = {(each.namespace, each.deployment) for each in result.written if each not in written}
-        gone = [
-            self.store.stored(ModelReplica, (each.namespace, each.name))
-            for each in result.removed
-            if (each.namespace, each.deployment) not in stalled
-        ]
-        deleted = await _gather(self.store.delete(each) for each in (*gone, *unused) if each)
+        """Write a plan, and return whether all of it was accepted. A write that fails stops only what depends on it."""
+        unused = [result.state.groups[name] for name in _unused_group_names(result)]
+        changed = [group for group in (*result.groups, *unused) if not group.frozen and self._differs(group)]
+        prerequisites = write_order(result, changed, unused)
+        order = TopologicalSorter(prerequisites)
+        order.prepare()
+        accepted = 0
+        while ready := order.get_ready():  # A write that is never marked as done keeps its dependants from being ready.
+            outcomes = await _gather(self._perform(result, write) for write in ready)
+            order.done(*(write for write, is_accepted in zip(ready, outcomes, strict=True) if is_accepted))
+            accepted += sum(outcomes)
         await _gather(self._relabel(result))
-        return not failed and not stalled and all(emptied) and all(deleted)
+        return accepted == len(prerequisites)
 
-    async def _write_group(self, group: Group) -> None:
-        document = manifests.node_group(group)
+    async def _perform(self, result: Plan, write: Write) -> None:
+        match write:
+            case ApplyGroup(group, is_dry_run):
+                await self._write_group(group, dry_run=is_dry_run)
+            case ApplyReplica(replica, is_dry_run):
+                await self._write_replica(result, replica, dry_run=is_dry_run)
+            case DeleteGroup(group):
+                if group.stored:
+                    await self.store.delete(group.stored)
+            case DeleteReplica(replica):
+                if stored := self.store.stored(ModelReplica, (replica.namespace, replica.name)):
+                    await self.store.delete(stored)
+
+    def _differs(self, group: Group) -> bool:
+        """Return whether a group must be written. Parsing is slow, so a spec that was found equal is remembered."""
+        spec = manifests.node_group(group)["spec"]
         if group.stored and (
-            self._as_stored.get(group.name) == (group.stored.spec, document["spec"])
-            or parse(NodeGroupSpec, document["spec"]) == group.stored.spec
+            self._as_stored.get(group.name) == (group.stored.spec, spec)
+            or parse(NodeGroupSpec, spec) == group.stored.spec
         ):
-            self._as_stored[group.name] = group.stored.spec, document["spec"]
-            return
+            self._as_stored[group.name] = group.stored.spec, spec
+            return False
         self._as_stored.pop(group.name, None)
-        if group.stored:  # Fails, where it would otherwise bring back a group that has just been deleted.
-            document["metadata"]["uid"] = group.stored.uid
-        if not (group.stored and group.stored.deleting and labels.FINALIZER not in group.stored.metadata.finalizers):
-            document["metadata"]["finalizers"] = [labels.FINALIZER]
-        await self.store.apply(NodeGroup, document)
-        log.info("node group sized name=%s size=%d", group.name, document["spec"]["size"])
+        return True
 
-    async def _write_replica(self, result: Plan, replica: Replica) -> None:
+    async def _write_group(self, group: Group, *, dry_run: bool) -> None:
+        document, stored = manifests.node_group(group), group.stored
+        if stored:  # The write then fails, where it would otherwise bring back a group that has just been deleted.
+            document["metadata"]["uid"] = stored.uid
+        is_finalized = stored is not None and stored.deleting and labels.FINALIZER not in stored.metadata.finalizers
+        if not is_finalized:
+            document["metadata"]["finalizers"] = [labels.FINALIZER]
+        if dry_run:
+            await self.store.client.apply(document, dry_run=True)
+        else:
+            await self.store.apply(NodeGroup, document)
+            log.info("node group sized name=%s size=%d", group.name, document["spec"]["size"])
+
+    async def _write_replica(self, result: Plan, replica: Replica, *, dry_run: bool) -> None:
         document, demand = manifests.model_replica(result, replica), result.written[replica].demand
         document["metadata"]["finalizers"] = [labels.FINALIZER]
         try:
+            if dry_run:
+                await self.store.client.apply(document, dry_run=True)
+                return
             await self.store.apply(ModelReplica, document)
         except ApiError as error:
             if error.is_invalid or error.code == 403:
-                self._refused[demand.key] = demand.source.generation, document, str(error)
+                self._refused[demand.key] = _Refusal(demand.source.generation, document, str(error))
             raise
         log.info("replica placed namespace=%s name=%s cluster=%s", replica.namespace, replica.name, replica.cluster)
 
     def _relabel(self, result: Plan) -> Iterable[Awaitable[None]]:
-        placements = [(name, each.spec.placement) for name, each in result.snapshot.supply.clusters.items()]
+        """Yield the patches to replicas that stay, skipping each deployment that is as it was at the last check."""
+        placements = [(name, cluster.spec.placement) for name, cluster in result.snapshot.supply.clusters.items()]
         before = self._labelled if placements == self._placements else {}
         self._labelled, self._placements = {}, placements
-        for key, standing in result.deployments.items():
-            state = standing.demand, standing.existing
-            patches = [] if before.get(key) == state else list(self._patches(result, standing))
-            yield from (self.store.patch(*each) for each in patches)
+        for key, deployment in result.deployments.items():
+            inputs = deployment.demand, deployment.existing
+            patches = [] if before.get(key) == inputs else list(self._patches(result, deployment))
+            yield from (self.store.patch(replica, patch) for replica, patch in patches)
             if not patches:
-                self._labelled[key] = state
+                self._labelled[key] = inputs
 
-    def _patches(self, result: Plan, standing: DeploymentState) -> Iterator[tuple[ModelReplica, Json]]:
-        """Labels steer services, and change in place. The record of a move goes once the move is over."""
-        for replica in standing.kept:
+    def _patches(self, result: Plan, deployment: DeploymentState) -> Iterator[tuple[ModelReplica, Json]]:
+        """Yield the changes that are made in place: labels, which steer services, and the end of a move's record."""
+        existing = {replica.name for replica in deployment.existing}
+        for replica in deployment.kept:
             stored = self.store.get(ModelReplica, (replica.namespace, replica.name))
             if stored and replica.cluster in result.snapshot.supply.clusters and replica not in result.written:
-                if stored.labels != (wanted := manifests.replica_labels(result, standing.demand, replica)):
+                if stored.labels != (wanted := manifests.replica_labels(result, deployment.demand, replica)):
                     yield stored, {"metadata": {"labels": dict.fromkeys(stored.labels) | wanted}}
-                elif replica.move and replica.ready and all(r.name != replica.move.replaces for r in standing.existing):
+                elif replica.move and replica.ready and replica.move.replaces not in existing:
                     yield stored, {"metadata": {"annotations": dict.fromkeys((labels.REPLACES, labels.MOVE_REASON))}}
 
 
-def _grows(group: Group) -> bool:
-    return len(group.free) > (group.stored.spec.size if group.stored else 0)
+def _unused_group_names(result: Plan) -> list[str]:
+    kept = {group.name for group in result.groups}
+    return [stored.name for stored in result.snapshot.groups if stored.name not in kept]
 
 
 async def _gather(writes: Iterable[Awaitable[None]]) -> list[bool]:
-    """Whether each was accepted. One that is refused stops no other."""
+    """Make the writes, a few at a time, and return whether each was accepted. One that is refused stops no other."""
     outcomes: dict[int, bool] = {}
     pending = enumerate(writes)
 
