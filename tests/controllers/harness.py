@@ -261,7 +261,7 @@ class World:
             **options,
         )
 
-    async def start(self, *documents):
+    async def start(self, *documents, grace=30):
         """Store manifests and bring up what they ask for: machines that join, and a pod for each one-pod replica."""
         await self.apply(*documents)
         for document in b.flattened(documents):
@@ -274,9 +274,9 @@ class World:
         await self.reconcile_groups()
         node_names = {node.name: node.node_name for group in self.store.all(NodeGroup) for node in group.status.nodes}
         waiting = [replica for replica in self.store.all(ModelReplica) if not replica.status.holds("Ready")]
-        await asyncio.gather(
-            *(self.run_replica(replica, node_names[replica.spec.engines[0].members[0].nodes[0]]) for replica in waiting)
-        )
+        for replica in waiting:
+            node = node_names[replica.spec.engines[0].members[0].nodes[0]]
+            await self.run_replica(replica, node, terminationGracePeriodSeconds=grace)
         await self.sync()
 
     # The life of one test.

@@ -24,6 +24,8 @@ _NOTEWORTHY = (
     "ReservationsListed",
     "CatalogueRead",
     "ResourcesAdvertised",
+    "NodesHealthy",
+    "NodesDrained",
 )
 
 

@@ -68,6 +68,13 @@ def launch_options(capacity_type: CapacityType, open_reservations: str, fabric: 
     return tuple(filter(None, ("Ignore" if opts_out else None, fabric)))
 
 
+class Repair(Observed):
+    """The replacement of an unhealthy machine."""
+
+    node: str = Field(description="The plan's name for the node that gets a new machine.")
+    since: Time
+
+
 class NodeStatus(Observed):
     """The observed state of one node of the group."""
 
@@ -83,6 +90,8 @@ class NodeStatus(Observed):
     )
     pod_devices: dict[str, int] = Field({}, description="The devices that those pods claim, by device class.")
     draining_since: Time | None = Field(None, description="When Earmark cordoned it, in order to remove it.")
+    joining: bool | None = Field(None, description="It is new, and has not been healthy yet.")
+    repair: Repair | None = Field(None, description="It is unhealthy, and is being replaced.")
 
 
 class LaunchFailure(Observed):

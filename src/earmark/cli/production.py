@@ -39,6 +39,9 @@ def controller(
     lease: Annotated[int, Option(min=2, max=600, metavar="SECONDS", help="A standby's wait for a silent leader.")] = 12,
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve probes, /metrics and /plan here.")] = None,
     log_format: LogFormat = "text",
+    repair_after: Annotated[
+        int, Option(min=1, max=10**7, metavar="SECONDS", help="How long a machine is unhealthy before it is replaced.")
+    ] = 1200,
 ) -> None:
     """Run the controllers. Of several, one leads and the others stand by."""
     import uvloop
@@ -57,7 +60,13 @@ def controller(
 
     config = load_or_in_cluster(kubeconfig)
     charts = CHARTS | {name: Chart(given) for name, given in ((NVIDIA, nvidia_chart), (EFA, efa_chart)) if given}
-    settings = Settings(timedelta(minutes=drain_lead), timedelta(seconds=settle), min_saving, disruption_budget / 100)
+    settings = Settings(
+        drain_lead=timedelta(minutes=drain_lead),
+        settling_time=timedelta(seconds=settle),
+        min_saving=min_saving,
+        budget=disruption_budget / 100,
+        repair_time=timedelta(seconds=repair_after),
+    )
     proxies = ProxySettings(gateway_image, proxy_replicas, public_edges)
 
     def context_for(client: Client) -> Context:

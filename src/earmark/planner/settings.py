@@ -15,6 +15,8 @@ class Settings:
     """For each move, per hour."""
     budget: float = 0.1
     """The share of replicas that may be moving by choice. Zero turns off moves that save money."""
+    repair_time: timedelta = timedelta(minutes=20)
+    """A machine is replaced once it has been unhealthy for this long. The largest take over ten minutes to start."""
 
     def at_once(self, replicas: int) -> int:
         return max(1, math.floor(replicas * self.budget))

@@ -1,47 +1,98 @@
-"""Which machine fills which of a NodeGroup's nodes, and when a launch counts as failed. No I/O."""
+"""What is known about each machine, which planned node it fills, and when a launch counts as failed. No I/O."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from earmark.api.node_group import LaunchFailure, NodeGroup, Unadvertised
+from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus, Unadvertised
 from earmark.clouds.cloud import Instance
+from earmark.controllers.nodegroup.health import Health, Member, shared_faults
+from earmark.planner.settings import Settings
 
-JOIN_TIME = timedelta(minutes=20)
-"""For a machine to be a ready Node with its devices published. The largest take over ten minutes."""
+JOIN_TIME = Settings.repair_time
+"""The default time for a machine to become a ready Node with its devices published."""
 
 _FIRST_BACK_OFF = timedelta(minutes=1)
 _LONGEST_BACK_OFF = timedelta(minutes=30)
 _DISTRUST = timedelta(hours=1)
 
 
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """One machine of a node group, as the cloud, the cluster and the group's last status describe it."""
+
+    instance: Instance
+    last: NodeStatus | None
+    health: Health
+    is_listed: bool
+    """Whether the cloud lists it. One that it omits is still counted for as long as its Node is Ready."""
+    is_joining: bool
+    """Whether it is new and has never been healthy."""
+    has_pods: bool
+    """Whether any pod but a daemon's is bound to it, even one that is long past its grace period."""
+    blocking_pods: int
+    """The number of pods that must leave before it is terminated."""
+    protection: str | None
+    """Why it must not be repaired, if it must not."""
+    runs_orphans: bool
+    """Whether it runs a pod of a ModelReplica that no longer exists. The planner does not know what that pod holds."""
+    replica_nodes: frozenset[str]
+    """The planned nodes of the ModelReplicas whose pods it runs."""
+
+    @property
+    def node_name(self) -> str:
+        return self.instance.node_name
+
+    @property
+    def is_busy(self) -> bool:
+        return self.blocking_pods > 0
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it was launched and has never done any work."""
+        return self.is_joining and not self.has_pods
+
+    @property
+    def can_take_a_node(self) -> bool:
+        """Whether it may be given a planned node that it does not have yet."""
+        return self.is_listed and not self.runs_orphans and (self.health is Health.HEALTHY or self.is_joining)
+
+
 def bind(group: NodeGroup, instances: list[Instance], busy: set[str]) -> tuple[dict[str, Instance], list[Instance]]:
-    """The machine that fills each planned node, and those left over. A machine keeps its node for life."""
-    by_name = {each.node_name: each for each in instances}
+    """Return the machine that fills each planned node, and the machines that are left over.
+
+    A machine keeps the node that it has. A vacant node goes first to a machine that runs pods, which saves draining it.
+    """
+    unbound = {instance.node_name: instance for instance in instances}
     planned = set(group.spec.nodes)
     bound = {
-        each.name: by_name.pop(each.node_name)
-        for each in group.status.nodes
-        if each.name in planned and each.node_name in by_name
+        node.name: unbound.pop(node.node_name)
+        for node in group.status.nodes
+        if node.name in planned and node.node_name in unbound
     }
-    spare = sorted(by_name.values(), key=lambda each: (each.node_name in busy, each.node_name))
-    for node in group.spec.nodes:
-        if node not in bound and spare:
-            bound[node] = spare.pop()
+    spare = sorted(unbound.values(), key=lambda instance: (instance.node_name in busy, instance.node_name))
+    for name in group.spec.nodes:
+        if name not in bound and spare:
+            bound[name] = spare.pop()
     return bound, spare
 
 
-def overdue(group: NodeGroup, unready: set[str], registered: dict[str, bool], now: datetime) -> set[str]:
-    """The Nodes that have been absent or unready for so long that their machines should be replaced.
+def overdue(group: NodeGroup, unready: set[str], registered: Mapping[str, bool], now: datetime) -> set[str]:
+    """Return the unready Nodes whose fault is not shared, and which the status has shown for longer than JOIN_TIME.
 
-    `registered` says whether each of the cluster's Nodes is Ready. When most are not, the machines are not the cause.
+    `registered` says whether each of the cluster's Nodes is Ready. This serves programs written against the first
+    release. The controller does not trust a stored time, and measures a fault with a FaultTimer.
     """
-    if sum(not ready for ready in registered.values()) > max(1, len(registered) // 2):
-        unready = unready - registered.keys()
-    since = {each.node_name: each.unready_since for each in group.status.nodes}
-    return {name for name in unready if now - (since.get(name) or now) > JOIN_TIME}
+    members = (Member(name, Health.HEALTHY if ready else Health.NOT_READY, None) for name, ready in registered.items())
+    since = {node.node_name: node.unready_since for node in group.status.nodes}
+    return {name for name in unready - shared_faults(members).keys() if now - (since.get(name) or now) > JOIN_TIME}
 
 
 def unadvertised_after(last: Unadvertised | None, lacking: list[str] | None, now: datetime) -> Unadvertised | None:
-    """It outlives the node that showed it, or the next plan would launch another."""
+    """Return the record of the resources that a group's nodes lack. `lacking` is None if it is too soon to say.
+
+    The record outlives the node that showed the lack, or the next plan would launch another.
+    """
     current = last if last and now < last.retry_time else None
     if lacking is None or (current and current.resources == lacking):
         return current
@@ -49,7 +100,10 @@ def unadvertised_after(last: Unadvertised | None, lacking: list[str] | None, now
 
 
 def failure_after(last: LaunchFailure | None, reason: str, message: str, now: datetime) -> LaunchFailure:
-    """Each failure in a row doubles the wait. One during the wait is the same failure, heard again."""
+    """Return the record of a launch that has failed, with the time at which to try again.
+
+    Each failure in a row doubles the wait. One during the wait is the same failure, heard again.
+    """
     if last and now < last.retry_time:
         return last
     count = last.count + 1 if last and now < last.retry_time + _LONGEST_BACK_OFF else 1

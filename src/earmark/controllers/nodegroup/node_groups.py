@@ -1,21 +1,29 @@
-"""NodeGroups: one machine for each node that the plan names, and no machine removed from under a replica."""
+"""NodeGroups: one machine for each node that the plan names, and no machine removed from under a pod."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from earmark.api import labels
-from earmark.api.base import Condition, Json, condition
-from earmark.api.core import is_ready, labels_of
+from earmark.api.base import Condition, Json
+from earmark.api.core import labels_of
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Stored, only
+from earmark.api.kinds import Stored
 from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus
-from earmark.clouds.cloud import Cloud, CloudError, Instance
-from earmark.controllers.nodegroup import nodes
-from earmark.controllers.nodegroup.machines import JOIN_TIME, bind, failure_after, overdue, unadvertised_after
+from earmark.api.reasons import ConditionReason
+from earmark.clouds.cloud import CloudError, Instance
+from earmark.controllers.nodegroup import nodes, status
+from earmark.controllers.nodegroup.budget import RepairBudget
+from earmark.controllers.nodegroup.health import Diagnosis, FaultTimer, Health
+from earmark.controllers.nodegroup.machines import bind, failure_after, unadvertised_after
+from earmark.controllers.nodegroup.roles import Duty, Role, Roster, assign_roles
+from earmark.controllers.nodegroup.survey import groups_of, machines_of, shared_faults_of
+from earmark.controllers.nodegroup.termination import Cause, Terminator
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.clouds import Clouds
+from earmark.controllers.runtime.conditions import unmet, unmet_by_cloud
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.latest import Latest
@@ -23,27 +31,31 @@ from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
+from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
 from earmark.planner.supply.gpus import gpus_of_pod
 from earmark.workloads.nodes import plain_class
 
-_NOT_THE_LAUNCH = ("NoCredentials", "DriverNotInstalled")
+_NOT_ABOUT_THE_LAUNCH = (ConditionReason.NO_CREDENTIALS, ConditionReason.DRIVER_NOT_INSTALLED)
+_SETTLED_POLLS = 4
+"""A settled group asks the cloud this much less often, since its Nodes will tell of most changes."""
 
 
 @dataclass
-class _Found:
-    bound: dict[str, Instance] = field(default_factory=dict)
-    leaving: list[Instance] = field(default_factory=list)
-    """Spare machines that still run a pod."""
-    trouble: Condition | None = None
-    failure: LaunchFailure | None = None
+class _Outcome:
+    """What one reconcile found and did, for the status."""
 
-    @property
-    def node_names(self) -> set[str]:
-        return {each.node_name for each in self.bound.values()}
+    roster: Roster
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    failure: LaunchFailure | None = None
+    trouble: Condition | None = None
+    """Takes the place of the `Ready` condition."""
+    launch_problem: str | None = None
 
 
 class NodeGroups(Controller):
+    """The controller that launches, repairs and removes the machines of each NodeGroup."""
+
     name = "NodeGroups"
 
     def __init__(
@@ -62,26 +74,27 @@ class NodeGroups(Controller):
         self.clock = clock
         self.settings = settings
         self.latest_plan = latest_plan
-        self.store.on([NodeGroup], lambda each: self.queue.add(each.key))
-        self.store.on([InferenceClass], self._class_changed)
-        self.connections.on([apis.NODES], self._node_changed)
-        self.connections.on([apis.PODS, apis.RESOURCE_SLICES], self._changed_on_node)
+        self._timers: defaultdict[Key, FaultTimer] = defaultdict(FaultTimer)
+        self._budgets: defaultdict[str, RepairBudget] = defaultdict(lambda: RepairBudget(settings))
+        """By cluster."""
+        store.on([NodeGroup], lambda group: self.queue.add(group.key))
+        store.on([InferenceClass], self._class_changed)
+        connections.on([apis.NODES], self._node_changed)
+        connections.on([apis.PODS, apis.RESOURCE_SLICES], self._changed_on_node)
 
-    def _class_changed(self, stored: Stored) -> None:
+    def _class_changed(self, of_class: Stored) -> None:
         for group in self.store.all(NodeGroup):
-            if group.spec.class_name == stored.name:
+            if group.spec.class_name == of_class.name:
                 self.queue.add(group.key)
 
     def _node_changed(self, cluster: str, node: Json, *, unless_settled: bool = False) -> None:
         marks = labels_of(node)
-        for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster):
-            ours = group.labels.get(labels.POOL) == marks.get(labels.POOL)
-            if ours and marks.get(labels.NODE_GROUP, group.name) == group.name:
-                settled = (
-                    isinstance(group, NodeGroup) and group.status.ready == len(group.status.nodes) == group.spec.size
-                )
-                if not (unless_settled and settled):
-                    self.queue.add(group.key)
+        for group in groups_of(self.store, cluster):
+            is_in_pool = group.spec.pool_name == marks.get(labels.POOL)
+            is_in_group = marks.get(labels.NODE_GROUP, group.name) == group.name  # An Existing cluster's have no group.
+            is_settled = group.status.ready == len(group.status.nodes) == group.spec.size
+            if is_in_pool and is_in_group and not (unless_settled and is_settled):
+                self.queue.add(group.key)
 
     def _changed_on_node(self, cluster: str, document: Json) -> None:
         connection = self.connections.get(cluster)
@@ -94,157 +107,202 @@ class NodeGroups(Controller):
 
     async def reconcile(self, key: Key) -> float | None:
         if (group := self.store.get(NodeGroup, key)) is None:
+            self._timers.pop(key, None)
             return None
         cluster = self.store.get(InferenceCluster, group.spec.cluster_name)
         connection = self.connections.get(group.spec.cluster_name)
         if cluster is None or connection is None:
-            waiting = condition("Ready", False, "WaitingForCluster", "the cluster cannot be reached")
+            self._timers.pop(key, None)
+            waiting = unmet("Ready", ConditionReason.WAITING_FOR_CLUSTER, "the cluster cannot be reached")
             await self.store.report(group, [waiting])
             return RECHECK_SECONDS
         now, cloud = self.clock.now(), None
+        diagnosis = self._diagnose(group, connection, now)  # Even if the cloud fails, so that no recovery is missed.
         try:
             if cloud := await self.clouds.of_cluster(cluster):
-                found = await self._size(cloud, cluster, group, connection, now)
-            else:
-                names = [
-                    each["metadata"]["name"]
-                    for each in connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
-                ]
-                found = _Found(bind(group, [Instance(name, name) for name in names], nodes.busy(connection, now))[0])
-            if group.deleting and not (group.spec.nodes or found.leaving):
-                if cloud and not await cloud.delete_group(cluster, group):
-                    return cloud.poll_seconds
-                await self.store.remove_finalizer(group)
-                return None
+                terminator = Terminator(cloud, cluster, group, connection, self.store, now)
+                return await self._reconcile_machines(terminator, diagnosis)
         except CloudError as error:
-            await self.store.report(group, [condition("Ready", False, error.kind, str(error))])
+            await self.store.report(group, [unmet_by_cloud("Ready", error)])
             return cloud.poll_seconds if cloud else RECHECK_SECONDS
-        await self._report(group, connection, found, now)
-        is_settled = len(found.bound) == group.spec.size and not found.leaving  # Its Nodes will tell of most changes.
-        return cloud.poll_seconds * (4 if is_settled else 1) if cloud else None
-
-    async def _size(
-        self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, connection: Connection, now: datetime
-    ) -> _Found:
-        found = _Found(failure=group.status.launch_failure)
-        error = await self._launch(cloud, cluster, group, found, now)
-        found.bound, spare = bind(group, await cloud.instances(cluster, group), nodes.busy(connection, now))
-        if error and len(found.bound) < group.spec.size and self._is_final(error, group):
-            found.failure = failure_after(found.failure, error.kind, str(error), now)
-        unready = found.node_names - nodes.usable(connection, group, found.node_names)
-        registered = {name: is_ready(node) for (_, name), node in connection.informers[apis.NODES].objects.items()}
-        broken = overdue(group, unready, registered, now)
-        for name, instance in list(found.bound.items()):
-            if instance.node_name in broken:
-                await cloud.remove_instance(cluster, group, found.bound.pop(name))
-                message = f"machine {instance.id} was no ready Node with devices for {JOIN_TIME.seconds // 60} minutes"
-                found.failure = failure_after(found.failure, "NodeNotReady", message, now)
-            else:
-                await nodes.mark(connection, group, instance, cordoned=False)
-        for instance in spare:
-            await nodes.mark(connection, group, instance, cordoned=True)
-            if await nodes.empty(
-                connection, instance.node_name, self._has_somewhere(cluster.name, instance.node_name), now
-            ):
-                await cloud.remove_instance(cluster, group, instance)
-            else:
-                found.leaving.append(instance)
-        return found
-
-    def _has_somewhere(self, cluster: str, node_name: str) -> Callable[[Key], bool]:
-        """Whether the plan saw a pod on this Node and chose to move it, and the node that it has in mind is ready."""
-        groups = only(NodeGroup, self.store.labelled(NodeGroup, labels.CLUSTER, cluster))
-        ready = {node.name for each in groups for node in each.status.nodes if node.ready}
-        nominated = self.latest_plan.value.nominated.get(cluster, {}) if self.latest_plan.value else {}
-        return {pod.key for pod, node in nominated.items() if pod.node_name == node_name and node in ready}.__contains__
-
-    async def _launch(
-        self, cloud: Cloud, cluster: InferenceCluster, group: NodeGroup, found: _Found, now: datetime
-    ) -> CloudError | None:
-        """A failure to grow must not hide the machines that there are, or stop others from being removed."""
-        name, source = group.spec.class_name, cluster.spec.cluster.source
-        of_class = self.store.get(InferenceClass, name) if name else plain_class(group, source)
-        if of_class is None:
-            message = f"InferenceClass {group.spec.class_name} cannot be read"
-            found.trouble = condition("Ready", False, "WaitingForClass", message)
-            return None
-        backed_off = found.failure is not None and now < found.failure.retry_time
-        retired = group.deleting or of_class.spec.instance_type != group.spec.instance_type
-        try:
-            if (
-                retired
-                or not (group.spec.size or group.status.nodes)
-                or await cloud.ensure_group(cluster, group, of_class)
-            ):
-                await cloud.resize(cluster, group, 0 if backed_off or retired else group.spec.size)
-        except CloudError as error:
-            found.trouble = condition("Ready", False, error.kind, str(error))
-            return error
+        if group.deleting and not group.spec.nodes:
+            await self.store.remove_finalizer(group)
+        else:
+            await self._report(group, connection, _Outcome(self._existing_nodes(group, connection, now)), now)
         return None
 
-    def _is_final(self, error: CloudError, group: NodeGroup) -> bool:
-        """Whether to give up on this offering for now. A slot that our own node is freeing is worth the wait."""
-        if error.kind == "ReservationFull" and group.spec.reservation:
-            peers = (each for each in self.store.all(NodeGroup) if each.spec.reservation)
-            sharing = (
-                each
-                for each in peers
-                if each.spec.reservation and each.spec.reservation.id == group.spec.reservation.id
-            )
-            return not any(node.name not in each.spec.nodes for each in sharing for node in each.status.nodes)
-        return not error.is_passing and error.kind not in _NOT_THE_LAUNCH
+    def _existing_nodes(self, group: NodeGroup, connection: Connection, now: datetime) -> Roster:
+        """Fill the planned nodes from a pool's Nodes, in a cluster whose machines Earmark never launches or removes."""
+        pool_nodes = connection.labelled(apis.NODES, labels.POOL, group.spec.pool_name)
+        instances = [Instance(node["metadata"]["name"], node["metadata"]["name"]) for node in pool_nodes]
+        machines = {
+            machine.node_name: machine for machine in machines_of(self.store, connection, group, instances, now)
+        }
+        bound, _ = bind(group, instances, nodes.busy(connection, now))
+        return Roster([Duty(machines[instance.node_name], name, Role.PLANNED) for name, instance in bound.items()])
 
-    def _pod_gpus(self, cluster: str) -> dict[str, dict[str, int]]:
-        """By Node and namespace."""
-        held: dict[str, dict[str, int]] = {}
-        if (plan := self.latest_plan.value) and (population := plan.snapshot.cluster_pods.get(cluster)):
-            for pod in population.pods:
-                here = held.setdefault(pod.node_name or "", {})
-                here[pod.namespace] = here.get(pod.namespace, 0) + gpus_of_pod(plan.snapshot.supply, pod.needs.shape)
+    def _diagnose(self, group: NodeGroup, connection: Connection, now: datetime) -> Diagnosis:
+        cluster = nodes.cached_nodes(connection)
+        names = (node.node_name for node in group.status.nodes)
+        unhealthy = {name for name in names if cluster.health_in(group, name) is not Health.HEALTHY}
+        in_cluster = shared_faults_of(self.store, group.spec.cluster_name, cluster) if unhealthy else {}
+        shared = {name: fault for name, fault in in_cluster.items() if name in unhealthy}
+        # No group is reconciled while the control plane is away, so a recovery in that time would go unseen.
+        contact = nodes.contact_with(connection), self.store.informers[NodeGroup].interruptions
+        overdue = self._timers[group.key].observe(unhealthy - shared.keys(), contact, now, self.settings.repair_time)
+        return Diagnosis(shared, overdue)
+
+    async def _reconcile_machines(self, terminator: Terminator, diagnosis: Diagnosis) -> float | None:
+        cloud, group = terminator.cloud, terminator.group
+        outcome = _Outcome(await self._assign_roles(terminator, diagnosis), diagnosis, group.status.launch_failure)
+        await self._launch(terminator, outcome)
+        await self._advance_machines(terminator, outcome)
+        roster = outcome.roster
+        self._budgets[group.spec.cluster_name].release(duty.name for duty in roster.duties if duty.is_ready)
+        if group.deleting and not (group.spec.nodes or roster.duties):
+            if await terminator.delete_group():
+                await self.store.remove_finalizer(group)
+                return None
+            message = "it is deleted from the cloud once none of its Nodes runs a pod"
+            outcome.trouble = unmet("Ready", ConditionReason.DELETING, message)
+        await self._report(group, terminator.connection, outcome, terminator.now)
+        is_steady = len(roster.duties) == group.spec.size and not any(duty.is_cordoned for duty in roster.duties)
+        return cloud.poll_seconds * (_SETTLED_POLLS if is_steady and not group.deleting else 1)
+
+    async def _assign_roles(self, terminator: Terminator, diagnosis: Diagnosis) -> Roster:
+        group, now = terminator.group, terminator.now
+        instances = await terminator.cloud.instances(terminator.cluster, group)
+        machines = machines_of(self.store, terminator.connection, group, instances, now)
+
+        def claim_repair(node: str) -> bool:
+            cluster_name = group.spec.cluster_name
+            return self._budgets[cluster_name].claim(node, groups_of(self.store, cluster_name), now)
+
+        return assign_roles(group, machines, diagnosis, claim_repair, now)
+
+    async def _launch(self, terminator: Terminator, outcome: _Outcome) -> None:
+        """Ask the cloud for the machines that are missing.
+
+        A failure to grow must not hide the machines that there are, or stop others from being removed.
+        """
+        cloud, cluster, group, now = terminator.cloud, terminator.cluster, terminator.group, terminator.now
+        if class_name := group.spec.class_name:
+            of_class = self.store.get(InferenceClass, class_name)
+        else:
+            of_class = plain_class(group, cluster.spec.cluster.source)
+        if of_class is None:
+            outcome.launch_problem = f"InferenceClass {class_name} cannot be read"
+            outcome.trouble = unmet("Ready", ConditionReason.WAITING_FOR_CLASS, outcome.launch_problem)
+            return
+        is_retired = group.deleting or of_class.spec.instance_type != group.spec.instance_type
+        if is_retired:
+            outcome.launch_problem = "the node group is no longer offered"
+        elif outcome.failure and now < outcome.failure.retry_time:
+            outcome.launch_problem = outcome.failure.message
+        to_launch = outcome.roster.to_launch
+        # The cloud counts the machines that are leaving too. With none to launch, it withdraws any beyond the spec.
+        size = len(outcome.roster.duties) + to_launch if to_launch else group.spec.size
+        size = 0 if outcome.launch_problem else size
+        needs_no_setup = is_retired or not (group.spec.size or group.status.nodes)
+        failed: CloudError | None = None
+        try:
+            if needs_no_setup or await cloud.ensure_group(cluster, group, of_class):
+                await cloud.resize(cluster, group, size)
+        except CloudError as error:
+            failed = error
+            outcome.trouble, outcome.launch_problem = (
+                unmet_by_cloud("Ready", error),
+                str(error),
+            )
+        if to_launch and size:
+            outcome.roster = await self._assign_roles(terminator, outcome.diagnosis)
+        if failed and self._should_back_off(failed, group, outcome.roster):
+            outcome.failure = failure_after(outcome.failure, failed.kind, str(failed), now)
+
+    def _should_back_off(self, error: CloudError, group: NodeGroup, roster: Roster) -> bool:
+        """Return whether to give up on this offering for now. A slot that our own node will free is worth the wait."""
+        if ConditionReason(error.kind) is ConditionReason.RESERVATION_FULL and (reservation := group.spec.reservation):
+            is_freeing_a_slot = any(
+                node.name not in peer.spec.nodes
+                for peer in self.store.all(NodeGroup)
+                if peer.spec.reservation and peer.spec.reservation.id == reservation.id
+                for node in peer.status.nodes
+            )
+            return roster.vacant_nodes > 0 and not is_freeing_a_slot
+        return roster.to_launch > 0 and not error.is_passing and error.kind not in _NOT_ABOUT_THE_LAUNCH
+
+    async def _advance_machines(self, terminator: Terminator, outcome: _Outcome) -> None:
+        """Take each machine's next step, and strike those that were terminated from the roster."""
+        roster = outcome.roster
+        for duty in roster.duties.copy():
+            has_somewhere = self._has_somewhere(terminator.cluster.name, duty.machine.node_name)
+            try:
+                cause = await terminator.advance(duty, roster, outcome.diagnosis, has_somewhere)
+            except CloudError as error:  # It stays in the status, and holds up no other machine.
+                outcome.trouble = unmet_by_cloud("Ready", error)
+                continue
+            if cause:
+                roster.duties.remove(duty)
+            if cause is Cause.FAILED_LAUNCH:
+                waited = plural(round(self.settings.repair_time.total_seconds() / 60), "minute")
+                message = f"machine {duty.machine.instance.id} was no ready Node with devices for {waited}"
+                outcome.failure = failure_after(
+                    outcome.failure, ConditionReason.NODE_NOT_READY.value, message, terminator.now
+                )
+
+    def _has_somewhere(self, cluster: str, node_name: str) -> Callable[[Key], bool]:
+        """Return a test of whether the plan saw a pod on this Node and chose to move it, to a node that is ready."""
+        moving: set[Key] | None = None
+
+        def has_somewhere(pod_key: Key) -> bool:
+            nonlocal moving
+            if moving is None:  # Few machines are ever asked about.
+                groups, plan = groups_of(self.store, cluster), self.latest_plan.value
+                ready = {node.name for group in groups for node in group.status.nodes if node.ready}
+                nominated = plan.nominated.get(cluster, {}) if plan else {}
+                moving = {pod.key for pod, node in nominated.items() if pod.node_name == node_name and node in ready}
+            return pod_key in moving
+
+        return has_somewhere
+
+    def _pod_gpus(self, cluster: str) -> dict[str, Counter[str]]:
+        """Return the GPUs that ordinary pods hold, by Node and then by namespace."""
+        held: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        if (plan := self.latest_plan.value) and (cluster_pods := plan.snapshot.cluster_pods.get(cluster)):
+            for pod in cluster_pods.pods:
+                held[pod.node_name or ""][pod.namespace] += gpus_of_pod(plan.snapshot.supply, pod.needs.shape)
         return held
 
-    async def _report(self, group: NodeGroup, connection: Connection, found: _Found, now: datetime) -> None:
-        bound, before = found.bound, {each.node_name: each for each in group.status.nodes}
-        usable, lodged = nodes.usable(connection, group, found.node_names), nodes.with_ordinary_pods(connection)
-        held = self._pod_gpus(group.spec.cluster_name) if lodged else {}
+    def _node_statuses(
+        self, group: NodeGroup, connection: Connection, roster: Roster, now: datetime
+    ) -> list[NodeStatus]:
+        """Return the machines' entries: those of the planned nodes in the spec's order, and then the others."""
+        with_pods = nodes.with_ordinary_pods(connection)
+        pod_gpus = self._pod_gpus(group.spec.cluster_name) if with_pods else {}
+        position = {name: index for index, name in enumerate(group.spec.nodes)}
+        statuses = []
+        for duty in sorted(roster.duties, key=lambda duty: position.get(duty.name, len(position))):
+            node_name = duty.machine.node_name
+            of_pods = {"has_pods": node_name in with_pods or None, "pod_gpus": dict(pod_gpus.get(node_name, {}))}
+            statuses.append(status.node_status(duty, now).model_copy(update=of_pods))
+        return statuses
 
-        def status(name: str, instance: Instance) -> NodeStatus:
-            last, ready = before.get(instance.node_name), instance.node_name in usable
-            since = None if ready else (last and last.unready_since) or now.replace(microsecond=0)
-            return NodeStatus(
-                name=name,
-                node_name=instance.node_name,
-                ready=ready,
-                reservation_id=instance.reservation_id,
-                unready_since=since,
-                has_pods=instance.node_name in lodged or None,
-                pod_gpus=held.get(instance.node_name, {}),
-            )
-
-        statuses = [status(name, bound[name]) for name in group.spec.nodes if name in bound]
-        statuses += [status(before[n].name if (n := each.node_name) in before else n, each) for each in found.leaving]
-        ready, size, failure = sum(each.ready for each in statuses), group.spec.size, found.failure
-        fields: Json = {"nodes": [each.dump() for each in statuses], "ready": ready}
-        message = f"{ready} of {size} nodes are ready with their devices published"
-        summary = condition("Ready", ready == size, "Available" if ready == size else "WaitingForNodes", message)
-        if failure and now < failure.retry_time:
-            summary = condition(
-                "Ready",
-                False,
-                failure.reason,
-                f"{failure.message}; tried again after {failure.retry_time:%H:%M:%S} UTC",
-            )
-        if failure and (
-            now < failure.retry_time or ready <= group.status.ready
-        ):  # A new node ends the run of failures.
+    async def _report(self, group: NodeGroup, connection: Connection, outcome: _Outcome, now: datetime) -> None:
+        roster, failure = outcome.roster, outcome.failure
+        statuses = self._node_statuses(group, connection, roster, now)
+        ready = sum(node.ready for node in statuses)
+        fields: Json = {"nodes": [node.dump() for node in statuses], "ready": ready}
+        has_a_new_node = ready > group.status.ready  # That ends the run of failures.
+        if failure and (now < failure.retry_time or not has_a_new_node):
             fields["launchFailure"] = failure.dump()
+        usable = nodes.usable(connection, group, {node.node_name for node in statuses})
         lacking = nodes.lacking(connection, group, usable, now - self.settings.settling_time)
-        conditions = [found.trouble or summary]
         if unadvertised := unadvertised_after(group.status.unadvertised, lacking, now):
             fields["unadvertised"] = unadvertised.dump()
-            message = (
-                f"its nodes do not advertise {', '.join(unadvertised.resources)}, so none is launched for that until"
-                f" {unadvertised.retry_time:%H:%M} UTC; install its device plugin, and delete this NodeGroup once empty"
-            )
-            conditions.append(condition("ResourcesAdvertised", False, "NotAdvertised", message))
-        await self.store.report(group, conditions, fields)
+        conditions = (
+            outcome.trouble or status.ready_condition(ready, group.spec.size, failure, now),
+            status.advertised_condition(unadvertised) if unadvertised else None,
+            status.health_condition(roster, outcome.diagnosis, outcome.launch_problem),
+            status.drained_condition(roster, self.settings.repair_time, now),
+        )
+        await self.store.report(group, filter(None, conditions), fields)

@@ -1,13 +1,16 @@
-"""The Kubernetes side of a group's machines: whether each is usable, its labels, and emptying one that is to go."""
+"""The Kubernetes side of a group's machines: reading their Nodes and pods, cordoning them, and evicting."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime, timedelta
 
 from earmark.api import labels, quantity
 from earmark.api.base import Json
-from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, is_ready, labels_of
+from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, labels_of
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import Instance
+from earmark.controllers.nodegroup.health import ClusterNodes, Health
+from earmark.controllers.runtime.clock import SYSTEM_CLOCK
 from earmark.controllers.runtime.connections import Connection
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
@@ -17,77 +20,139 @@ from earmark.planner.supply.machines import is_extended
 from earmark.workloads.nodes import running_labels
 
 _STUCK_STOPPING = timedelta(minutes=1)
-"""Past its grace period, a pod is waiting for a kubelet that is gone."""
+"""A pod that is this far past its grace period is waiting for a finalizer, or for a kubelet that is gone."""
+
+_EVICTION_REFUSALS = (404, 409, 429, 500)
+"""The pod is gone, has been replaced, or is held by one or by several PodDisruptionBudgets."""
 
 
-def _pods(connection: Connection) -> list[Json]:
-    return [each for each in connection.informers[apis.PODS].objects.values() if each["spec"].get("nodeName")]
+def is_workload(pod: Json) -> bool:
+    """Return whether a pod has work to do that does not simply end with its node."""
+    return not (is_daemon(pod) or is_finished(pod))
 
 
-def _occupies(pod: Json, now: datetime) -> bool:
-    due = pod["metadata"].get("deletionTimestamp")
-    is_stuck = due is not None and now - datetime.fromisoformat(due) > _STUCK_STOPPING
-    return not (is_daemon(pod) or is_finished(pod) or is_stuck)
+def blocks_termination(pod: Json, now: datetime) -> bool:
+    """Return whether the node must wait for this pod before its machine is removed."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    is_stuck = deadline is not None and now - datetime.fromisoformat(deadline) > _STUCK_STOPPING
+    return is_workload(pod) and not is_stuck
 
 
-def busy(connection: Connection, now: datetime) -> set[str]:
-    return {each["spec"]["nodeName"] for each in _pods(connection) if _occupies(each, now)}
+def _cached(connection: Connection, api: apis.Api) -> Iterable[Json]:
+    return connection.informers[api].objects.values()
+
+
+def _bound_pods(connection: Connection) -> list[Json]:
+    return [pod for pod in _cached(connection, apis.PODS) if pod["spec"].get("nodeName")]
+
+
+def workloads_on(connection: Connection, node_names: set[str]) -> dict[str, list[Json]]:
+    """Return the cached pods of these Nodes, without daemons and finished pods."""
+    pods = defaultdict(list)
+    for pod in _cached(connection, apis.PODS):
+        if (node_name := pod["spec"].get("nodeName")) in node_names and is_workload(pod):
+            pods[node_name].append(pod)
+    return pods
+
+
+def busy(connection: Connection, now: datetime | None = None) -> set[str]:
+    """Return the names of the Nodes that run a pod which blocks termination."""
+    now = now or SYSTEM_CLOCK.now()
+    return {pod["spec"]["nodeName"] for pod in _bound_pods(connection) if blocks_termination(pod, now)}
 
 
 def with_ordinary_pods(connection: Connection) -> set[str]:
-    return {each["spec"]["nodeName"] for each in _pods(connection) if is_ordinary(each)}
+    return {pod["spec"]["nodeName"] for pod in _bound_pods(connection) if is_ordinary(pod)}
+
+
+def _cluster_nodes(nodes: Iterable[Json], slices: Iterable[Json]) -> ClusterNodes:
+    specs = (resource_slice["spec"] for resource_slice in slices)
+    with_devices = frozenset(spec.get("nodeName") for spec in specs if spec.get("devices"))
+    return ClusterNodes({node["metadata"]["name"]: node for node in nodes}, with_devices)
+
+
+def cached_nodes(connection: Connection) -> ClusterNodes:
+    return _cluster_nodes(_cached(connection, apis.NODES), _cached(connection, apis.RESOURCE_SLICES))
+
+
+async def live_nodes(connection: Connection) -> ClusterNodes:
+    """Read every Node and ResourceSlice from the API server."""
+    nodes, _ = await connection.client.list(apis.NODES)
+    slices, _ = await connection.client.list(apis.RESOURCE_SLICES)
+    return _cluster_nodes(nodes, slices)
+
+
+async def live_pods(connection: Connection, node_name: str) -> list[Json]:
+    """Read a Node's pods from the API server."""
+    pods, _ = await connection.client.list(apis.PODS, fieldSelector=f"spec.nodeName={node_name}")
+    return pods
+
+
+def contact_with(connection: Connection) -> Hashable:
+    """Return a value that changes whenever the cluster's Nodes or devices have been out of sight."""
+    return connection, *(connection.informers[api].interruptions for api in (apis.NODES, apis.RESOURCE_SLICES))
 
 
 def usable(connection: Connection, group: NodeGroup, names: set[str]) -> set[str]:
-    """The Nodes that take pods and, if their class has devices, have published them."""
-    if group.spec.class_name:
-        slices = connection.informers[apis.RESOURCE_SLICES].objects.values()
-        names = names & {each["spec"].get("nodeName") for each in slices if each["spec"].get("devices")}
-    return {name for name in names if (node := connection.get(apis.NODES, ("", name))) and _takes_pods(node)}
-
-
-def _takes_pods(node: Json) -> bool:
-    # A new node is tainted not-ready for a moment after it is Ready, and a pod made then would go to another node.
-    waiting = any(each["key"] == "node.kubernetes.io/not-ready" for each in node["spec"].get("taints", []))
-    return is_ready(node) and not waiting and labels.CORDONED not in annotations_of(node)
+    """Return those of the named Nodes that are healthy, and that Earmark has not cordoned."""
+    cluster = cached_nodes(connection)
+    healthy = (name for name in names if cluster.health_in(group, name) is Health.HEALTHY)
+    return {name for name in healthy if labels.CORDONED not in annotations_of(cluster.nodes[name])}
 
 
 def lacking(connection: Connection, group: NodeGroup, names: set[str], ready_before: datetime) -> list[str] | None:
-    """The promised resources that a Node which has had the time does not advertise. None if it is too soon to say."""
+    """Return the promised resources that the named Nodes do not advertise, or None if it is too soon to say.
+
+    A Node that lacks a resource counts only if it was Ready before the given time, since its plugin may be starting.
+    """
     promised = [name for name, amount in group.spec.capacity.items() if is_extended(name) and quantity.parse(amount)]
-    overdue, is_sure = set[str](), False
-    for node in filter(None, (connection.get(apis.NODES, ("", each)) for each in names)):
-        has, since = node["status"].get("allocatable", {}), condition_of(node, "Ready").get("lastTransitionTime")
-        missing = {each for each in promised if not quantity.parse(has.get(each, 0))}
-        if not missing or (since and datetime.fromisoformat(since) < ready_before):
-            overdue, is_sure = overdue | missing, True
-    return sorted(overdue) if is_sure else None
+    lacked, is_sure = set[str](), False
+    for node in filter(None, (connection.get(apis.NODES, ("", name)) for name in names)):
+        allocatable = node["status"].get("allocatable", {})
+        ready_since = condition_of(node, "Ready").get("lastTransitionTime")
+        missing = {resource for resource in promised if not quantity.parse(allocatable.get(resource, 0))}
+        if not missing or (ready_since and datetime.fromisoformat(ready_since) < ready_before):
+            lacked, is_sure = lacked | missing, True
+    return sorted(lacked) if is_sure else None
+
+
+def cordon_patch(node: Json, *, cordoned: bool) -> Json:
+    """Return the patch that cordons or uncordons a Node, or an empty one. Someone else's cordon is left as it is."""
+    is_open, has_our_cordon = not node["spec"].get("unschedulable"), labels.CORDONED in annotations_of(node)
+    is_needed = is_open if cordoned else has_our_cordon
+    annotations = {labels.CORDONED: "true" if cordoned else None}
+    return {"metadata": {"annotations": annotations}, "spec": {"unschedulable": cordoned}} if is_needed else {}
 
 
 async def mark(connection: Connection, group: NodeGroup, instance: Instance, *, cordoned: bool) -> None:
-    """Its capacity labels follow where the machine really sits."""
+    """Cordon or uncordon a machine's Node, and make its capacity labels say where the machine really sits."""
     key = "", instance.node_name
     if (node := connection.get(apis.NODES, key)) is None:
         return
-    wanted = running_labels(group, instance.reservation_id, labels_of(node))
-    patch: Json = {"metadata": {"labels": {k: v for k, v in wanted.items() if labels_of(node).get(k) != v}}}
-    if (labels.CORDONED in annotations_of(node)) != cordoned:
-        patch["metadata"]["annotations"] = {labels.CORDONED: "true" if cordoned else None}
-        patch["spec"] = {"unschedulable": cordoned}
-    if patch["metadata"]["labels"] or "spec" in patch:
+    patch, present = cordon_patch(node, cordoned=cordoned), labels_of(node)
+    wanted = running_labels(group, instance.reservation_id, present)
+    if changed := {label: value for label, value in wanted.items() if present.get(label) != value}:
+        patch.setdefault("metadata", {})["labels"] = changed
+    if patch:
         connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, key, patch))
 
 
-async def empty(connection: Connection, node_name: str, has_somewhere: Callable[[Key], bool], now: datetime) -> bool:
-    """Evicts the ordinary pods whose next node is ready. Returns whether the cordoned node is empty."""
-    # Ask the API server, now that nothing more can be scheduled there: the cache may be behind.
-    pods, _ = await connection.client.list(apis.PODS, fieldSelector=f"spec.nodeName={node_name}")
-    for pod in pods:
-        if is_ordinary(pod) and not is_deleting(pod) and has_somewhere(key_of(pod)):
+async def empty(
+    connection: Connection,
+    node_name: str,
+    has_somewhere: Callable[[Key], bool],
+    now: datetime | None = None,
+    *,
+    replicas_too: bool = False,
+) -> bool:
+    """Evict a cordoned Node's ordinary pods that have somewhere to go, and return whether it was already empty."""
+    pods = await live_pods(connection, node_name)  # Nothing more can be scheduled there, but the cache may be behind.
+    for pod in filter(is_workload if replicas_too else is_ordinary, pods):
+        if not is_deleting(pod) and has_somewhere(key_of(pod)):
             eviction = apis.EVICTIONS.new(key_of(pod), deleteOptions={"preconditions": {"uid": pod["metadata"]["uid"]}})
             try:
                 await connection.client.request("POST", apis.PODS.path(*key_of(pod), "eviction"), eviction)
             except ApiError as error:
-                if error.code not in (404, 409, 429, 500):  # Gone, replaced, or held by one or several budgets.
+                if error.code not in _EVICTION_REFUSALS:
                     raise
-    return not any(_occupies(pod, now) for pod in pods)
+    return not any(blocks_termination(pod, now or SYSTEM_CLOCK.now()) for pod in pods)

@@ -1,0 +1,109 @@
+"""Gathers what the cloud's list and the caches say about a group's machines."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from earmark.api import labels
+from earmark.api.base import Json
+from earmark.api.core import annotations_of, condition_of, is_deleting, labels_of
+from earmark.api.inference_class import InferenceClass
+from earmark.api.kinds import only
+from earmark.api.model_deployment import ModelDeployment
+from earmark.api.model_replica import ModelReplica
+from earmark.api.node_group import NodeGroup, NodeStatus
+from earmark.clouds.cloud import Instance
+from earmark.controllers.nodegroup import nodes
+from earmark.controllers.nodegroup.health import ClusterNodes, Health, members_of, shared_faults
+from earmark.controllers.nodegroup.machines import Machine
+from earmark.controllers.runtime.connections import Connection
+from earmark.controllers.runtime.store import Store
+from earmark.kube.apis import Key
+
+
+def groups_of(store: Store, cluster_name: str) -> list[NodeGroup]:
+    return only(NodeGroup, store.labelled(NodeGroup, labels.CLUSTER, cluster_name))
+
+
+def shared_faults_of(store: Store, cluster_name: str, cluster: ClusterNodes) -> dict[str, str]:
+    """Return a cluster's unhealthy Nodes whose fault is shared, each with a description of it."""
+    drivers_by_class = {
+        of_class.name: frozenset(device.driver for device in of_class.spec.devices if device.claim == "DRA")
+        for of_class in store.all(InferenceClass)
+    }
+    return shared_faults(members_of(cluster, groups_of(store, cluster_name), drivers_by_class))
+
+
+def machines_of(
+    store: Store, connection: Connection, group: NodeGroup, instances: list[Instance], now: datetime
+) -> list[Machine]:
+    """Describe the machines that the cloud lists, and those that it has stopped listing while their Node is Ready."""
+    cluster = nodes.cached_nodes(connection)
+    statuses = {node.node_name: node for node in group.status.nodes}
+    listed = {instance.node_name: instance for instance in instances}
+    pods_by_node = nodes.workloads_on(connection, listed.keys() | statuses.keys())
+    machines = []
+    for name in sorted(listed.keys() | statuses.keys()):
+        last, node, pods = statuses.get(name), cluster.nodes.get(name), pods_by_node.get(name, [])
+        health = cluster.health_in(group, name)
+        blocking = [pod for pod in pods if nodes.blocks_termination(pod, now)]
+        if name not in listed and not (last and health.kubelet_answers and (blocking or not last.draining_since)):
+            continue
+        replicas = [store.stored(ModelReplica, key) for key in map(replica_key, blocking) if key]
+        machine = Machine(
+            instance=listed.get(name) or Instance("", name, last.reservation_id if last else None),
+            last=last,
+            health=health,
+            is_listed=name in listed,
+            is_joining=health is not Health.HEALTHY and _is_new(last, node, pods),
+            has_pods=bool(pods),
+            blocking_pods=len(blocking),
+            protection=next(_protections(store, node, blocking), None),
+            runs_orphans=None in replicas,
+            replica_nodes=frozenset(_planned_nodes(only(ModelReplica, filter(None, replicas)))),
+        )
+        machines.append(machine)
+    return machines
+
+
+def replica_key(document: Json) -> Key | None:
+    """Return the key of the ModelReplica that a pod or workload belongs to, if it belongs to one."""
+    marks, owner = labels_of(document), annotations_of(document).get(labels.OWNER)
+    namespace = marks.get(labels.NAMESPACE, "")
+    # Anyone can copy the labels, but only Earmark makes objects in the namespace that they imply.
+    is_ours = labels.MODEL_REPLICA in marks and document["metadata"]["namespace"] == labels.workload_namespace(
+        namespace
+    )
+    return (namespace, owner) if owner and is_ours else None
+
+
+def _is_new(last: NodeStatus | None, node: Json | None, pods: list[Json]) -> bool:
+    """Return whether an unhealthy machine is still starting. One that the status lacks may be old, after a restore."""
+    if last:
+        return bool(last.joining)
+    has_fallen_silent = node is not None and condition_of(node, "Ready").get("status") == "Unknown"
+    return not (pods or has_fallen_silent)
+
+
+def _planned_nodes(replicas: list[ModelReplica]) -> Iterator[str]:
+    for replica in replicas:
+        for engine in () if replica.deleting else replica.spec.engines:
+            for member in engine.members:
+                yield from member.nodes or ()
+
+
+def _protections(store: Store, node: Json | None, pods: list[Json]) -> Iterator[str]:
+    """Yield each reason not to repair a machine. None names a pod, since a NodeGroup is read across namespaces."""
+    if node and labels.says_do_not_disrupt(annotations_of(node)):
+        yield "its Node is marked do-not-disrupt"
+    for pod in pods:
+        if is_deleting(pod):
+            continue
+        if labels.says_do_not_disrupt(annotations_of(pod)):
+            yield "it runs a pod that is marked do-not-disrupt"
+        if key := replica_key(pod):
+            replica = store.stored(ModelReplica, key)
+            deployment = replica and store.get(ModelDeployment, (key[0], replica.labels.get(labels.DEPLOYMENT, "")))
+            if deployment and labels.says_do_not_disrupt(deployment.metadata.annotations):
+                yield "it runs a ModelDeployment that is marked do-not-disrupt"
+        elif labels.MODEL_REPLICA not in labels_of(pod) and not pod["metadata"].get("ownerReferences"):
+            yield "it runs a pod that no controller would make again"
