@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from earmark import sdk
 from tests.clouds.standins.compute import PROJECT
 from tests.clouds.standins.server import RefusalError
 from tests.driving import earmark
@@ -41,3 +42,18 @@ def test_without_access_to_prices_they_are_unknown_and_without_instances_it_fail
 def test_a_zone_that_google_cannot_reach_is_named(gcp):
     gcp.server.compute.unreachable = ["zones/us-central1-b"]
     assert "did not answer for zones/us-central1-b" in earmark("audit", scope(gcp)).stdout
+
+
+async def test_the_python_api_reads_an_account_from_inside_an_event_loop(real, capfd):
+    real.reserve("bought", 3)
+    scopes = {"regions": [real.region]} if real.provider == "EKS" else {"projects": [PROJECT]}
+    printed = earmark("audit", scope(real), "--at=2027-01-15", "-o", "json").stdout
+    assert sdk.audit(**scopes, at="2027-01-15") == json.loads(printed)
+    assert json.loads(printed)["idleSlots"] == 3
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_python_api_raises_for_a_region_that_it_cannot_read(aws):
+    aws.server.failing["ec2:DescribeInstances"] = RefusalError("UnauthorizedOperation", status=403)
+    with pytest.raises(sdk.EarmarkError, match="ec2:DescribeInstances"):
+        sdk.audit(regions=[aws.region])

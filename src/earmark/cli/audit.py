@@ -1,19 +1,16 @@
 """`earmark audit`: idle reservations in a cloud account, and why they are idle. It only reads."""
 
-import asyncio
 import math
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from earmark import options
 from earmark.api.base import Json
-from earmark.api.providers import EKS, GKE, CloudProvider
-from earmark.audit.findings import audit
 from earmark.cli.output import complain, dollars, print_csv, print_json, print_table, say
-from earmark.clouds.cloud import CloudError, Driver
-from earmark.clouds.drivers import open_driver
+from earmark.clouds.account_audit import audit_account
 from earmark.errors import BadInputError
-from earmark.files.accounts import MAX_BYTES, SavedAccount
-from earmark.files.documents import documents_in, without_collecting
+from earmark.files.accounts import MAX_BYTES
+from earmark.files.documents import documents_in
 from earmark.planner.refusals import plural
 
 ABOVE_THE_LIMIT = 3
@@ -37,45 +34,9 @@ def parse_prices(given: list[str]) -> dict[str, float]:
             prices[name] = float(amount.removeprefix("$"))
         except ValueError:
             prices[name] = math.nan
-        if not (name and 0 <= prices[name] < 1e6):
+        if not (name and 0 <= prices[name] < options.PRICE_LIMIT):
             raise BadInputError(f"--price: {flag!r} is not TYPE=DOLLARS, such as p5.48xlarge=55.04")
     return prices
-
-
-async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list[str], now: datetime) -> list[str]:
-    """Add the records and prices of AWS regions or of Google projects, and return why any could not be read."""
-    driver = await open_driver(provider.name)
-    inventories = await asyncio.gather(*map(driver.inventory, scopes), return_exceptions=True)
-    failures, read_scopes = [], set()
-    for scope, inventory in zip(scopes, inventories, strict=True):
-        if isinstance(inventory, CloudError):
-            failures.append(f"{scope}: {inventory}")
-        elif isinstance(inventory, BaseException):
-            raise inventory
-        else:
-            read_scopes.add(scope)
-            for document in inventory.records:
-                saved.records.add(scope, document)
-            saved.records.unseen += [f"{scope}: the cloud did not answer for {zone}." for zone in inventory.unreachable]
-    await _read_prices(saved, driver, read_scopes, now)
-    return failures
-
-
-async def _read_prices(saved: SavedAccount, driver: Driver, scopes: set[str], now: datetime) -> None:
-    """Add the cloud's prices for each region of these scopes that has an idle slot of unknown price."""
-    projects_by_region: dict[str, str | None] = {}
-    for reservation in saved.records.account(now).reservations:
-        if not reservation.idle or saved.prices.of(reservation) is not None:
-            continue
-        if reservation.account in scopes:
-            projects_by_region[reservation.region] = reservation.account
-        elif reservation.region in scopes:
-            projects_by_region[reservation.region] = None
-    for region, project in projects_by_region.items():
-        try:
-            saved.prices.add_region(region, await driver.catalogue(region, project))
-        except CloudError as error:
-            saved.records.unseen.append(f"The prices of {region}: {error}")
 
 
 def run(
@@ -89,25 +50,18 @@ def run(
     output: str,
 ) -> int:
     """Audit the files, AWS regions and Google projects together, print the findings, and return the exit status."""
-    with without_collecting():
-        saved = SavedAccount(documents_in(paths, MAX_BYTES))
-        saved.prices.stated |= prices
-        failures: list[str] = []
-        for provider, scopes in ((EKS, regions), (GKE, projects)):
-            if scopes:
-                failures += asyncio.run(_read_cloud(saved, provider, scopes, now))
-        saved.records.unseen += failures
-        data = audit(saved.records.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
+    data, failures = audit_account(documents_in(paths, MAX_BYTES), regions, projects, prices, now, ending_within)
+    errors = data["errors"]
     if output == "json":
         print_json(data)
     elif output == "csv":
         _print_csv(data)
-    elif data["activeReservations"] or not (failures or saved.errors):
+    elif data["activeReservations"] or not (failures or errors):
         _print_text(data)
-    for problem in (*saved.errors, *failures):
+    for problem in (*errors, *failures):
         complain(problem)
-    if saved.errors or failures:
-        return 2 if saved.errors else 1
+    if errors or failures:
+        return 2 if errors else 1
     if fail_above is not None and (excess := _why_above(data, fail_above)):
         complain(excess)
         return ABOVE_THE_LIMIT

@@ -1,11 +1,12 @@
 """The flags that several commands take."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from earmark import options
 from earmark.errors import BadInputError
 
 Output = Annotated[Literal["text", "json"], Option("--output", "-o")]
@@ -23,12 +24,20 @@ At = Annotated[
 ]
 DrainLead = Annotated[
     int,
-    Option(min=0, max=10_080, metavar="MINUTES", help="Leave a reservation this long before the cloud reclaims it."),
+    Option(
+        min=0,
+        max=options.MAX_DRAIN_LEAD_MINUTES,
+        metavar="MINUTES",
+        help="Leave a reservation this long before the cloud reclaims it.",
+    ),
 ]
-MinSaving = Annotated[float, Option(min=0, max=1e6, metavar="DOLLARS", help="The least that a move saves in an hour.")]
+MinSaving = Annotated[
+    float, Option(min=0, max=options.MAX_MIN_SAVING, metavar="DOLLARS", help="The least that a move saves in an hour.")
+]
 
 
 def address(flag: str, text: str) -> tuple[str, int]:
+    """Return the host and the port that the flag gives. Raise BadInputError, naming the flag, if it gives none."""
     from earmark.api.route_table import split_address
 
     try:
@@ -38,10 +47,5 @@ def address(flag: str, text: str) -> tuple[str, int]:
 
 
 def parse_time(text: str | None) -> datetime:
-    if text is None:
-        return datetime.now(UTC)
-    try:
-        parsed = datetime.fromisoformat(text.strip().upper())
-        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise BadInputError(f"--at: {text!r} is not a time such as 2027-01-15T12:00:00Z") from None
+    """Return the time that `--at` gives, or the present if it is absent."""
+    return options.time_in_utc("--at", text)

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from earmark import options
 from earmark.cli import production
 from earmark.cli.flags import (
     At,
@@ -114,7 +115,7 @@ def plan(
     more: MoreFiles = None,
     files: Files = None,
     at: At = None,
-    drain_lead: DrainLead = 30,
+    drain_lead: DrainLead = options.DRAIN_LEAD_MINUTES,
     min_saving: MinSaving = Settings.min_saving,
     output: Annotated[Literal["text", "json", "manifests"], Option("--output", "-o")] = "text",
 ) -> None:
@@ -134,7 +135,7 @@ def explain(
     files: Files = None,
     kubeconfig: Kubeconfig = None,
     at: At = None,
-    drain_lead: DrainLead = 30,
+    drain_lead: DrainLead = options.DRAIN_LEAD_MINUTES,
     output: Output = "text",
 ) -> None:
     """Say why something is where it is, or is not: in the running fleet, or with -f in a plan."""
@@ -154,7 +155,9 @@ def audit(
     region: Annotated[list[str] | None, Option(help="An AWS region to read. Can be repeated.")] = None,
     project: Annotated[list[str] | None, Option(help="A Google project to read. Can be repeated.")] = None,
     price: Annotated[list[str] | None, Option(metavar="TYPE=DOLLARS", help="Your price for an hour of it.")] = None,
-    ending_within: Annotated[int, Option(min=0, max=3650, metavar="DAYS", help="List what ends this soon.")] = 7,
+    ending_within: Annotated[
+        int, Option(min=0, max=options.MAX_ENDING_WITHIN_DAYS, metavar="DAYS", help="List what ends this soon.")
+    ] = options.ENDING_WITHIN_DAYS,
     at: Annotated[str | None, Option(help="When the files were saved, such as 2027-01-15T12:00:00Z.")] = None,
     fail_above: Annotated[
         float | None,
@@ -191,7 +194,7 @@ def dashboard(
     ] = None,
     kubeconfig: Kubeconfig = None,
     listen: Annotated[str, Option(metavar="HOST:PORT", help="Anyone who reaches it can read it.")] = "127.0.0.1:8400",
-    drain_lead: DrainLead = 30,
+    drain_lead: DrainLead = options.DRAIN_LEAD_MINUTES,
 ) -> None:
     """Serve a read-only page about the running fleet, or about files."""
     from earmark.cli import dashboard

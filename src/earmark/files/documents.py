@@ -82,11 +82,20 @@ def documents_in(paths: Iterable[Path], limit: int = MAX_BYTES) -> Iterator[Docu
     for path in paths:
         if str(path) == "-":
             yield from read_stream("<stdin>", sys.stdin.buffer, limit)
-        elif files := files_in(path):
-            for file in files:
-                yield from read_file(file, limit)
         else:
-            yield Document(str(path), problem="holds no .yaml, .yml or .json file")
+            yield from _documents_at(path, limit)
+
+
+def _documents_at(path: Path, limit: int) -> Iterator[Document]:
+    try:
+        files = files_in(path)
+    except OSError as error:
+        yield Document(str(path), problem=error.strerror)
+        return
+    if not files:
+        yield Document(str(path), problem="holds no .yaml, .yml or .json file")
+    for file in files:
+        yield from read_file(file, limit)
 
 
 def _too_large(name: str, limit: int) -> list[Document]:
@@ -102,6 +111,8 @@ def read_file(path: Path, limit: int = MAX_BYTES) -> list[Document]:
             return read_stream(str(path), stream, limit)
     except OSError as error:
         return [Document(str(path), problem=error.strerror)]
+    except ValueError as error:  # No file can have this name.
+        return [Document(repr(str(path)), problem=str(error))]
 
 
 def read_single(path: Path) -> Any:

@@ -1,0 +1,80 @@
+"""An audit of saved documents and live cloud accounts together, for the command and the Python API. It only reads."""
+
+import asyncio
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from earmark.api.base import Json
+from earmark.api.providers import EKS, GKE, CloudProvider
+from earmark.audit.findings import audit
+from earmark.clouds.cloud import CloudError, Driver
+from earmark.clouds.drivers import open_driver
+from earmark.files.accounts import SavedAccount
+from earmark.files.documents import Document, without_collecting
+
+
+class AccountAudit(NamedTuple):
+    """The outcome of an audit."""
+
+    report: Json
+    """What `earmark audit -o json` prints."""
+    failures: list[str]
+    """Why each region or project that could not be read was not. The report also lists these under `unseen`."""
+
+
+def audit_account(
+    documents: Iterable[Document],
+    regions: list[str],
+    projects: list[str],
+    prices: dict[str, float],
+    now: datetime,
+    ending_within: timedelta,
+) -> AccountAudit:
+    """Audit the documents, AWS regions and Google projects together. The given prices win over all others."""
+    with without_collecting():
+        saved = SavedAccount(documents)
+        saved.prices.stated |= prices
+        failures: list[str] = []
+        for provider, scopes in ((EKS, regions), (GKE, projects)):
+            if scopes:
+                failures += asyncio.run(_read_cloud(saved, provider, scopes, now))
+        saved.records.unseen += failures
+        report = audit(saved.records.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
+    return AccountAudit(report, failures)
+
+
+async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list[str], now: datetime) -> list[str]:
+    """Add the records and prices of AWS regions or of Google projects, and return why any could not be read."""
+    driver = await open_driver(provider.name)
+    inventories = await asyncio.gather(*map(driver.inventory, scopes), return_exceptions=True)
+    failures, read_scopes = [], set()
+    for scope, inventory in zip(scopes, inventories, strict=True):
+        if isinstance(inventory, CloudError):
+            failures.append(f"{scope}: {inventory}")
+        elif isinstance(inventory, BaseException):
+            raise inventory
+        else:
+            read_scopes.add(scope)
+            for document in inventory.records:
+                saved.records.add(scope, document)
+            saved.records.unseen += [f"{scope}: the cloud did not answer for {zone}." for zone in inventory.unreachable]
+    await _read_prices(saved, driver, read_scopes, now)
+    return failures
+
+
+async def _read_prices(saved: SavedAccount, driver: Driver, scopes: set[str], now: datetime) -> None:
+    """Add the cloud's prices for each region of these scopes that has an idle slot of unknown price."""
+    projects_by_region: dict[str, str | None] = {}
+    for reservation in saved.records.account(now).reservations:
+        if not reservation.idle or saved.prices.of(reservation) is not None:
+            continue
+        if reservation.account in scopes:
+            projects_by_region[reservation.region] = reservation.account
+        elif reservation.region in scopes:
+            projects_by_region[reservation.region] = None
+    for region, project in projects_by_region.items():
+        try:
+            saved.prices.add_region(region, await driver.catalogue(region, project))
+        except CloudError as error:
+            saved.records.unseen.append(f"The prices of {region}: {error}")

@@ -1,0 +1,24 @@
+"""The defaults, limits and forms of the options that the commands and the Python API share."""
+
+from datetime import UTC, datetime
+
+from earmark.errors import BadInputError
+
+DRAIN_LEAD_MINUTES = 30
+MAX_DRAIN_LEAD_MINUTES = 7 * 24 * 60
+ENDING_WITHIN_DAYS = 7
+MAX_ENDING_WITHIN_DAYS = 3650
+MAX_MIN_SAVING = 1e6
+PRICE_LIMIT = 1e6
+"""The bound on an hourly price that a user states."""
+
+
+def time_in_utc(option: str, value: datetime | str | None) -> datetime:
+    """Return the time that an option gives, or the present if it gives none. A time without a zone is in UTC."""
+    if value is None:
+        return datetime.now(UTC)
+    try:
+        time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip().upper())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise BadInputError(f"{option}: {value!r} is not a time such as 2027-01-15T12:00:00Z") from None

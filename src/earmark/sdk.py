@@ -1,0 +1,161 @@
+"""Earmark's Python API: load manifests, plan a fleet, and audit a cloud account.
+
+Everything goes in and comes out as plain data, and nothing is printed. Every other module is internal.
+"""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from earmark import options
+from earmark.clouds.account_audit import audit_account
+from earmark.errors import BadInputError, EarmarkError
+from earmark.files import accounts, documents
+from earmark.files.documents import Document
+from earmark.files.manifests import read_manifests
+from earmark.files.what_if import read_pods, what_if
+from earmark.planner.settings import Settings
+
+__all__ = ["BadInputError", "EarmarkError", "Source", "audit", "load", "plan"]
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | None
+"""A path, as `-f` takes it, or a document that is already parsed. None is an empty document."""
+
+_T = TypeVar("_T")
+
+
+def load(*sources: Source) -> list[dict[str, Any]]:
+    """Return the objects in the sources as new dictionaries, in order and with each List unpacked.
+
+    Raise BadInputError, with a line for each problem, if anything cannot be read or is invalid.
+    """
+    found = list(_read(sources, documents.MAX_BYTES))
+    manifests = read_manifests(found)
+    read_pods(manifests)  # This adds what is wrong with the pods to the errors.
+    if manifests.errors:
+        raise BadInputError("\n".join(manifests.errors))
+    return _plain([manifest for document in found for manifest in _objects_in(document.content)])
+
+
+def plan(
+    *sources: Source,
+    at: datetime | str | None = None,
+    drain_lead: float = options.DRAIN_LEAD_MINUTES,
+    min_saving: float = Settings.min_saving,
+) -> dict[str, Any]:
+    """Return what `earmark plan -o json` prints for the manifests in the sources.
+
+    The plan is made as of `at`. Work leaves a reservation `drain_lead` minutes before the cloud reclaims it, and a
+    move must save `min_saving` dollars an hour. What is invalid is listed under `errors`, and the rest is planned.
+    Raise BadInputError if there is no source or an option is wrong.
+    """
+    if not sources:
+        raise BadInputError("give at least one path or document")
+    settings = Settings(
+        drain_lead=timedelta(minutes=_number("drain_lead", drain_lead, options.MAX_DRAIN_LEAD_MINUTES)),
+        min_saving=_number("min_saving", min_saving, options.MAX_MIN_SAVING),
+    )
+    return _plain(what_if(_read(sources, documents.MAX_BYTES), options.time_in_utc("at", at), settings).report())
+
+
+def audit(
+    *sources: Source,
+    regions: Iterable[str] = (),
+    projects: Iterable[str] = (),
+    prices: Mapping[str, float] | None = None,
+    ending_within: float = options.ENDING_WITHIN_DAYS,
+    at: datetime | str | None = None,
+) -> dict[str, Any]:
+    """Return what `earmark audit -o json` prints for the saved lists, AWS regions and Google projects.
+
+    `prices` gives the dollars an hour of instance types. Reservations that end within `ending_within` days of `at`
+    are listed. What is invalid is listed under `errors`, and the rest is audited. Raise BadInputError if there is
+    nothing to audit or an option is wrong, and EarmarkError if a region or a project cannot be read.
+    """
+    regions, projects = _names("regions", regions), _names("projects", projects)
+    if not (sources or regions or projects):
+        raise BadInputError("give at least one path, document, region or project")
+    stated_prices = _prices({} if prices is None else prices)
+    now = options.time_in_utc("at", at)
+    horizon = timedelta(days=_number("ending_within", ending_within, options.MAX_ENDING_WITHIN_DAYS))
+    saved = _read(sources, accounts.MAX_BYTES)
+    # Reading a cloud runs an event loop, and the caller's thread may already have one, as in a notebook.
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(audit_account, saved, regions, projects, stated_prices, now, horizon)
+    try:
+        report, failures = outcome.result()
+    except BadInputError:
+        raise
+    except EarmarkError as error:  # A driver's own subclass is internal.
+        raise EarmarkError(str(error)) from None
+    if failures:
+        raise EarmarkError("\n".join(failures))
+    return _plain(report)
+
+
+def _read(sources: Iterable[Source], limit: int) -> Iterator[Document]:
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, str | os.PathLike):
+            yield from documents.documents_in([Path(source)], limit)
+        else:
+            yield from _read_parsed(f"<argument {number}>", source)
+
+
+def _read_parsed(name: str, content: object) -> list[Document]:
+    """Read a parsed document by way of its JSON, so that it is copied, and means what it would mean in a file."""
+    try:
+        data = json.dumps(content, default=_as_json).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInputError(f"{name}: not a path or a document: {error}") from None
+    return documents.read_stream(name, io.BytesIO(data), limit=len(data))
+
+
+def _as_json(value: object) -> object:
+    """Return the JSON form of what YAML parsers and the clouds' SDKs give beyond JSON's own types."""
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _objects_in(content: Any) -> Iterator[dict[str, Any]]:
+    """Yield the objects in a valid document, which is an object, a List or an array."""
+    if isinstance(content, list):
+        for item in content:
+            yield from _objects_in(item)
+    elif content["kind"].endswith("List"):
+        yield from _objects_in(content.get("items", []))
+    else:
+        yield content
+
+
+def _plain(data: _T) -> _T:
+    """Return a copy that holds only JSON's own types, and in which no two places share a value."""
+    copy: _T = json.loads(json.dumps(data))
+    return copy
+
+
+def _number(option: str, value: object, maximum: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= maximum:
+        raise BadInputError(f"{option}: {value!r} is not a number from 0 to {maximum:,.0f}")
+    return value
+
+
+def _names(option: str, value: object) -> list[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        names = list(value)
+        if all(isinstance(name, str) and name for name in names):
+            return sorted(set(names))
+    raise BadInputError(f"{option}: {value!r} is not a list of names")
+
+
+def _prices(value: object) -> dict[str, float]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
+        raise BadInputError(f"prices: {value!r} is not a mapping such as {{'p5.48xlarge': 55.04}}")
+    return {name: float(_number(f"prices[{name!r}]", price, options.PRICE_LIMIT)) for name, price in value.items()}
