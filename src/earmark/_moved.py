@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -88,6 +89,7 @@ MOVED = {
     "controllers.trimming": "controllers.runtime.trimming",
     "planner.catalogue": "planner.supply.catalogue",
     "planner.demand": "planner.demand.deployments",
+    "planner.demand:Policy": "planner.demand.constraints:Constraints",
     "planner.draft": "planner.scheduling.replicas.attempt",
     "planner.draft:Draft": "planner.scheduling.replicas.attempt:Attempt",
     "planner.draft:Want": "planner.scheduling.replicas.attempt:PendingReplicas",
@@ -97,9 +99,10 @@ MOVED = {
     "planner.gpus": "planner.supply.gpus",
     "planner.greedy": "planner.scheduling.replicas.greedy",
     "planner.greedy:seat_best": "planner.scheduling.replicas.greedy:assign_best",
-    "planner.groups": "planner.state.group",
-    "planner.groups:Door": "planner.state.group:NodePhase",
+    "planner.groups": "planner.state.node",
+    "planner.groups:Door": "planner.state.node:NodePhase",
     "planner.hard_rules": "planner.supply.hard_rules",
+    "planner.hard_rules:Question": "planner.supply.filters:_Check",
     "planner.improve": "planner.scheduling.replicas.improve",
     "planner.ledger": "planner.state.fleet_state",
     "planner.ledger:Ledger": "planner.state.fleet_state:FleetState",
@@ -109,7 +112,9 @@ MOVED = {
     "planner.occupancy": "planner.disruption.candidates",
     "planner.occupancy:Occupancy": "planner.disruption.candidates:Candidates",
     "planner.occupancy:Vacancy": "planner.disruption.candidates:Candidate",
+    "planner.occupancy:why_held": "planner.disruption.blockers:why_held",
     "planner.offerings": "planner.supply.offerings",
+    "planner.offerings:GROUP_QUOTAS": "api.providers:GROUP_QUOTAS",
     "planner.opening": "planner.state.build",
     "planner.opening:open_ledger": "planner.state.build:build_state",
     "planner.optimum": "planner.scheduling.replicas.optimum",
@@ -124,19 +129,23 @@ MOVED = {
     "planner.pods.filling": "planner.scheduling.pods.filling",
     "planner.pods.housing": "planner.scheduling.pods.scheduler",
     "planner.pods.housing:Housing": "planner.scheduling.pods.scheduler:PodScheduler",
-    "planner.pods.lodging": "planner.state.lodging",
+    "planner.pods.housing:groups_by_cluster": "planner.state.node:groups_by_cluster",
+    "planner.pods.lodging": "planner.scheduling.pods.cluster_nodes",
+    "planner.pods.lodging:Lodging": "planner.scheduling.pods.cluster_nodes:ClusterNodes",
     "planner.pods.market": "planner.scheduling.pods.offering_index",
     "planner.pods.market:Market": "planner.scheduling.pods.offering_index:OfferingIndex",
     "planner.pods.needs": "planner.demand.pod_needs",
     "planner.pods.needs:Limit": "planner.demand.pod_needs:TopologyConstraint",
+    "planner.pods.needs:Rules": "planner.demand.constraints:Constraints",
     "planner.pods.needs:Topic": "planner.demand.pod_needs:PodSelector",
     "planner.pods.packer": "planner.scheduling.pods.packer",
-    "planner.pods.packer:market_for": "planner.scheduling.pods.packer:offering_index_for",
+    "planner.pods.packer:market_for": "planner.scheduling.pods.offering_index:offering_index_for",
     "planner.pods.population": "planner.demand.cluster_pods",
     "planner.pods.population:Node": "planner.demand.cluster_pods:ClusterNode",
     "planner.pods.population:Population": "planner.demand.cluster_pods:ClusterPods",
-    "planner.pods.sites": "planner.supply.sites",
-    "planner.pods.sites:Site": "planner.supply.sites:NodeTraits",
+    "planner.pods.sites": "planner.supply.filters",
+    "planner.pods.sites:Site": "planner.supply.filters:NodeTraits",
+    "planner.pods.sites:Sites": "planner.supply.filters:NodeFilter",
     "planner.pods.topology": "planner.scheduling.pods.topology",
     "planner.pods.topology:Topics": "planner.scheduling.pods.topology:SelectorIndex",
     "planner.pools": "planner.supply.pools",
@@ -152,7 +161,9 @@ MOVED = {
     "planner.shapes": "planner.demand.shapes",
     "planner.standing": "planner.state.deployments",
     "planner.standing:Standing": "planner.state.deployments:DeploymentState",
-    "planner.standing:take_stock": "planner.state.deployments:load_replicas",
+    "planner.standing:is_movable": "planner.state.load_replicas:is_movable",
+    "planner.standing:release": "planner.state.fleet_state:FleetState.remove_replica",
+    "planner.standing:take_stock": "planner.state.load_replicas:load_replicas",
     "planner.supply": "planner.scheduling.replicas.offering_classes",
     "planner.supply:Lot": "planner.scheduling.replicas.offering_classes:OfferingClass",
     "planner.supply:lots_of": "planner.scheduling.replicas.offering_classes:offering_classes_of",
@@ -188,7 +199,7 @@ def getattr_for(module_name: str) -> Callable[[str], Any]:
             return import_module(f"{module_name}.{name}")
         if target := MOVED.get(f"{old_module}:{name}"):
             new_module, _, new_name = target.partition(":")
-            return getattr(import_module(_PREFIX + new_module), new_name)
+            return attrgetter(new_name)(import_module(_PREFIX + new_module))
         # The import system also asks a package for each of its real submodules, before it has loaded them.
         if old_module in MOVED and not name.startswith("__") and not _is_submodule(module_name, name):
             return getattr(import_module(_PREFIX + MOVED[old_module]), name)

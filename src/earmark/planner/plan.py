@@ -4,167 +4,207 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod
 from earmark.planner.demand.replicas import Replica
-from earmark.planner.disruption.candidates import Candidates
 from earmark.planner.disruption.consolidation import Consolidation
+from earmark.planner.disruption.drain import Drain
+from earmark.planner.disruption.pod_consolidation import consolidate_pods
 from earmark.planner.disruption.rollout import Rollout
+from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.refusals import Refusal
-from earmark.planner.scheduling.pods.scheduler import PodScheduler, groups_by_cluster
-from earmark.planner.scheduling.replicas.placing import place
+from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.scheduling.replicas.unplaced import why_unplaced
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
-from earmark.planner.state.deployments import DeploymentState, load_replicas
+from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.group import Group, NodePhase
-from earmark.planner.state.lodging import Lodging
-from earmark.planner.state.moves import emptied_by, has_made_room, nodes_of, under_way
+from earmark.planner.state.load_replicas import load_replicas
+from earmark.planner.state.moves import emptied_by, has_made_room, under_way
+from earmark.planner.state.node import Group, Node, NodePhase
+from earmark.planner.supply.pricing import Price, node_price
 
-_SAVING_ROUNDS = 50
+_CONSOLIDATION_ROUNDS = 50
 
 
 @dataclass(frozen=True)
 class Unplaced:
+    """How many of a deployment's replicas have no nodes, and why."""
+
     replicas: int
-    reason: str
+    reason: ConditionReason
     message: str
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What should exist, given one snapshot at one time, and how that differs from what does."""
+
     snapshot: Snapshot
     now: datetime
     state: FleetState
     groups: list[Group]
     """Every node group that should exist."""
-    deployments: dict[tuple[str, str], DeploymentState]
+    deployments: Deployments
     orphans: list[Replica]
-    """Left alone, because their deployment is absent or cannot be read."""
+    """Replicas that are left alone, because their deployment is absent or cannot be read."""
     written: dict[Replica, DeploymentState]
     removed: dict[Replica, Refusal]
     unplaced: dict[tuple[str, str], Unplaced]
     nominated: dict[str, dict[Pod, str]]
     """By cluster: the node for each ordinary pod that waits, or whose own node is going."""
-    unplaced_pods: dict[str, dict[Pod, str]]
+    unschedulable: dict[str, dict[Pod, Problem]]
+    """By cluster: the pending pods that get no node."""
 
     @property
     def replicas(self) -> list[Replica]:
-        return [replica for each in self.deployments.values() for replica in each.kept] + self.orphans
+        return [replica for deployment in self.deployments.values() for replica in deployment.kept] + self.orphans
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for group in self.groups for node in group.nodes.values()]
 
     @property
     def added_hourly_cost(self) -> float:
-        return sum(self.price(group, node) or 0 for group in self.groups for node in group.free)
+        """What its nodes add to the bill, without those whose price is unknown."""
+        return sum(price.added_hourly or 0 for group in self.groups for price in self.prices(group).values())
+
+    def prices(self, group: Group) -> dict[str, Price]:
+        """Return the price of each of a group's nodes, by where its machine really sits."""
+        source = group.offering or (group.stored.spec if group.stored else None)
+        assert source
+        by_reserved = {
+            is_reserved: node_price(self.snapshot.supply, source, in_reservation=is_reserved)
+            for is_reserved in {bool(node.reservation) for node in group.nodes.values()}
+        }
+        return {name: by_reserved[bool(node.reservation)] for name, node in group.nodes.items()}
+
+    # The rest keeps programs working that were written against release 0.1.
 
     def price(self, group: Group, node: str) -> float | None:
-        """By where its machine really sits."""
-        if group.sits_in(node):
-            return 0.0
-        if group.offering and not group.offering.reservation:
-            return group.offering.price
-        assert group.stored
-        spec = group.stored.spec
-        return self.snapshot.supply.price(group.cluster, spec.instance_type, spec.rented_as)
+        return self.prices(group)[node].added_hourly
+
+    @property
+    def unplaced_pods(self) -> dict[str, dict[Pod, str]]:
+        return {name: {pod: why.message for pod, why in pods.items()} for name, pods in self.unschedulable.items()}
+
+    @property
+    def fleet(self) -> Snapshot:
+        return self.snapshot
+
+    @property
+    def ledger(self) -> FleetState:
+        return self.state
+
+    @property
+    def standings(self) -> Deployments:
+        return self.deployments
+
+    @property
+    def strays(self) -> list[Replica]:
+        return self.orphans
 
 
 def plan(
     fleet: Snapshot, now: datetime, *, save: bool = True, between_steps: Callable[[], None] = lambda: None
 ) -> Plan:
-    """Looking for moves that save money reads every node, so the controller does not ask for it on every change.
+    """Decide which nodes and replicas the fleet should have.
 
-    `between_steps` may raise, to give up a plan that is no longer wanted.
+    `save` also looks for moves that save money. That reads every node, so the controller does not ask for it on every
+    change. `between_steps` may raise, to give up a plan that is no longer wanted.
     """
-    snapshot = fleet
-    moving = under_way(snapshot.replicas)
-    emptying = emptied_by(moving, snapshot.replicas)
-    state = build_state(snapshot, now, emptying)
-    housings = _housings(snapshot, state, now)
+    # Start from what is running.
+    moving = under_way(fleet.replicas)
+    being_emptied = emptied_by(moving, fleet.replicas)
+    state = build_state(fleet, now, being_emptied)
     between_steps()
-    deployments, orphans = load_replicas(snapshot, state, moving)
+    deployments, orphans = load_replicas(fleet, state, moving)
+    if being_emptied:
+        _mark_draining(state, deployments, being_emptied)
     between_steps()
-    for housing in housings:
-        housing.seat_on_running_nodes()
-    if emptying:
-        _shut_emptying(state, emptying & nodes_of(old for each in deployments for old in each.replacements))
-    unsettled = [each for each in deployments if not each.is_settled]
-    rollout = Rollout(state, snapshot.settings)
-    state.remove_idle_nodes()
-    for deployment in unsettled:
-        rollout.reseat(deployment)
-        rollout.retire(deployment)
-    for _ in range(_SAVING_ROUNDS):
-        while _advance(state, rollout, unsettled):
-            unsettled = [each for each in unsettled if not each.is_settled]
+    rollout, schedulers = Rollout(state, deployments, fleet.settings), _pod_schedulers(fleet, state, now)
+    simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps)
+    drain = Drain(simulator)
+
+    # Pods keep the room that earlier plans found for them.
+    for scheduler in schedulers.values():
+        scheduler.use_existing_nodes()
+        drain.resume(scheduler)
+
+    # Replicas have the first choice of everything else.
+    rollout.begin()
+    for _ in range(_CONSOLIDATION_ROUNDS):
+        rollout.advance()
+        while simulator.let_time_pass():
+            rollout.advance()
         # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
-        if not (snapshot.settings.budget and (save or has_made_room(moving, rollout.removed))):
+        if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
-        lodged = {node for each in housings for node in (*each.lodging.on, *each.lodging.unseen)}
-        candidates = Candidates(state, deployments, orphans, lodged, snapshot.settings, now)
-        savings = Consolidation(state, rollout, candidates, snapshot.settings, now, between_steps)
-        if not (savings.run() if save else savings.fill()) or not snapshot.supply.what_if:
+        consolidation = Consolidation(simulator)
+        has_moved = consolidation.run() if save else consolidation.fill()
+        if not (has_moved and fleet.to_the_end):
             break
-    for housing in housings:
-        housing.finish(save=save)
+
+    # Then pods get new nodes.
+    managed = [scheduler for scheduler in schedulers.values() if scheduler.is_managed]
+    for scheduler in managed:
+        scheduler.add_nodes()
+        drain.finish(scheduler)
+    if managed:
+        simulator.let_time_pass()
+        simulator.count_under_way()
+    for scheduler in managed:
+        consolidate_pods(simulator, scheduler.nodes, may_evict=save and fleet.settings.budget > 0)
+    unschedulable = {cluster: scheduler.unschedulable() for cluster, scheduler in schedulers.items()}
+
     state.keep_minimums()
     return Plan(
-        snapshot,
-        now,
-        state,
-        _groups_to_keep(state, now),
-        {each.demand.key: each for each in deployments},
-        orphans,
-        rollout.written,
-        rollout.removed,
-        _unplaced(state, unsettled),
-        {each.lodging.cluster: dict(each.lodging.nominations()) for each in housings},
-        {each.lodging.cluster: each.unplaced for each in housings},
+        snapshot=fleet,
+        now=now,
+        state=state,
+        groups=_groups_to_keep(state, now),
+        deployments=deployments,
+        orphans=orphans,
+        written=rollout.written,
+        removed=rollout.removed,
+        unplaced=_unplaced(state, rollout.unsettled),
+        nominated={cluster: scheduler.nodes.nominations() for cluster, scheduler in schedulers.items()},
+        unschedulable=unschedulable,
     )
 
 
-def _housings(snapshot: Snapshot, state: FleetState, now: datetime) -> list[PodScheduler]:
-    """For the clusters that have ordinary pods."""
-    names = {name for name, each in snapshot.cluster_pods.items() if each.pods}
-    names |= {each.spec.cluster_name for each in snapshot.groups if any(node.has_pods for node in each.status.nodes)}
-    groups = groups_by_cluster(state.groups.values()) if names else {}
-    lodgings = (
-        Lodging(state, each, groups.get(each, []), snapshot.cluster_pods.get(each, ClusterPods()), now)
-        for each in sorted(names)
-    )
-    return [PodScheduler(each, snapshot.settings, now) for each in lodgings]
+def _pod_schedulers(snapshot: Snapshot, state: FleetState, now: datetime) -> dict[str, PodScheduler]:
+    """Return a scheduler for each cluster that has ordinary pods."""
+    clusters = {name for name, cluster_pods in snapshot.cluster_pods.items() if cluster_pods.pods}
+    for group in snapshot.groups:
+        if any(node.has_pods for node in group.status.nodes):
+            clusters.add(group.spec.cluster_name)
+    return {
+        name: PodScheduler(ClusterNodes(state, name, snapshot.cluster_pods.get(name, ClusterPods()), now))
+        for name in sorted(clusters)
+    }
 
 
-def _shut_emptying(state: FleetState, nodes: set[str]) -> None:
-    """A new pod on one of them would undo the saving."""
-    for group in state.groups.values():
-        for node in sorted(nodes & group.free.keys()):
-            if group.is_rented(node):
-                state.set_door(group, node, NodePhase.LEAVING)
-
-
-def _advance(state: FleetState, rollout: Rollout, unsettled: list[DeploymentState]) -> bool:
-    """One round. What it frees may let another round do more."""
-    state.remove_idle_nodes()
-    state.keep_minimums(reserved_only=True)
-    all_pending = {pending: each for each in unsettled if (pending := rollout.pending(each))}
-    placed = place(state, list(all_pending))
-    for each in sorted(placed, key=lambda each: state.groups[each.assignments[0].group or ""].reservation_id is None):
-        rollout.add(all_pending[each.pending], each.cluster, each.assignments)
-    changed = bool(placed)
-    for deployment in unsettled:
-        if deployment.leaving or deployment.outdated:
-            changed |= rollout.retire(deployment)
-            while rollout.roll(deployment):
-                rollout.retire(deployment)
-                changed = True
-    return changed
+def _mark_draining(state: FleetState, deployments: Deployments, being_emptied: set[str]) -> None:
+    """Keep new work off the rented nodes that moves under way are emptying, since it would undo the saving."""
+    moving = [old for deployment in deployments.values() if deployment.leaving for old in deployment.replacements]
+    for node in state.nodes_of(moving):
+        if node.name in being_emptied and node.is_rented:
+            state.set_phase(node, NodePhase.DRAINING)
 
 
 def _groups_to_keep(state: FleetState, now: datetime) -> list[Group]:
-    """An empty group stays while the quota allows, because a cloud takes minutes to make one."""
+    """Return the groups that have nodes or something to remember, and as many empty ones as the quota allows.
+
+    An empty group is worth keeping because a cloud takes minutes to make one.
+    """
     kept = []
-    spare = {name: 0 if each.deleting else state.spare_groups(name) for name, each in state.supply.clusters.items()}
+    spare = {
+        name: 0 if cluster.deleting else state.spare_groups(name) for name, cluster in state.supply.clusters.items()
+    }
     for _, group in sorted(state.groups.items()):
-        if group.free or group.frozen or group.backed_off or (group.stored and group.stored.unadvertised(now)):
+        if group.nodes or group.frozen or group.backed_off or (group.stored and group.stored.unadvertised(now)):
             kept.append(group)
         elif group.stored and not (group.draining or group.lapsed) and spare[group.cluster] > 0:
             spare[group.cluster] -= 1
@@ -173,14 +213,15 @@ def _groups_to_keep(state: FleetState, now: datetime) -> list[Group]:
 
 
 def _unplaced(state: FleetState, deployments: list[DeploymentState]) -> dict[tuple[str, str], Unplaced]:
+    """Explain each deployment's missing replicas. Deployments that are alike share one explanation."""
     unplaced: dict[tuple[str, str], Unplaced] = {}
-    known: dict[object, Unplaced] = {}
+    explained: dict[object, Unplaced] = {}
     for deployment in deployments:
-        demand, clusters = deployment.demand, deployment.clusters
-        if (missing := deployment.missing) <= 0:
+        demand, missing = deployment.demand, deployment.missing
+        if missing <= 0:
             continue
-        spread = (demand.key,) if demand.min_clusters > 1 else ()
-        if (key := (demand.policy, demand.engines, demand.problem, missing, spread)) not in known:
-            known[key] = Unplaced(missing, *why_unplaced(state, demand, clusters, missing))
-        unplaced[demand.key] = known[key]
+        own_spread = demand.key if demand.min_clusters > 1 else None
+        if (kind := (demand.constraints, demand.engines, demand.problem, missing, own_spread)) not in explained:
+            explained[kind] = Unplaced(missing, *why_unplaced(state, demand, deployment.clusters, missing))
+        unplaced[demand.key] = explained[kind]
     return unplaced

@@ -1,35 +1,111 @@
-"""Why something may not, or cannot, run somewhere."""
+"""Why something may not run somewhere, or has to leave. Logic reads the reason, and people read the text."""
 
 from collections import Counter
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import NamedTuple
 
 _DETAILS_SHOWN = 2
 
 
+class Reason(StrEnum):
+    """The rule behind a refusal. Each value is the wording that users see, and the JSON output repeats it."""
+
+    # The work's own constraints rule an offering out.
+    CLUSTER_NOT_SELECTED = "clusterSelector not matched"
+    NODE_NOT_SELECTED = "node selector not matched"
+    TAINT_NOT_TOLERATED = "taint not tolerated"
+    NO_ACCESS = "no access to the reservation"
+    NOT_RESERVED = "not reserved"
+    INTERRUPTIBLE = "interruptible under RequireOnDemand"
+    NOT_PINNED_RESERVATION = "not the pinned reservation"
+    NO_CACHE_STORAGE = "no cache storage"
+    CLUSTER_ALREADY_USED = "cluster already used"
+    ZONE_UNKNOWN = "zone unknown"
+    ZONE_RULED_OUT = "zone ruled out by anti-affinity or spread"
+
+    # A pod does not fit the machine.
+    NO_CLAIMABLE_DEVICE = "no claimable device"
+    NO_MATCHING_DEVICE = "no matching device"
+    SELECTOR_FAILED = "selector failed"
+    NO_CPU_REQUEST = "no CPU request"
+    NODE_TOO_SMALL = "node too small"
+    RESOURCE_NOT_OFFERED = "resource not offered"
+    RESOURCE_NOT_ADVERTISED = "resource not advertised"
+
+    # A reservation takes no work.
+    RESERVATION_NOT_READ = "reservation not read from the cloud"
+    RESERVATION_NOT_FOUND = "reservation not found in the cloud"
+    RESERVATION_UNUSABLE = "reservation unusable"
+    RESERVATION_SIZE_UNKNOWN = "reservation's size unknown"
+    RESERVATION_NOT_STARTED = "reservation not started"
+    RESERVATION_DRAINING = "reservation in its drain window"
+    RESERVATION_ENDED = "reservation ended"
+    RESERVATION_BEING_DELETED = "reservation being deleted"
+    RESERVATION_DELETED = "reservation deleted"
+    RESERVATION_NOT_SELECTED = "no pool selects it"
+    RESERVATION_MISMATCH = "does not match the pool"
+
+    # An offering cannot grow.
+    RESERVATION_FULL = "reservation full"
+    POOL_FULL = "pool full"
+    POOL_UNUSABLE = "pool unusable"
+    GROUP_QUOTA_REACHED = "node group quota reached"
+    LAUNCH_FAILED = "launch failed"
+    CLUSTER_BEING_DELETED = "cluster being deleted"
+    NO_ROOM_TOGETHER = "room for each engine but not for all together"
+    HAS_ROOM = "has room now"
+
+    # Running work has to leave.
+    GROUP_BEING_DELETED = "node group being deleted"
+    NO_LONGER_OFFERED = "no longer offered"
+    POOL_OVER_MAXIMUM = "pool over its maximum"
+    TOO_FEW_CLUSTERS = "too few clusters"
+    OLDER_TEMPLATE = "older template"
+    SCALED_DOWN = "scaled down"
+    WITHDRAWN = "withdrawn before it served"
+    NO_ROOM_ON_POOL = "no room on its pool"
+    CHEAPER_ELSEWHERE = "cheaper elsewhere"
+    MAKING_ROOM = "making room for work that waits or is dearer"
+    BEING_REPLACED = "being replaced"
+
+    # Running work is not moved by choice.
+    DO_NOT_DISRUPT = "marked do-not-disrupt"
+    DISRUPTION_BUDGET = "held by a PodDisruptionBudget"
+    NOT_EVICTABLE = "not safe to evict"
+    NOT_SETTLED = "not settled"
+    LEFT_ALONE = "left alone while too little is known"
+
+
 class Refusal(NamedTuple):
-    rule: str
-    """The same words wherever the rule refuses, so that refusals can be counted."""
+    """One rule's answer of no, with the names and amounts that a user needs to act on it."""
+
+    reason: Reason
     detail: str = ""
-    """Names and amounts. Never an object of another namespace."""
+    """It never names an object of another namespace."""
+
+    @property
+    def rule(self) -> str:
+        """The reason's wording, without the detail."""
+        return str(self.reason)
 
     def __str__(self) -> str:
-        return f"{self.rule} ({self.detail})" if self.detail else self.rule
+        return f"{self.reason} ({self.detail})" if self.detail else self.rule
 
 
 def counted(refusals: Iterable[tuple[Refusal, int]]) -> str:
-    """Any number of refusals as one short list, the commonest rule first."""
-    counts: Counter[str] = Counter()
-    details: dict[str, set[str]] = {}
+    """Summarise any number of refusals, each with its count, as one short list with the commonest reason first."""
+    counts: Counter[Reason] = Counter()
+    details: dict[Reason, set[str]] = {}
     for refusal, count in refusals:
-        counts[refusal.rule] += count
-        details.setdefault(refusal.rule, set()).update(filter(None, [refusal.detail]))
+        counts[refusal.reason] += count
+        details.setdefault(refusal.reason, set()).update(filter(None, [refusal.detail]))
     parts = []
-    for rule, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
-        shown = sorted(details[rule])
+    for reason, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+        shown = sorted(details[reason])
         if len(shown) > _DETAILS_SHOWN:
             shown[_DETAILS_SHOWN:] = [f"and {len(shown) - _DETAILS_SHOWN} more"]
-        parts.append(f"{count} {Refusal(rule, '; '.join(shown))}")
+        parts.append(f"{count} {Refusal(reason, '; '.join(shown))}")
     return ", ".join(parts)
 
 

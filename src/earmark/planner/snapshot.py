@@ -1,5 +1,6 @@
-"""Everything that a plan is made from."""
+"""A plan's frozen input."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -20,6 +21,8 @@ FLEET_KINDS = (*SUPPLY_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGro
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Everything that a plan is made from, apart from the time."""
+
     supply: Supply
     demands: list[Demand]
     replicas: list[Replica]
@@ -30,60 +33,83 @@ class Snapshot:
     """A reservation counts as started from its start time, before the cloud has said so."""
     cluster_pods: Mapping[str, ClusterPods]
     """By cluster."""
+    to_the_end: bool = False
+    """The plan shows where things end up, and not only the controller's next step."""
+
+    @property
+    def platform(self) -> Supply:
+        """The name that `supply` had in release 0.1."""
+        return self.supply
+
+    @property
+    def populations(self) -> Mapping[str, ClusterPods]:
+        """The name that `cluster_pods` had in release 0.1."""
+        return self.cluster_pods
 
 
 class Snapshots:
-    """Makes a Fleet from API objects, and digests again only the objects that changed since the last one.
+    """Makes snapshots from API objects, and digests again only the objects that changed since the last one.
 
-    Objects never change in place, so identity tells them apart. Each is held while its id is in use.
+    This is the one place where a what-if differs from a live plan. Its snapshot assumes good statuses where there
+    are none, goes by reservations' dates, lets any share of the work move at once, and is planned to the end.
+
+    Objects never change in place, so identity tells them apart. Each is held for as long as its id is in use.
     """
 
     def __init__(self, *, what_if: bool, settings: Settings | None = None) -> None:
         self._what_if, self._settings = what_if, settings or Settings()
+        if what_if and self._settings.budget:
+            self._settings = dataclasses.replace(self._settings, budget=1.0)
         self._objects: dict[int, Stored] = {}
-        self._supply = Supply([], what_if=what_if)
+        self._supply = Supply([])
         self._daemons: Daemons = ()
         self._demands: dict[int, Demand] = {}
         self._replicas: dict[int, Replica] = {}
         self._others: dict[int, Stored] = {}
 
     def take(
-        self, objects: Iterable[Stored], cluster_pods: Mapping[str, ClusterPods] | None = None, daemons: Daemons = ()
+        self, objects: Iterable[Stored], populations: Mapping[str, ClusterPods] | None = None, daemons: Daemons = ()
     ) -> Snapshot:
-        before, self._objects = self._objects, {id(each): each for each in objects}
-        gone = [before[each] for each in before.keys() - self._objects.keys()]
-        new = [each for key, each in self._objects.items() if key not in before]
-        for each in gone:
+        """Return a snapshot of the objects, with each cluster's ordinary pods and the DaemonSets."""
+        before, self._objects = self._objects, {id(stored): stored for stored in objects}
+        gone = [before[key] for key in before.keys() - self._objects.keys()]
+        new = [stored for key, stored in self._objects.items() if key not in before]
+        for stored in gone:
             for digests in (self._demands, self._replicas, self._others):
-                digests.pop(id(each), None)
-        for each in new:
-            if kind_of(each) is ModelReplica:
-                self._replicas[id(each)] = replica_of(cast(ModelReplica | Unreadable, each))
-            if type(each) not in (ModelReplica, ModelDeployment):
-                self._others[id(each)] = each
+                digests.pop(id(stored), None)
+        for stored in new:
+            if kind_of(stored) is ModelReplica:
+                self._replicas[id(stored)] = replica_of(cast(ModelReplica | Unreadable, stored))
+            if type(stored) not in (ModelReplica, ModelDeployment):
+                self._others[id(stored)] = stored
         by_type: dict[type, list[Any]] = {}
-        for each in self._others.values():
-            by_type.setdefault(type(each), []).append(each)
-        if daemons != self._daemons or any(map(_is_platform, (*gone, *new))):
-            self._supply = Supply(filter(_is_platform, self._others.values()), daemons, what_if=self._what_if)
+        for stored in self._others.values():
+            by_type.setdefault(type(stored), []).append(stored)
+        if daemons != self._daemons or any(map(_shapes_supply, (*gone, *new))):
+            self._supply = Supply(filter(_shapes_supply, self._others.values()), daemons, what_if=self._what_if)
             self._daemons = daemons
-        caches = {each.key: each for each in by_type.get(ModelCache, [])}
-        stale = self._objects.values() if only(ModelCache, (*gone, *new)) else new
-        for deployment in only(ModelDeployment, stale):
-            reference = deployment.spec.template.spec.model_cache_ref
-            cache = caches.get((deployment.namespace, reference.name)) if reference else None
-            self._demands[id(deployment)] = demand_of(deployment, cache, what_if=self._what_if)
+        has_cache_changed = bool(only(ModelCache, (*gone, *new)))
+        self._digest_deployments(self._objects.values() if has_cache_changed else new, by_type.get(ModelCache, []))
         return Snapshot(
-            self._supply,
-            list(self._demands.values()),
-            list(self._replicas.values()),
-            by_type.get(NodeGroup, []),
-            by_type.get(Unreadable, []),
-            self._settings,
+            supply=self._supply,
+            demands=list(self._demands.values()),
+            replicas=list(self._replicas.values()),
+            groups=by_type.get(NodeGroup, []),
+            unreadable=by_type.get(Unreadable, []),
+            settings=self._settings,
             by_dates=self._what_if,
-            cluster_pods=cluster_pods or {},
+            cluster_pods=populations or {},
+            to_the_end=self._what_if,
         )
 
+    def _digest_deployments(self, objects: Iterable[Stored], caches: list[ModelCache]) -> None:
+        by_key = {cache.key: cache for cache in caches}
+        for deployment in only(ModelDeployment, objects):
+            reference = deployment.spec.template.spec.model_cache_ref
+            cache = by_key.get((deployment.namespace, reference.name)) if reference else None
+            self._demands[id(deployment)] = demand_of(deployment, cache, what_if=self._what_if)
 
-def _is_platform(stored: Stored) -> bool:
+
+def _shapes_supply(stored: Stored) -> bool:
+    """Return whether the object is part of the supply. A NodeGroup that does not parse is, as it freezes its pool."""
     return kind_of(stored) in SUPPLY_KINDS or (isinstance(stored, Unreadable) and stored.kind is NodeGroup)

@@ -175,7 +175,7 @@ def _kind_and_name(stored: Stored) -> Key:
 def _actions(result: Plan) -> Iterator[str]:
     """Describe each write that carrying out the plan would make."""
     stored_sizes = {group.name: group.spec.size for group in result.snapshot.groups}
-    planned_sizes = {group.name: len(group.free) for group in result.groups}
+    planned_sizes = {group.name: len(group.nodes) for group in result.groups}
     for name in sorted(stored_sizes.keys() | planned_sizes.keys()):
         before, after = stored_sizes.get(name, 0), planned_sizes.get(name, 0)
         if before != after:

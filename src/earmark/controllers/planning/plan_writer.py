@@ -30,7 +30,7 @@ from earmark.planner.output import manifests
 from earmark.planner.plan import Plan
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.deployments import DeploymentState
-from earmark.planner.state.group import Group
+from earmark.planner.state.node import Group
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.kinds import only
 from earmark.api.node_group import NodeGroup
+from earmark.api.reasons import Problem
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import Controller
@@ -45,7 +46,7 @@ class Pods(Controller):
         latest_plan.subscribe(self._planned)
 
     def _planned(self, plan: Plan) -> None:
-        for cluster, unplaced in plan.unplaced_pods.items():
+        for cluster, unplaced in plan.unschedulable.items():
             if unplaced or plan.nominated[cluster] or self._sent.get(cluster):
                 self.queue.add(("", cluster))
 
@@ -66,16 +67,16 @@ class Pods(Controller):
     async def _send_events(self, plan: Plan, cluster: str, connection: Connection) -> None:
         sent = self._sent.setdefault(cluster, {})
         still_pending = set()
-        for pod, message in plan.unplaced_pods.get(cluster, {}).items():
+        for pod, problem in plan.unschedulable.get(cluster, {}).items():
             document = connection.get(apis.PODS, pod.key)
             if document is None or document["spec"].get("nodeName"):
                 continue
             uid = document["metadata"]["uid"]
             still_pending.add(uid)
             last = sent.get(uid)
-            if last is None or last.message != message or self.clock.monotonic() > last.repeat_at:
-                await connection.client.apply(_event(document, message, self.clock.now()))
-                sent[uid] = _SentEvent(message, self.clock.monotonic() + _REPEAT_SECONDS)
+            if last is None or last.message != problem.message or self.clock.monotonic() > last.repeat_at:
+                await connection.client.apply(_event(document, problem, self.clock.now()))
+                sent[uid] = _SentEvent(problem.message, self.clock.monotonic() + _REPEAT_SECONDS)
         self._sent[cluster] = {uid: sent[uid] for uid in still_pending}
 
 
@@ -87,15 +88,15 @@ async def _tolerate(connection: Connection, pod: Json, taint: Json) -> None:
         await connection.patch(apis.PODS, apis.key_of(pod), patch)
 
 
-def _event(pod: Json, message: str, now: datetime) -> Json:
+def _event(pod: Json, problem: Problem, now: datetime) -> Json:
     """Return the one Event that says why a pod has no node. Its name is derived, so a new one replaces the last."""
     namespace, name, uid = (pod["metadata"][field] for field in ("namespace", "name", "uid"))
     return apis.EVENTS.new(
         (namespace, labels.derived_name(name, uid, limit=253, digits=16)),
         involvedObject={"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
         type="Warning",
-        reason="Unsupported" if message.startswith("Unsupported") else "NoNode",
-        message=message[:1024],
+        reason=problem.reason,
+        message=problem.message[:1024],
         source={"component": "earmark"},
         lastTimestamp=f"{now:%Y-%m-%dT%H:%M:%SZ}",
     )

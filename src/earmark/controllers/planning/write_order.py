@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.plan import Plan
-from earmark.planner.state.group import Group
+from earmark.planner.state.node import Group
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _stored_nodes(group: Group) -> set[str]:
 
 
 def _planned_nodes(group: Group) -> set[str]:
-    return set(group.free)
+    return set(group.nodes)
 
 
 def _added_nodes(groups: list[Group]) -> dict[str, Group]:

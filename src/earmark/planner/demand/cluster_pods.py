@@ -1,4 +1,4 @@
-"""A cluster's own pods and Nodes, as far as placement is concerned."""
+"""A cluster's ordinary pods, Nodes and PodDisruptionBudgets, as far as placement is concerned."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,22 +10,26 @@ from earmark.api import labels, quantity
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, labels_of
 from earmark.api.node_pool import Taint
+from earmark.matching.requirements import selects
 from earmark.matching.taints import tolerates
 from earmark.planner.demand.pod_needs import Claims, PodNeeds, needs_for, placing_fields
 
-_WHILE_STARTING = (
+_IGNORED_TAINTS = (
     "node.kubernetes.io/not-ready",
     "node.cloudprovider.kubernetes.io/uninitialized",
     "node.kubernetes.io/network-unavailable",
     "node.kubernetes.io/unschedulable",
     labels.RESTRICTED,
 )
+"""These go once a node has started, or the planner models them in another way."""
 _STATUS_FIELDS = ("phase", "conditions", "nominatedNodeName")
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
 @dataclass(eq=False, slots=True)
 class Pod:
+    """An ordinary pod: one that is neither a replica's nor a DaemonSet's. Plans share these, and never change one."""
+
     namespace: str
     name: str
     needs: PodNeeds
@@ -33,10 +37,11 @@ class Pod:
     is_urgent: bool = True
     """Worth a new node. One that the scheduler has yet to try, or that is stopping, only holds room that exists."""
     is_evictable: bool = False
-    """A controller would make it again, and nobody has objected."""
+    """A controller would make it again somewhere that the planner can predict, and nobody has objected."""
     bound_since: datetime | None = None
     claims: tuple[str, ...] = ()
     """The ResourceClaims that it names, which other pods can name too."""
+    do_not_disrupt: bool = False
 
     @property
     def key(self) -> tuple[str, str]:
@@ -44,21 +49,32 @@ class Pod:
 
 
 class ClusterNode(NamedTuple):
+    """What a Kubernetes Node says of itself."""
+
     labels: dict[str, str]
     taints: tuple[Taint, ...]
     allocatable: dict[str, int]
     is_cordoned: bool
+    """By somebody other than Earmark."""
     do_not_disrupt: bool
 
 
 class Budget(NamedTuple):
+    """A PodDisruptionBudget, and how many disruptions it allows now."""
+
     namespace: str
     selector: Json | None
     allowed: int
+    name: str = ""
+
+    def covers(self, needs: PodNeeds) -> bool:
+        return self.namespace == needs.constraints.namespace and selects(self.selector, needs.labels)
 
 
 @dataclass
 class ClusterPods:
+    """One cluster's ordinary pods, with the objects that bear on where they can go."""
+
     pods: list[Pod] = field(default_factory=list)
     nodes: dict[str, ClusterNode] = field(default_factory=dict)
     budgets: list[Budget] = field(default_factory=list)
@@ -67,28 +83,31 @@ class ClusterPods:
 
 
 def is_daemon(pod: Json) -> bool:
-    """Or a static pod. Each belongs to its node, and goes with it."""
+    """Return whether a pod belongs to its node and goes with it, as a DaemonSet's pod or a static pod does."""
     owners = pod["metadata"].get("ownerReferences")
     return isinstance(owners, list) and any(
-        isinstance(e, dict) and e.get("kind") in ("DaemonSet", "Node") for e in owners
+        isinstance(owner, dict) and owner.get("kind") in ("DaemonSet", "Node") for owner in owners
     )
 
 
 def is_ordinary(pod: Json) -> bool:
+    """Return whether a pod is neither a replica's nor a daemon, and has not finished."""
     return not (labels.MODEL_REPLICA in labels_of(pod) or is_daemon(pod) or is_finished(pod))
 
 
 def pod_of(document: Json, claims: Claims, *, what_if: bool) -> Pod:
-    """Raises InvalidError."""
+    """Digest a Pod. In a what-if, one without a node waits for one whatever its status. Raises InvalidError."""
     needs, metadata, spec = needs_for(document, claims), document["metadata"], document["spec"]
-    pod = Pod(needs.rules.namespace, str(metadata.get("name", "")), needs, str(spec.get("nodeName") or "") or None)
-    pod.claims = tuple(filter(None, (each.get("resourceClaimName") for each in spec.get("resourceClaims") or ())))
+    node_name = str(spec.get("nodeName") or "") or None
+    pod = Pod(needs.constraints.namespace, str(metadata.get("name", "")), needs, node_name)
+    pod.claims = tuple(filter(None, (claim.get("resourceClaimName") for claim in spec.get("resourceClaims") or ())))
     scheduled = {} if what_if else condition_of(document, "PodScheduled")
     is_waiting = scheduled.get("reason") == "Unschedulable" and not document["status"].get("nominatedNodeName")
-    pod.is_urgent = not is_deleting(document) and (what_if or bool(pod.node_name) or is_waiting)
-    if pod.node_name:
-        would_return = any(tolerates(each, _CORDON) for each in needs.rules.tolerations)
-        is_held = labels.says_do_not_disrupt(annotations_of(document)) or needs.problem or pod.claims or would_return
+    pod.is_urgent = not is_deleting(document) and (what_if or bool(node_name) or is_waiting)
+    if node_name:
+        pod.do_not_disrupt = labels.says_do_not_disrupt(annotations_of(document))
+        would_return = any(tolerates(toleration, _CORDON) for toleration in needs.constraints.tolerations)
+        is_held = pod.do_not_disrupt or needs.problem or pod.claims or would_return
         pod.is_evictable = bool(metadata.get("ownerReferences")) and not is_held
         since = scheduled.get("lastTransitionTime") or (None if what_if else metadata.get("creationTimestamp"))
         pod.bound_since = datetime.fromisoformat(since) if since else None
@@ -96,42 +115,44 @@ def pod_of(document: Json, claims: Claims, *, what_if: bool) -> Pod:
 
 
 def slimmed(pod: Json) -> Json:
-    """A cluster's pods are all cached, so those that are not Earmark's keep only what placement reads."""
+    """Drop what placement does not read from a pod that is not Earmark's, since all of a cluster's pods are cached."""
     if labels.MANAGED not in labels_of(pod):
-        pod["status"] = {name: each for name, each in pod.get("status", {}).items() if name in _STATUS_FIELDS}
+        pod["status"] = {name: value for name, value in pod.get("status", {}).items() if name in _STATUS_FIELDS}
         pod["spec"] = placing_fields(pod["spec"]) | {"nodeName": pod["spec"].get("nodeName")}
     return pod
 
 
 def daemon_of(daemon_set: Json) -> PodNeeds:
-    """Raises InvalidError."""
+    """Digest the pod that a DaemonSet puts on each node. Raises InvalidError."""
     spec = daemon_set.get("spec")
     template = spec.get("template") if isinstance(spec, dict) else None
-    namespace = {"namespace": daemon_set["metadata"].get("namespace")}
-    return needs_for({"metadata": namespace, "spec": template.get("spec") if isinstance(template, dict) else None}, {})
+    metadata = {"namespace": daemon_set["metadata"].get("namespace")}
+    return needs_for({"metadata": metadata, "spec": template.get("spec") if isinstance(template, dict) else None}, {})
 
 
 def node_of(document: Json) -> ClusterNode:
-    given = (each for each in document["spec"].get("taints") or () if each["effect"] != "PreferNoSchedule")
+    taints = tuple(
+        Taint.model_construct(key=taint["key"], value=taint.get("value"), effect=taint["effect"])
+        for taint in document["spec"].get("taints") or ()
+        if taint["effect"] != "PreferNoSchedule" and taint["key"] not in _IGNORED_TAINTS
+    )
+    allocatable = document.get("status", {}).get("allocatable", {})
     return ClusterNode(
-        labels_of(document),
-        tuple(
-            Taint.model_construct(key=each["key"], value=each.get("value"), effect=each["effect"])
-            for each in given
-            if each["key"] not in _WHILE_STARTING
-        ),
-        {name: quantity.millis(each) for name, each in document.get("status", {}).get("allocatable", {}).items()},
-        bool(document["spec"].get("unschedulable")) and labels.CORDONED not in annotations_of(document),
-        labels.says_do_not_disrupt(annotations_of(document)),
+        labels=labels_of(document),
+        taints=taints,
+        allocatable={name: quantity.millis(amount) for name, amount in allocatable.items()},
+        is_cordoned=bool(document["spec"].get("unschedulable")) and labels.CORDONED not in annotations_of(document),
+        do_not_disrupt=labels.says_do_not_disrupt(annotations_of(document)),
     )
 
 
 def budget_of(document: Json) -> Budget:
-    allowed = document.get("status", {}).get("disruptionsAllowed", 0)
-    return Budget(document["metadata"]["namespace"], document["spec"].get("selector"), allowed)
+    metadata, allowed = document["metadata"], document.get("status", {}).get("disruptionsAllowed", 0)
+    return Budget(metadata["namespace"], document["spec"].get("selector"), allowed, metadata["name"])
 
 
 def sharing_claims(pods: Iterable[Pod]) -> set[Pod]:
-    named = [each for each in pods if each.claims]
-    users = Counter((each.namespace, claim) for each in named for claim in each.claims)
-    return {each for each in named if any(users[each.namespace, claim] > 1 for claim in each.claims)}
+    """Return the pods that name a ResourceClaim which another pod names too."""
+    claiming = [pod for pod in pods if pod.claims]
+    users = Counter((pod.namespace, claim) for pod in claiming for claim in pod.claims)
+    return {pod for pod in claiming if any(users[pod.namespace, claim] > 1 for claim in pod.claims)}

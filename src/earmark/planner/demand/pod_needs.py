@@ -1,10 +1,10 @@
-"""What a pod needs, without everything else in it. Equal pods share one digest."""
+"""What an ordinary pod needs, without everything else in it. Equal pods share one digest."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -14,14 +14,16 @@ from earmark.api.engines import Toleration
 from earmark.api.kinds import parse
 from earmark.api.node_marks import REQUIRE_ON_DEMAND
 from earmark.api.pod import ClaimSpec, PodFacts, PodSpec, PodTerm
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.matching.devices import SelectorError, check
 from earmark.matching.requirements import Need, meets_all, needs_of
+from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
 from earmark.planner.demand.shapes import PodShape, Request
 
 Claims = Mapping[tuple[str, str, str], Json]
 """ResourceClaims and their templates, by kind, namespace and name."""
 
-_SPEC_FIELDS = [each.alias or name for name, each in PodSpec.model_fields.items()]
+_SPEC_FIELDS = [field.alias or name for name, field in PodSpec.model_fields.items()]
 _CONTAINER_FIELDS = ("resources", "ports", "restartPolicy")
 _CLAIMED_VOLUMES = ("persistentVolumeClaim", "ephemeral")
 _PER_POD_LABELS = (
@@ -29,30 +31,24 @@ _PER_POD_LABELS = (
     "apps.kubernetes.io/pod-index",
     "batch.kubernetes.io/job-completion-index",
 )
-
-
-class Rules(NamedTuple):
-    """Which nodes it may use, whatever is on them."""
-
-    namespace: str
-    terms: tuple[tuple[Need, ...], ...]
-    """Any one of them."""
-    tolerations: tuple[Toleration, ...]
+"""No two pods share these, so keeping them would make every pod a kind of its own."""
 
 
 class PodSelector(NamedTuple):
-    """A set of pods."""
+    """A set of pods, given by their namespaces and labels."""
 
     namespaces: tuple[str, ...] | None
+    """None means all."""
     selector: tuple[Need, ...]
 
     def covers(self, needs: "PodNeeds") -> bool:
-        return needs.rules.namespace in (self.namespaces or [needs.rules.namespace]) and meets_all(
-            needs.labels, self.selector
-        )
+        is_in_scope = not self.namespaces or needs.constraints.namespace in self.namespaces
+        return is_in_scope and meets_all(needs.labels, self.selector)
 
 
 class TopologyConstraint(NamedTuple):
+    """A required anti-affinity term, a spread constraint or a host port, which all limit pods within a host or zone."""
+
     selector: PodSelector
     key: str
     """The hostname's label, or the zone's."""
@@ -60,174 +56,210 @@ class TopologyConstraint(NamedTuple):
     """None for anti-affinity."""
     min_domains: int = 1
     every_zone_counts: bool = False
+    """Zones that the pod's own node affinity rules out still count towards the skew."""
 
 
 @dataclass(frozen=True, eq=False)
 class PodNeeds:
+    """Everything about a pod that decides where it can run."""
+
     shape: PodShape
-    rules: Rules
+    constraints: Constraints
     labels: dict[str, str]
     limits: tuple[TopologyConstraint, ...]
     priority: int
-    problem: str | None
-    """What the planner cannot model."""
+    problem: Problem | None
+    """Why the planner cannot find it a node, such as a feature that it does not model."""
     order: bytes
+    """The JSON that it was digested from, which also gives kinds of pod a stable order."""
+
+
+def unsupported_feature(what: str) -> Problem:
+    return Problem(ConditionReason.UNSUPPORTED, f"Unsupported: the planner cannot model {what}")
 
 
 def placing_fields(spec: Json) -> Json:
+    """Return only those fields of a pod's spec that placement reads."""
     spec = {name: spec[name] for name in _SPEC_FIELDS if name in spec}
     for name in ("containers", "initContainers"):
-        spec[name] = _only(spec.get(name), _CONTAINER_FIELDS)
-    if isinstance(volumes := _only(spec.get("volumes"), _CLAIMED_VOLUMES), list):
-        spec["volumes"] = [dict.fromkeys(each) if isinstance(each, dict) else each for each in volumes if each]
+        spec[name] = _items_with(spec.get(name), _CONTAINER_FIELDS)
+    if isinstance(volumes := _items_with(spec.get("volumes"), _CLAIMED_VOLUMES), list):
+        spec["volumes"] = [
+            dict.fromkeys(volume) if isinstance(volume, dict) else volume for volume in volumes if volume
+        ]
     return spec
 
 
 def needs_for(template: Json, claims: Claims) -> PodNeeds:
-    """Of a Pod, or a template for one. Raises InvalidError."""
+    """Digest a Pod, or a template for one. Raises InvalidError."""
     metadata, spec = template.get("metadata"), template.get("spec")
-    wanted: list[Json | None] = []
+    claim_specs: list[Json | None] = []
     if isinstance(metadata, dict) and isinstance(spec, dict):
-        spec = placing_fields(spec)
-        (marks,) = _only([metadata.get("labels")], None)
-        (notes,) = _only([metadata.get("annotations")], (labels.RUNTIME_POLICY,))
-        metadata = {"namespace": metadata.get("namespace") or None, "labels": marks, "annotations": notes}
-        wanted = list(_claims_of(str(metadata["namespace"] or "default"), spec.get("resourceClaims"), claims))
-    facts = [{"metadata": metadata, "spec": spec}, wanted]
+        namespace, spec = metadata.get("namespace") or None, placing_fields(spec)
+        metadata = {
+            "namespace": namespace,
+            "labels": _filtered(metadata.get("labels"), lambda key: key not in _PER_POD_LABELS),
+            "annotations": _filtered(metadata.get("annotations"), lambda key: key == labels.RUNTIME_POLICY),
+        }
+        claim_specs = list(_claim_specs(str(namespace or "default"), spec.get("resourceClaims"), claims))
+    facts = [{"metadata": metadata, "spec": spec}, claim_specs]
     return _digest(orjson.dumps(facts, str, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
 
 
-def _only(items: object, fields: tuple[str, ...] | None) -> list[Json]:
-    """Of each mapping: these fields, or all but the labels that no two pods share. What is malformed stays so."""
-
-    def kept(item: Json) -> Json:
-        return {k: v for k, v in item.items() if (k in fields if fields else k not in _PER_POD_LABELS)}
-
-    return [kept(each) if isinstance(each, dict) else each for each in items] if isinstance(items, list) else items  # type: ignore[return-value]
+def _filtered(mapping: Any, keep: Callable[[str], bool]) -> Any:
+    """Drop a mapping's other keys. Anything else is returned as it is, for validation to report."""
+    return {key: value for key, value in mapping.items() if keep(key)} if isinstance(mapping, dict) else mapping
 
 
-def _claims_of(namespace: str, references: object, claims: Claims) -> Iterator[Json | None]:
-    for each in references if isinstance(references, list) else ():
-        if isinstance(each, dict) and (name := each.get("resourceClaimTemplateName")):
-            yield (
-                outer.get("spec")
-                if isinstance(
-                    outer := claims.get(("ResourceClaimTemplate", namespace, str(name)), {}).get("spec"), dict
-                )
-                else None
-            )
-        elif isinstance(each, dict):
-            yield claims.get(("ResourceClaim", namespace, str(each.get("resourceClaimName"))), {}).get("spec")
+def _items_with(items: Any, fields: tuple[str, ...]) -> Any:
+    return [_filtered(item, fields.__contains__) for item in items] if isinstance(items, list) else items
+
+
+def _claim_specs(namespace: str, references: object, claims: Claims) -> Iterator[Json | None]:
+    """Yield the spec of each claim that a pod refers to, or None for one that does not exist."""
+    for reference in references if isinstance(references, list) else ():
+        if not isinstance(reference, dict):
+            continue
+        if name := reference.get("resourceClaimTemplateName"):
+            template = claims.get(("ResourceClaimTemplate", namespace, str(name)), {}).get("spec")
+            yield template.get("spec") if isinstance(template, dict) else None
+        else:
+            yield claims.get(("ResourceClaim", namespace, str(reference.get("resourceClaimName"))), {}).get("spec")
 
 
 @lru_cache(maxsize=16384)
 def _digest(text: bytes) -> PodNeeds:
-    document, wanted = orjson.loads(text)
-    pod, claims = parse(PodFacts, document), [None if each is None else parse(ClaimSpec, each) for each in wanted]
+    document, claim_specs = orjson.loads(text)
+    pod = parse(PodFacts, document)
+    claims = [None if claim_spec is None else parse(ClaimSpec, claim_spec) for claim_spec in claim_specs]
     spec, resources = pod.spec, _requested(pod.spec)
     requests = tuple(
-        Request(each.name, exact.count, tuple(s.cel.expression for s in exact.selectors), exact.device_class_name)
+        Request(
+            request.name,
+            exact.count,
+            tuple(selector.cel.expression for selector in exact.selectors),
+            exact.device_class_name,
+        )
         for claim in filter(None, claims)
-        for each in claim.devices.requests
-        if (exact := each.exactly)
+        for request in claim.devices.requests
+        if (exact := request.exactly)
     )
-    ports = {
+    # A host port is modelled as a label of the pod, and anti-affinity on the host to that label.
+    port_labels = {
         f"hostPort/{port.protocol}/{number}": ""
         for container in (*spec.containers, *spec.init_containers)
         for port in container.ports
         if (number := port.host_port or (spec.host_network and port.container_port))
     }
-    limits = [TopologyConstraint(PodSelector(None, ((each, "Exists", ()),)), labels.HOSTNAME) for each in ports]
+    port_limits = (
+        TopologyConstraint(PodSelector(None, ((key, "Exists", ()),)), labels.HOSTNAME) for key in port_labels
+    )
     return PodNeeds(
-        PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
-        Rules(pod.metadata.namespace, _terms(pod), _tolerations(spec, resources)),
-        pod.metadata.labels | ports,
-        (*limits, *_limits(pod)),
-        spec.priority,
-        next(_problems(pod, claims, requests), None),
-        text,
+        shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
+        constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=_terms(pod)),
+        labels=pod.metadata.labels | port_labels,
+        limits=(*port_limits, *_topology_constraints(pod)),
+        priority=spec.priority,
+        problem=next(_problems(pod, claims, requests), None),
+        order=text,
     )
 
 
 def _requested(spec: PodSpec) -> dict[str, int]:
-    """An init container runs beside the sidecars that started before it."""
+    """Return the pod's peak requests. An init container runs beside the sidecars that started before it."""
     sidecars: Counter[str] = Counter()
     peak: Counter[str] = Counter()
-    for each in spec.init_containers:
-        peak |= sidecars + Counter(each.resources.requested)
-        if each.restart_policy == "Always":
-            sidecars += Counter(each.resources.requested)
-    peak |= sum((Counter(each.resources.requested) for each in spec.containers), sidecars)
+    for container in spec.init_containers:
+        peak |= sidecars + Counter(container.resources.requested)
+        if container.restart_policy == "Always":
+            sidecars += Counter(container.resources.requested)
+    peak |= sum((Counter(container.resources.requested) for container in spec.containers), sidecars)
     return dict(Counter(spec.resources.limits | dict(peak) | spec.resources.requests) + Counter(spec.overhead))
 
 
-def _terms(pod: PodFacts) -> tuple[tuple[Need, ...], ...]:
+def _terms(pod: PodFacts) -> NodeSelectorTerms:
+    """Merge the pod's node selector and runtime policy into each term of its required node affinity."""
     common = needs_of([], pod.spec.node_selector)
     if pod.metadata.annotations.get(labels.RUNTIME_POLICY) == "require-on-demand":
         common += REQUIRE_ON_DEMAND
     if (required := pod.spec.affinity.node_affinity.required) is None:
         return (common,)
-    terms = (each for each in required.node_selector_terms if each.match_expressions and not each.match_fields)
-    return tuple(common + needs_of(each.match_expressions) for each in terms)
+    terms = (term for term in required.node_selector_terms if term.match_expressions and not term.match_fields)
+    return tuple(common + needs_of(term.match_expressions) for term in terms)
 
 
 def _tolerations(spec: PodSpec, resources: dict[str, int]) -> tuple[Toleration, ...]:
-    """On EKS and GKE, a pod that asks for an extended resource tolerates the taint of that name."""
-    given = [(e.key, e.operator, e.value, e.effect) for e in spec.tolerations if e.effect != "PreferNoSchedule"]
-    given += [(name, "Exists", "", "NoSchedule") for name in sorted(resources) if "/" in name]
+    """Return the pod's tolerations. EKS and GKE add one for the taint of each extended resource that it requests."""
+    fields = [
+        (toleration.key, toleration.operator, toleration.value, toleration.effect)
+        for toleration in spec.tolerations
+        if toleration.effect != "PreferNoSchedule"
+    ]
+    fields += [(name, "Exists", "", "NoSchedule") for name in sorted(resources) if "/" in name]
     return tuple(
         Toleration.model_construct(key=key, operator=operator or "Equal", value=value, effect=effect or None)
-        for key, operator, value, effect in given
+        for key, operator, value, effect in fields
     )
 
 
-def _limits(pod: PodFacts) -> Iterator[TopologyConstraint]:
-    def pod_selector(term: PodTerm) -> PodSelector:
-        assert term.label_selector
-        own, selector = pod.metadata.labels, term.label_selector
-        needs = needs_of(selector.match_expressions, selector.match_labels)
-        for test, keys in (("In", term.match_label_keys), ("NotIn", term.mismatch_label_keys)):
-            needs += tuple((key, test, (own[key],)) for key in keys if key in own)
-        named = tuple(term.namespaces or [pod.metadata.namespace])
-        return PodSelector(named if term.namespace_selector is None else None, tuple(sorted(set(needs))))
-
+def _topology_constraints(pod: PodFacts) -> Iterator[TopologyConstraint]:
     for term in pod.spec.affinity.pod_anti_affinity.required:
         if term.label_selector is not None:
-            yield TopologyConstraint(pod_selector(term), term.topology_key)
-    for each in pod.spec.topology_spread_constraints:
-        if each.when_unsatisfiable == "DoNotSchedule" and each.label_selector is not None:
-            ignoring = each.node_affinity_policy == "Ignore"
-            yield TopologyConstraint(pod_selector(each), each.topology_key, each.max_skew, each.min_domains, ignoring)
+            yield TopologyConstraint(_pod_selector(pod, term), term.topology_key)
+    for spread in pod.spec.topology_spread_constraints:
+        if spread.when_unsatisfiable == "DoNotSchedule" and spread.label_selector is not None:
+            selector, every_zone_counts = _pod_selector(pod, spread), spread.node_affinity_policy == "Ignore"
+            yield TopologyConstraint(
+                selector, spread.topology_key, spread.max_skew, spread.min_domains, every_zone_counts
+            )
 
 
-def _problems(pod: PodFacts, claims: list[ClaimSpec | None], requests: tuple[Request, ...]) -> Iterator[str]:
+def _pod_selector(pod: PodFacts, term: PodTerm) -> PodSelector:
+    assert term.label_selector
+    own_labels = pod.metadata.labels
+    needs = needs_of(term.label_selector.match_expressions, term.label_selector.match_labels)
+    for operator, keys in (("In", term.match_label_keys), ("NotIn", term.mismatch_label_keys)):
+        needs += tuple((key, operator, (own_labels[key],)) for key in keys if key in own_labels)
+    namespaces = tuple(term.namespaces or [pod.metadata.namespace])
+    return PodSelector(namespaces if term.namespace_selector is None else None, tuple(sorted(set(needs))))
+
+
+def _unmodelled_features(pod: PodFacts, claims: list[ClaimSpec | None]) -> Iterator[str]:
     spec, affinity = pod.spec, pod.spec.affinity
+    if spec.scheduler_name not in ("default-scheduler", ""):
+        yield f"scheduler {spec.scheduler_name}"
+    if spec.scheduling_gates:
+        yield "scheduling gates"
+    if affinity.pod_affinity.required:
+        yield "required pod affinity"
     required = affinity.node_affinity.required
-    unmodelled = {
-        f"scheduler {spec.scheduler_name}": spec.scheduler_name not in ("default-scheduler", ""),
-        "scheduling gates": spec.scheduling_gates,
-        "required pod affinity": affinity.pod_affinity.required,
-        "a node affinity by matchFields": required and all(each.match_fields for each in required.node_selector_terms),
-        "the zone of a persistent volume": any(each.keys() & set(_CLAIMED_VOLUMES) for each in spec.volumes),
-        "a namespaceSelector that is not empty": any(
-            each.namespace_selector
-            and (each.namespace_selector.match_labels or each.namespace_selector.match_expressions)
-            for each in affinity.pod_anti_affinity.required
-        ),
-        "a device claim with constraints, alternatives or allocationMode All": any(
-            claim.devices.constraints or not each.exactly or each.exactly.allocation_mode == "All"
-            for claim in filter(None, claims)
-            for each in claim.devices.requests
-        ),
-    } | {f"topology key {each.key}": each.key not in (labels.HOSTNAME, labels.ZONE) for each in _limits(pod)}
-    yield from (f"Unsupported: the planner cannot model {what}" for what, found in unmodelled.items() if found)
+    if required and all(term.match_fields for term in required.node_selector_terms):
+        yield "a node affinity by matchFields"
+    if any(volume.keys() & set(_CLAIMED_VOLUMES) for volume in spec.volumes):
+        yield "the zone of a persistent volume"
+    for term in affinity.pod_anti_affinity.required:
+        if (namespaces := term.namespace_selector) and (namespaces.match_labels or namespaces.match_expressions):
+            yield "a namespaceSelector that is not empty"
+    for claim in filter(None, claims):
+        for request in claim.devices.requests:
+            if claim.devices.constraints or not request.exactly or request.exactly.allocation_mode == "All":
+                yield "a device claim with constraints, alternatives or allocationMode All"
+    for constraint in _topology_constraints(pod):
+        if constraint.key not in (labels.HOSTNAME, labels.ZONE):
+            yield f"topology key {constraint.key}"
+
+
+def _problems(pod: PodFacts, claims: list[ClaimSpec | None], requests: tuple[Request, ...]) -> Iterator[Problem]:
+    yield from map(unsupported_feature, _unmodelled_features(pod, claims))
     if (policy := pod.metadata.annotations.get(labels.RUNTIME_POLICY)) not in (None, "require-on-demand"):
-        yield f"Annotation {labels.RUNTIME_POLICY} is {policy[:63]!r}, and the only policy is require-on-demand"
+        message = f"Annotation {labels.RUNTIME_POLICY} is {policy[:63]!r}, and the only policy is require-on-demand"
+        yield Problem(ConditionReason.NO_NODE, message)
     if None in claims:
-        yield "A ResourceClaim or ResourceClaimTemplate that it names does not exist"
+        yield Problem(ConditionReason.NO_NODE, "A ResourceClaim or ResourceClaimTemplate that it names does not exist")
     for request in requests:
-        for each in request.selectors:
+        for selector in request.selectors:
             try:
-                check(each)
+                check(selector)
             except SelectorError as error:
-                yield f"The selector of device request {request.name} is invalid: {error}"
+                message = f"The selector of device request {request.name} is invalid: {error}"
+                yield Problem(ConditionReason.NO_NODE, message)

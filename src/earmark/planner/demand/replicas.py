@@ -11,24 +11,29 @@ from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaE
 from earmark.planner.demand.shapes import EngineShape, PodShape, Request, engine_shapes
 
 MoveReason = Literal["Cheaper", "MakingRoom", "NoSpareCapacity"]
+"""These words are stored in annotations."""
 
 
 class Move(NamedTuple):
+    """The record, on a new replica, of which replica it takes over from and why."""
+
     replaces: str
     reason: MoveReason
 
 
 class Assignment(NamedTuple):
-    """Where one engine runs."""
+    """Where one engine of a replica runs."""
 
     pool: str
     group: str | None
     nodes: tuple[str, ...]
-    """For each pod, copy by copy."""
+    """The node of each pod, copy by copy."""
 
 
 @dataclass(eq=False, slots=True)
 class Replica:
+    """One replica of a deployment, either stored or newly planned. Plans share these, and never change a stored one."""
+
     namespace: str
     deployment: str
     name: str
@@ -49,64 +54,76 @@ class Replica:
     move: Move | None = None
     do_not_disrupt: bool = False
     budgets: tuple[tuple[str, int], ...] = ()
-    """Each PodDisruptionBudget over its pods, and the disruptions that it allows."""
+    """Each PodDisruptionBudget over its pods as CLUSTER/NAMESPACE/NAME, and the disruptions that it allows."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
+
+    @property
+    def deployment_key(self) -> tuple[str, str]:
+        return self.namespace, self.deployment
 
     @property
     def may_be_disrupted(self) -> bool:
+        """Whether every PodDisruptionBudget over its pods allows a disruption."""
         return all(allowed > 0 for _, allowed in self.budgets)
+
+    @property
+    def seats(self) -> tuple[Assignment, ...]:
+        """The name that `assignments` had in release 0.1."""
+        return self.assignments
 
 
 def replica_of(stored: ModelReplica | Unreadable) -> Replica:
-    marks = stored.labels
-    index = marks.get(labels.REPLICA_INDEX, "")
+    """Digest a stored ModelReplica, even one that no longer parses."""
+    index = stored.labels.get(labels.REPLICA_INDEX, "")
     replica = Replica(
-        stored.namespace,
-        marks.get(labels.DEPLOYMENT, ""),
-        stored.name,
-        int(index) if index.isdecimal() else -1,
-        marks.get(labels.CLUSTER, ""),
+        namespace=stored.namespace,
+        deployment=stored.labels.get(labels.DEPLOYMENT, ""),
+        name=stored.name,
+        index=int(index) if index.isdecimal() else -1,
+        cluster=stored.labels.get(labels.CLUSTER, ""),
         revision=None,
         engines=(),
         assignments=(),
         deleting=stored.deleting,
     )
     if isinstance(stored, Unreadable):
-        return _from_pods(replica, stored)
-    replica.cluster = stored.spec.cluster_name
-    replica.revision = stored.metadata.annotations.get(labels.REVISION)
-    replica.engines = engine_shapes(stored.spec.engines)
+        return _from_pod_statuses(replica, stored)
+    annotations = stored.metadata.annotations
     bound = {(pod.engine, pod.copy_index, pod.rank): pod.node for pod in stored.status.pods}
+    replica.cluster, replica.revision = stored.spec.cluster_name, annotations.get(labels.REVISION)
+    replica.engines = engine_shapes(stored.spec.engines)
     replica.assignments = tuple(_assignment(engine, bound) for engine in stored.spec.engines)
     replica.tolerations = tuple(stored.spec.engines[0].members[0].tolerations)
+    replica.started, replica.created = bool(bound), stored.metadata.creation_timestamp
     if (ready := stored.status.condition("Ready")) and ready.holds:
         replica.ready, replica.ready_since = True, ready.last_transition_time
-    replica.started, replica.created = bool(bound), stored.metadata.creation_timestamp
-    notes = stored.metadata.annotations
-    if labels.REPLACES in notes and (reason := notes.get(labels.MOVE_REASON)) in get_args(MoveReason):
-        replica.move = Move(notes[labels.REPLACES], cast(MoveReason, reason))
-    replica.do_not_disrupt = bool(stored.status.do_not_disrupt) or labels.says_do_not_disrupt(notes)
+    if labels.REPLACES in annotations and (reason := annotations.get(labels.MOVE_REASON)) in get_args(MoveReason):
+        replica.move = Move(annotations[labels.REPLACES], cast(MoveReason, reason))
+    replica.do_not_disrupt = bool(stored.status.do_not_disrupt) or labels.says_do_not_disrupt(annotations)
     budgets = stored.status.disruption_budgets.items()
     replica.budgets = tuple((f"{replica.cluster}/{replica.namespace}/{name}", allowed) for name, allowed in budgets)
     return replica
 
 
 def _assignment(engine: ReplicaEngine, bound: dict[tuple[str, int, int], str]) -> Assignment:
+    """Return where an engine's pods are. The plan's node is a preference, so the node that a pod is `bound` to wins."""
     first = engine.members[0]
-    if any(len(each.nodes) != engine.copies * each.pod_count for each in engine.members):
+    if any(len(member.nodes) != engine.copies * member.pod_count for member in engine.members):
         return Assignment(first.node_pool_name, None, ())
     nodes: list[str] = []
     for copy in range(engine.copies):
         for member in engine.members:
             planned = member.nodes[copy * member.pod_count : (copy + 1) * member.pod_count]
-            # The plan's node is a preference, and the scheduler has the last word.
-            nodes += [
-                bound.get((engine.name, copy, rank), each) for rank, each in enumerate(planned, member.role == "Worker")
-            ]
+            first_rank = 1 if member.role == "Worker" else 0
+            nodes += [bound.get((engine.name, copy, rank), node) for rank, node in enumerate(planned, first_rank)]
     return Assignment(first.node_pool_name, first.node_group_name, tuple(nodes))
 
 
-def _from_pods(replica: Replica, stored: Unreadable) -> Replica:
-    """Without a spec to go by, count what its pods were last seen to hold."""
+def _from_pod_statuses(replica: Replica, stored: Unreadable) -> Replica:
+    """Fill in a replica that has no spec to go by, from what its pods were last seen to hold."""
     replica.readable, replica.started = False, True
     try:
         pods = parse(ModelReplicaStatus, stored.document.get("status", {})).pods

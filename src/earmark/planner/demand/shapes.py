@@ -10,32 +10,42 @@ from earmark.api.model_replica import ReplicaEngine, ReplicaMember
 
 
 class Request(NamedTuple):
+    """A pod's claim for some devices that match its CEL selectors."""
+
     name: str
     devices: int
     selectors: tuple[str, ...]
     device_class: str | None = None
-    """Known once the pod has been placed."""
+    """For a replica's pod, this is known only once the pod has been placed."""
 
 
 class PodShape(NamedTuple):
+    """The devices and resources that one pod asks for."""
+
     requests: tuple[Request, ...]
     resources: tuple[tuple[str, int], ...] = ()
     """Summed over the containers, in thousandths."""
     engine_millicores: int = 0
+    """The CPU request that sizes a claim on a shared CPU device."""
 
 
 class EngineShape:
-    """A plan looks these up and asks their sizes many thousand times, so all of that is worked out once."""
+    """The pods of one engine, and how many copies of them a replica has.
+
+    A plan looks shapes up and asks their sizes many thousand times, so the hash and the sizes are worked out once.
+    """
 
     __slots__ = ("_hash", "copies", "devices", "fewest_devices", "is_one_pod", "most_devices", "pods")
 
     def __init__(self, pods: tuple[PodShape, ...], copies: int = 1) -> None:
         self.pods, self.copies = pods, copies
         """The pods of one copy, member by member."""
-        claims = [pod.requests for pod in pods if pod.requests]
-        self.most_devices = max((sum(each.devices for each in requests) for requests in claims), default=0)
-        self.fewest_devices = min((each.devices for requests in claims for each in requests), default=0)
-        self.devices = copies * sum(each.devices for requests in claims for each in requests)
+        devices_by_pod = [sum(request.devices for request in pod.requests) for pod in pods]
+        self.most_devices = max(devices_by_pod, default=0)
+        """The most that any one pod claims."""
+        self.fewest_devices = min((request.devices for pod in pods for request in pod.requests), default=0)
+        """The fewest that any one request claims."""
+        self.devices = copies * sum(devices_by_pod)
         self.is_one_pod = len(pods) * copies == 1
         self._hash = hash((pods, copies))
 
@@ -46,26 +56,32 @@ class EngineShape:
         return isinstance(other, EngineShape) and (self.pods, self.copies) == (other.pods, other.copies)
 
 
-_shared = lru_cache(maxsize=16384)(EngineShape)
+_shared_shape = lru_cache(maxsize=16384)(EngineShape)
 
 
 def engine_shapes(engines: Sequence[Engine | ReplicaEngine]) -> tuple[EngineShape, ...]:
-    return tuple(
-        _shared(tuple(pod for each in engine.members for pod in [pod_shape(each)] * each.pod_count), engine.copies)
-        for engine in engines
-    )
+    return tuple(_shared_shape(_pods_of_one_copy(engine), engine.copies) for engine in engines)
+
+
+def _pods_of_one_copy(engine: Engine | ReplicaEngine) -> tuple[PodShape, ...]:
+    return tuple(pod for member in engine.members for pod in [pod_shape(member)] * member.pod_count)
 
 
 def pod_shape(member: Member | ReplicaMember) -> PodShape:
+    """Return the shape of each pod of a deployment's member, or of a placed replica's."""
     if isinstance(member, Member):
-        wanted = member.node_selector.devices if member.node_selector else []
-        requests = [Request(each.name, each.count, tuple(s.cel for s in each.selectors)) for each in wanted]
+        requests = [
+            Request(request.name, request.count, tuple(selector.cel for selector in request.selectors))
+            for request in (member.node_selector.devices if member.node_selector else [])
+        ]
     else:
         requests = [
-            Request(each.name, each.count, tuple(s.cel for s in each.selectors), each.device_class_name)
-            for each in member.device_requests or []
+            Request(
+                claim.name, claim.count, tuple(selector.cel for selector in claim.selectors), claim.device_class_name
+            )
+            for claim in member.device_requests or []
         ]
-    by_container = {each.name: each.requested for each in member.template.spec.containers}
+    by_container = {container.name: container.requested for container in member.template.spec.containers}
     total: Counter[str] = Counter()
     for resources in by_container.values():
         total.update(resources)

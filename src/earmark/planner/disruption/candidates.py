@@ -1,38 +1,31 @@
-"""What runs on each node, what may be moved by choice, and quick estimates of which moves are worth a trial."""
+"""Which nodes with replicas could be emptied by choice, and quick estimates of which moves are worth a trial."""
 
 import math
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timedelta
 from functools import cached_property
-from operator import add
+from operator import add, sub
 from typing import NamedTuple
 
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.settings import Settings
+from earmark.planner.disruption.simulate import SLACK, Simulator
 from earmark.planner.state.deployments import DeploymentState
-from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.group import Group
-from earmark.planner.state.moves import nodes_of
-from earmark.planner.supply import hard_rules
-from earmark.planner.supply.machines import holds
+from earmark.planner.state.node import Node, NodePhase
+from earmark.planner.supply.machines import Machine, holds
 from earmark.planner.supply.offerings import Offering
-from earmark.planner.supply.reservations import drains_at
 
-_SHORTEST_STAY = timedelta(minutes=30)
-"""Nothing is moved by choice onto a reservation that it would have to leave sooner."""
 _OFFERINGS_TRIED = 3
 
 
 class Candidate(NamedTuple):
-    """A rented node that could be emptied."""
+    """A rented node whose replicas and pods may all be moved."""
 
-    node: str
+    node: Node
     replicas: list[Replica]
     cost: float
     """Of all the nodes that their going would empty."""
     waste: float
-    """How much more that is than their devices cost at the best price on offer."""
+    """How much more that is than the replicas' devices cost at the best price on offer."""
 
 
 class _Kind:
@@ -40,228 +33,214 @@ class _Kind:
 
     def __init__(self, engines: tuple[EngineShape, ...], masks: tuple[int, ...], rent: float) -> None:
         self.engines, self.masks, self.rent = engines, masks, rent
-        self.devices = sum(each.devices for each in engines)
-
-
-def why_held(deployment: DeploymentState, replica: Replica) -> str | None:
-    """What a user has done to keep it from being moved by choice."""
-    blocking = next((name for name, allowed in replica.budgets if allowed < 1), None)
-    if deployment.demand.do_not_disrupt or replica.do_not_disrupt:
-        return "it is marked do-not-disrupt"
-    return f"PodDisruptionBudget {blocking.rpartition('/')[2]} allows no disruption" if blocking else None
+        self.devices = sum(engine.devices for engine in engines)
 
 
 class Candidates:
-    def __init__(
-        self,
-        state: FleetState,
-        deployments: list[DeploymentState],
-        orphans: list[Replica],
-        lodged: set[str],
-        settings: Settings,
-        now: datetime,
-    ) -> None:
-        """The lodged nodes run ordinary pods, so moving their replicas would not empty them."""
-        self._state, supply, self.deployments, self._lodged = state, state.supply, deployments, lodged
-        self._reserved = supply.by_capacity_type.get("reserved", 0)
-        self._lasting = state.open
-        for each in supply.reservations.values():
-            if (drains := drains_at(each, settings.drain_lead)) and drains < now + _SHORTEST_STAY:
-                self._lasting &= ~supply.by_reservation.get(each.place, 0)
-        self.groups = {node: group for group in state.groups.values() for node in group.free}
-        self.movable: dict[Replica, DeploymentState] = {}
-        self._occupants: dict[str, list[Replica]] = {}
+    """The replicas that may move in one round of consolidation. One that the round adds or moves does not."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._kinds: dict[object, _Kind] = {}
-        self._kind: dict[DeploymentState, _Kind] = {}
+        self._kind_by_deployment: dict[DeploymentState, _Kind] = {}
         self._ranked: list[Candidate] | None = None
-        self._evictions: dict[Offering, list[tuple[float, str]]] = {}
-        self.replicas = sum(each.demand.replicas for each in deployments)
-        settled = now - settings.settling_time
-        for deployment in deployments:
-            heirs = deployment.replacements.values()
-            at_rest = not (deployment.missing or deployment.outdated or deployment.demand.problem)
-            at_rest &= supply.what_if or all(each.ready or each in heirs for each in deployment.staying)
-            for replica in deployment.kept:
-                self.arrive(replica)
-            for replica in deployment.staying if at_rest else ():
-                is_settled = supply.what_if or (replica.ready and (replica.ready_since or settled) <= settled)
-                if is_settled and replica.readable and replica not in heirs and not why_held(deployment, replica):
-                    self.movable[replica] = deployment
-        for replica in orphans:
-            self.arrive(replica)
-        for node, group in self.groups.items():
-            if group.frozen or node in group.doors:
-                self.pin(self._occupants.get(node, ()))
-        self.pin([each for each in self.movable if not each.assignments or not self.groups.keys() >= nodes_of([each])])
+        self._clearing_prices: dict[Offering, list[tuple[float, Node]]] = {}
+        self._movable: dict[Replica, DeploymentState] = {}
+        for deployment in simulator.deployments.values():
+            self._movable |= dict.fromkeys(self._at_rest(deployment), deployment)
+        blocker = simulator.blockers.blocker
+        for node in self._state.nodes():
+            is_open = node.phase is NodePhase.OPEN
+            for replica in node.replicas:
+                if not is_open or blocker(replica, node):
+                    self._movable.pop(replica, None)
 
-    def arrive(self, replica: Replica) -> None:
-        for assignment in replica.assignments:
-            for node in assignment.nodes:
-                if replica not in (here := self._occupants.setdefault(node, [])):
-                    here.append(replica)
+    def _at_rest(self, deployment: DeploymentState) -> list[Replica]:
+        """Return a deployment's replicas that are no part of a move, or none while it is scaling or rolling out."""
+        if deployment.missing or deployment.outdated or deployment.demand.problem:
+            return []
+        replacements = deployment.replacements.values() if deployment.leaving else ()
+        others = [replica for replica in deployment.staying if replica not in replacements]
+        if not all(map(self._state.is_ready, others)):
+            return []
+        return [replica for replica in others if replica in self._simulator.rollout.written or self._has_nodes(replica)]
 
-    def depart(self, replica: Replica) -> None:
-        for node in nodes_of([replica]):
-            self._occupants[node].remove(replica)
+    def _has_nodes(self, replica: Replica) -> bool:
+        groups = self._state.groups
+        return bool(replica.assignments) and all(
+            (group := groups.get(assignment.group or "")) and all(name in group.nodes for name in assignment.nodes)
+            for assignment in replica.assignments
+        )
 
     def pin(self, replicas: Iterable[Replica]) -> None:
-        for each in replicas:
-            self.movable.pop(each, None)
+        """Keep these replicas where they are for the rest of the round."""
+        for replica in replicas:
+            self._movable.pop(replica, None)
 
     def is_movable(self, replica: Replica) -> bool:
-        return replica in self.movable
+        return replica in self._movable
 
-    def masks(self, deployment: DeploymentState) -> tuple[int, ...]:
-        return self._kind_for(deployment).masks
-
-    def _kind_for(self, deployment: DeploymentState) -> _Kind:
-        if (kind := self._kind.get(deployment)) is None:
-            supply, engines = self._state.supply, deployment.demand.engines
-            masks = tuple(hard_rules.allowed(supply, deployment.demand.policy, e) & self._lasting for e in engines)
-            key = engines, masks, deployment if deployment.demand.min_clusters > 1 else None
-            if key not in self._kinds:
-                self._kinds[key] = _Kind(engines, masks, sum(map(self._rent, engines, masks)))
-            kind = self._kind[deployment] = self._kinds[key]
-        return kind
-
-    def _rent(self, engine: EngineShape, mask: int) -> float:
-        """For its share of the node that gives the most for the money."""
-        tiers = (tier for tier, within in self._state.supply.by_tier.items() if within & mask & ~self._reserved)
-        return min(
-            (cost * machine.total(engine)[0] / machine.capacity[0] for machine, cost, _ in tiers), default=math.inf
-        )
-
-    def _kind_of(self, replica: Replica) -> _Kind:
-        return self._kind_for(self.movable[replica])
-
-    def kind_of(self, candidate: Candidate) -> object:
-        """Equal for vacancies of which all or none can be emptied."""
-        return (
-            self.groups[candidate.node],
-            candidate.cost,
-            *sorted(id(self._kind_of(each)) for each in candidate.replicas),
-        )
-
-    def emptied_by(self, replicas: list[Replica]) -> list[str]:
-        """The rented nodes."""
-        nodes = (node for node in sorted(nodes_of(replicas) - self._lodged) if self.groups[node].is_rented(node))
-        return [node for node in nodes if all(each in replicas for each in self._occupants[node])]
+    def emptied_by(self, replicas: list[Replica]) -> list[Node]:
+        """Return the rented nodes that would be empty without these replicas, once their pods had moved too."""
+        nodes = sorted(self._state.nodes_of(replicas), key=lambda node: node.name)
+        return [
+            node
+            for node in nodes
+            if node.is_rented and all(replica in replicas for replica in node.replicas)
+            if not self._simulator.blockers.of_pods_on(node)
+        ]
 
     def ranked(self) -> Iterator[Candidate]:
-        """The dearest for its devices first. One that has changed since the round began is left out."""
+        """Yield the candidates, the dearest for its devices first. One that the round has changed is left out."""
         if self._ranked is None:
-            found = (self._candidate(node) for node, group in self.groups.items() if group.is_rented(node))
+            found = (self._candidate(node) for node in self._state.nodes() if node.is_rented)
             self._ranked = sorted(filter(None, found), key=self._rank)
-        for each in self._ranked:
-            if self._occupants[each.node] == each.replicas and all(map(self.is_movable, each.replicas)):
-                yield each
+        for candidate in self._ranked:
+            is_unchanged = len(candidate.node.replicas) == len(candidate.replicas)
+            if is_unchanged and all(map(self.is_movable, candidate.replicas)):
+                yield candidate
+
+    def _candidate(self, node: Node) -> Candidate | None:
+        if not node.replicas or not all(map(self.is_movable, node.replicas)):
+            return None
+        if self._simulator.blockers.of_pods_on(node):
+            return None
+        replicas = sorted(node.replicas, key=lambda replica: replica.key)
+        has_no_gang = all(len(replica.assignments) == len(replica.assignments[0].nodes) == 1 for replica in replicas)
+        cost = sum(emptied.group.cost for emptied in ([node] if has_no_gang else self.emptied_by(replicas)))
+        return Candidate(node, replicas, cost, cost - sum(self._kind_of(replica).rent for replica in replicas))
 
     def _rank(self, candidate: Candidate) -> tuple[float, int, str]:
-        devices = sum(self._kind_of(each).devices for each in candidate.replicas)
-        return -candidate.cost / max(1, devices), len(candidate.replicas), candidate.node
+        devices = sum(self._kind_of(replica).devices for replica in candidate.replicas)
+        return -candidate.cost / max(1, devices), len(candidate.replicas), candidate.node.name
 
-    def _candidate(self, node: str) -> Candidate | None:
-        replicas = self._occupants.get(node)
-        if not replicas or node in self._lodged or not all(map(self.is_movable, replicas)):
-            return None
-        replicas.sort(key=lambda each: (each.namespace, each.name))
-        alone = all(len(each.assignments) == len(each.assignments[0].nodes) == 1 for each in replicas)
-        cost = sum(self.groups[each].cost for each in ([node] if alone else self.emptied_by(replicas)))
-        return Candidate(node, replicas.copy(), cost, cost - sum(self._kind_of(each).rent for each in replicas))
+    def kind_of(self, candidate: Candidate) -> object:
+        """Return a key that is equal for candidates of which all or none can be emptied."""
+        replicas = sorted(id(self._kind_of(replica)) for replica in candidate.replicas)
+        pods = sorted(id(pod.needs) for pod in candidate.node.pods)
+        return candidate.node.group, candidate.cost, *replicas, *pods
+
+    def _kind_of(self, replica: Replica) -> _Kind:
+        return self._kind_for(self._movable[replica])
+
+    def _kind_for(self, deployment: DeploymentState) -> _Kind:
+        if (kind := self._kind_by_deployment.get(deployment)) is None:
+            engines, masks = deployment.demand.engines, self._simulator.masks(deployment)
+            key = engines, masks, deployment if deployment.demand.min_clusters > 1 else None
+            if key not in self._kinds:
+                self._kinds[key] = _Kind(engines, masks, sum(map(self._least_rent, engines, masks)))
+            kind = self._kind_by_deployment[deployment] = self._kinds[key]
+        return kind
+
+    def _least_rent(self, engine: EngineShape, mask: int) -> float:
+        """Return an engine's share of the rented node that gives the most for the money."""
+        tiers = (tier for tier, members in self._supply.by_tier.items() if members & mask & ~self._supply.reserved)
+        shares = (cost * machine.total(engine)[0] / machine.capacity[0] for machine, cost, _ in tiers)
+        return min(shares, default=math.inf)
 
     def could_be_free(self, candidate: Candidate) -> bool:
-        """Whether something that is paid for might take any of its replicas."""
-        state, offering = self._state, self.groups[candidate.node].offering
-        paid_for = state.growable & (self._reserved | state.below_minimum)
-        if offering and not state.pool_headroom(offering.pool):  # It will have room once the node is leaving.
-            paid_for |= self._reserved & state.supply.by_pool[offering.pool]
+        """Return whether something that is paid for might take any of its replicas."""
+        state, reserved, offering = self._state, self._supply.reserved, candidate.node.group.offering
+        paid_for = state.growable & (reserved | state.below_minimum)
+        if offering and not state.pool_headroom(offering.pool):  # It will have room once the node is draining.
+            paid_for |= reserved & self._supply.by_pool[offering.pool]
         return any(
             mask & (paid_for | state.with_room(engine.fewest_devices))
             for kind in map(self._kind_of, candidate.replicas)
             for engine, mask in zip(kind.engines, kind.masks, strict=True)
         )
 
-    def blockers_of(self, candidate: Candidate) -> Iterator[list[Replica]]:
-        """Sets of replicas on reserved nodes whose going might let the vacancy's own in, for less than it costs."""
+    def waiting(self) -> list[DeploymentState]:
+        """Return the deployments of one engine that lack a replica, the highest priority first."""
+        short = (
+            deployment
+            for deployment in self._simulator.rollout.unsettled
+            if deployment.missing > 0 and not deployment.demand.problem and len(deployment.demand.engines) == 1
+        )
+        return sorted(short, key=lambda deployment: -deployment.demand.priority)
+
+    def in_the_way_of_waiting(self, deployment: DeploymentState) -> list[list[Replica]]:
+        """Return sets of replicas that might move for nothing, and whose going might let in one of the deployment's."""
+        kind, options = self._kind_for(deployment), []
+        for offering in self._supply.among(kind.masks[0] & self._state.occupied):
+            nodes = [node for price, node in self._cheapest_to_clear(offering) if not price]
+            if replicas := self._to_clear(offering.machine, nodes, [kind], 0):
+                options.append((len(replicas), offering.bit, replicas))
+        return [replicas for *_, replicas in sorted(options)[:_OFFERINGS_TRIED]]
+
+    def in_the_way_of(self, candidate: Candidate) -> list[list[Replica]]:
+        """Return sets of replicas on reserved nodes whose going might let a candidate's in, for less than it costs."""
         kinds = list(map(self._kind_of, candidate.replicas))
-        if any(len(each.engines) > 1 for each in kinds):
-            return
-        allowed, options = self._reserved & self._state.occupied, []
+        if any(len(kind.engines) > 1 for kind in kinds):
+            return []
+        allowed, options = self._supply.reserved & self._state.occupied, []
         for kind in kinds:
             allowed &= kind.masks[0]
-        worth = (candidate.cost - 1e-6) / max(1, sum(each.devices for each in kinds))
-        cheap = sum(mask for price, mask in self._reserved_by_price.items() if price < worth)
-        for offering in self._state.supply.among(allowed & (cheap | self._state.with_room(1))):
+        worth_per_device = (candidate.cost - SLACK) / max(1, sum(kind.devices for kind in kinds))
+        cheap = sum(mask for price, mask in self._reserved_by_price.items() if price < worth_per_device)
+        for offering in self._supply.among(allowed & (cheap | self._state.with_room(1))):
             nodes = [node for _, node in self._cheapest_to_clear(offering)]
-            found = self._clear(self._state.group(offering), nodes, kinds, math.inf)
-            if found and (price := sum(map(self._price_to_move, found))) < candidate.cost - 1e-6:
-                options.append((price, len(found), offering.bit, found))
-        yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
-
-    def waiting(self) -> Iterator[DeploymentState]:
-        """Deployments of one engine that lack a replica, by priority."""
-        short = (each for each in self.deployments if each.missing > 0 and not each.demand.problem)
-        yield from sorted((e for e in short if len(e.demand.engines) == 1), key=lambda each: -each.demand.priority)
-
-    def in_the_way_of(self, deployment: DeploymentState) -> Iterator[list[Replica]]:
-        """Sets of replicas that might move for nothing, and whose going might let one more of the deployment's in."""
-        kind, options = self._kind_for(deployment), []
-        for offering in self._state.supply.among(kind.masks[0] & self._state.occupied):
-            nodes = [node for price, node in self._cheapest_to_clear(offering) if not price]
-            if found := self._clear(self._state.group(offering), nodes, [kind], 0):
-                options.append((len(found), offering.bit, found))
-        yield from (found for *_, found in sorted(options)[:_OFFERINGS_TRIED])
+            replicas = self._to_clear(offering.machine, nodes, kinds, math.inf)
+            if replicas and (price := sum(map(self._price_to_move, replicas))) < candidate.cost - SLACK:
+                options.append((price, len(replicas), offering.bit, replicas))
+        return [replicas for *_, replicas in sorted(options)[:_OFFERINGS_TRIED]]
 
     def _price_to_move(self, replica: Replica) -> float:
-        """At best. A part-filled node may be where it already is."""
-        kind, state = self._kind_of(replica), self._state
-        group, node = self.groups[replica.assignments[0].nodes[0]], replica.assignments[0].nodes[0]
-        only_here = (
-            group.offering and group.rooms.keys() == {group.free[node]} and len(group.rooms[group.free[node]]) == 1
-        )
-        room = state.with_room(kind.engines[0].fewest_devices) & ~(
-            group.offering.bit if only_here and group.offering else 0
-        )
-        return 0 if kind.masks[0] & (room | (state.growable & self._reserved)) else kind.rent
+        """Return the least that moving a replica could add: nothing if there is room elsewhere, or else its rent."""
+        kind, state, first = self._kind_of(replica), self._state, replica.assignments[0]
+        with_room, group = state.with_room(kind.engines[0].fewest_devices), state.groups[first.group or ""]
+        if group.offering and len(group.rooms) == 1:
+            (nodes_with_room,) = group.rooms.values()
+            if len(nodes_with_room) == 1 and group.nodes[first.nodes[0]] in nodes_with_room:
+                with_room &= ~group.offering.bit  # The group's only room is where it already is.
+        return 0 if kind.masks[0] & (with_room | (state.growable & self._supply.reserved)) else kind.rent
+
+    def _price_per_device(self, replica: Replica) -> float:
+        return self._price_to_move(replica) / max(1, self._kind_of(replica).devices)
 
     @cached_property
     def _reserved_by_price(self) -> dict[float, int]:
-        """Offerings, by the least that a device of theirs costs to free."""
+        """The reserved offerings in use, by the least that a device of theirs costs to free."""
         masks: dict[float, int] = {}
-        for offering in self._state.supply.among(self._reserved & self._state.occupied):
+        for offering in self._supply.among(self._supply.reserved & self._state.occupied):
             for price, _ in self._cheapest_to_clear(offering)[:1]:
                 masks[price] = masks.get(price, 0) | offering.bit
         return masks
 
-    def _cheapest_to_clear(self, offering: Offering) -> list[tuple[float, str]]:
-        """Its nodes, by the least that a device of theirs costs to free."""
-        if offering not in self._evictions:
-            nodes = []
-            for node, free in self._state.group(offering).free.items():
-                movable = [each for each in self._occupants.get(node, ()) if each in self.movable]
-                if prices := [self._price_to_move(each) / max(1, self._kind_of(each).devices) for each in movable]:
-                    nodes.append((min(prices), -free[0], node))
-            self._evictions[offering] = [(price, node) for price, _, node in sorted(nodes)]
-        return self._evictions[offering]
+    def _cheapest_to_clear(self, offering: Offering) -> list[tuple[float, Node]]:
+        """Return an offering's nodes, by the least that a device of theirs costs to free."""
+        if offering not in self._clearing_prices:
+            priced = [
+                (min(prices), node)
+                for node in self._state.group(offering).nodes.values()
+                if (
+                    prices := [self._price_per_device(replica) for replica in node.replicas if replica in self._movable]
+                )
+            ]
+            self._clearing_prices[offering] = sorted(priced, key=lambda pair: (pair[0], -pair[1].free[0], pair[1].name))
+        return self._clearing_prices[offering]
 
-    def _clear(self, group: Group, nodes: list[str], kinds: list[_Kind], ceiling: float) -> list[Replica] | None:
-        """Takes replicas off the nodes in turn, the cheapest first and none above the ceiling, until every pod fits."""
-        machine, blockers = group.machine, list[Replica]()
-        pods = sorted(need for each in kinds for need in machine.needs(each.engines[0]) * each.engines[0].copies)
-        for node in (each for each in nodes if each in group.free and each not in group.doors):
-            free, taken = group.free[node], list[Replica]()
-            movable = [each for each in self._occupants[node] if each in self.movable and each not in blockers]
-            movable = [each for each in movable if self._price_to_move(each) <= ceiling]
-            movable.sort(key=lambda r: (self._price_to_move(r) / max(1, self._kind_of(r).devices), r.namespace, r.name))
-            while pods and (holds(free, pods[-1]) or movable):
-                if holds(free, pods[-1]):
-                    free = tuple(have - need for have, need in zip(free, pods.pop(), strict=True))
-                    blockers, taken = blockers + taken, []
+    def _to_clear(
+        self, machine: Machine, nodes: list[Node], kinds: list[_Kind], ceiling: float
+    ) -> list[Replica] | None:
+        """Choose replicas to take off the nodes until one of each kind fits, the cheapest first, up to the ceiling."""
+        chosen: list[Replica] = []
+        needs = sorted(need for kind in kinds for need in machine.needs(kind.engines[0]) * kind.engines[0].copies)
+        for node in (node for node in nodes if node.is_planned and node.phase is NodePhase.OPEN):
+            free, taken_off = node.free, list[Replica]()
+            movable = [replica for replica in node.replicas if replica in self._movable and replica not in chosen]
+            movable = [replica for replica in movable if self._price_to_move(replica) <= ceiling]
+            movable.sort(key=lambda replica: (self._price_per_device(replica), replica.key))
+            while needs and (holds(free, needs[-1]) or movable):
+                if holds(free, needs[-1]):
+                    free = tuple(map(sub, free, needs.pop()))
+                    chosen, taken_off = chosen + taken_off, []
                     continue
-                taken.append(replica := movable.pop(0))
+                taken_off.append(replica := movable.pop(0))
                 for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
-                    for on, need in zip(assignment.nodes, machine.needs(engine) * engine.copies, strict=False):
-                        free = tuple(map(add, free, need)) if on == node else free
-            if not pods:
-                return blockers
+                    for its_node, need in self._state.pods_of(assignment, engine):
+                        if its_node is node:
+                            free = tuple(map(add, free, need))
+            if not needs:
+                return chosen
         return None

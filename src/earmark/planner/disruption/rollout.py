@@ -3,210 +3,294 @@
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 
 from earmark.api import labels
-from earmark.planner.demand.replicas import Assignment, Move, MoveReason, Replica
-from earmark.planner.refusals import Refusal
-from earmark.planner.scheduling.replicas.attempt import PendingReplicas, Placed, barred
-from earmark.planner.scheduling.replicas.greedy import assign_best
+from earmark.planner.demand.replicas import Assignment, Move, Replica
+from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.scheduling.replicas.attempt import PendingReplicas, barred
+from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
+from earmark.planner.scheduling.replicas.placing import place
 from earmark.planner.settings import Settings
-from earmark.planner.state.deployments import DeploymentState, is_movable, release
+from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.state.load_replicas import is_movable
 from earmark.planner.supply import hard_rules
 
 
 class Rollout:
-    def __init__(self, state: FleetState, settings: Settings) -> None:
-        self._state, self._supply, self._settings = state, state.supply, settings
+    """Brings each deployment to the replicas that it asks for, and records those that the plan adds or removes."""
+
+    def __init__(self, state: FleetState, deployments: Deployments, settings: Settings) -> None:
+        self._state, self._supply, self._deployments, self._settings = state, state.supply, deployments, settings
         self.written: dict[Replica, DeploymentState] = {}
         """New replicas, and those given nodes."""
         self.removed: dict[Replica, Refusal] = {}
+        self.unsettled = [deployment for deployment in deployments.values() if not deployment.is_settled]
         self._next_index: dict[DeploymentState, int] = {}
         self._taken: dict[DeploymentState, set[int | str]] = {}
+        """The indexes and names that a new replica must not have."""
+
+    def begin(self) -> None:
+        """Give up idle nodes, find nodes for stored replicas that have none, and remove what is no longer needed."""
+        self._state.remove_idle_nodes()
+        for deployment in self.unsettled:
+            self._reassign(deployment)
+            self._retire(deployment)
+
+    def advance(self) -> None:
+        """Place missing replicas and replace old ones, until nothing more can happen before some replica is ready."""
+        while self._one_round():
+            self.unsettled = [deployment for deployment in self.unsettled if not deployment.is_settled]
+
+    def _one_round(self) -> bool:
+        """Return whether anything changed, since what one round frees may let another do more."""
+        state = self._state
+        state.remove_idle_nodes()
+        state.keep_minimums(reserved_only=True)
+        queue = {pending: deployment for deployment in self.unsettled if (pending := self.pending(deployment))}
+        all_placed = place(state, list(queue))
+        # Those on reservations get the lowest indexes.
+        all_placed.sort(key=lambda placed: state.groups[placed.assignments[0].group or ""].reservation_id is None)
+        for placed in all_placed:
+            self.add(queue[placed.pending], placed.cluster, placed.assignments)
+        changed = bool(all_placed)
+        for deployment in self.unsettled:
+            if deployment.leaving or deployment.outdated:
+                changed |= self._retire(deployment)
+                while self._roll(deployment):
+                    self._retire(deployment)
+                    changed = True
+        return changed
 
     def masks(self, deployment: DeploymentState, *, running: bool = False) -> tuple[int, ...]:
+        """Return the open offerings that each of a deployment's engines may use."""
         demand = deployment.demand
-        return tuple(
-            hard_rules.allowed(self._supply, demand.policy, engine, running=running) & self._state.open
-            for engine in demand.engines
-        )
+        allowed = hard_rules.allowed(self._supply, demand.constraints, running=running) & self._state.open
+        return tuple(allowed & self._supply.fitting(engine) for engine in demand.engines)
 
     def pending(self, deployment: DeploymentState) -> PendingReplicas | None:
+        """Return the replicas that a deployment lacks, if it lacks any and they may be added."""
         if deployment.missing <= 0 or deployment.demand.problem:
             return None
         return PendingReplicas(deployment.demand, deployment.missing, self.masks(deployment), deployment.clusters)
 
     def add(self, deployment: DeploymentState, cluster: str, assignments: tuple[Assignment, ...]) -> Replica:
+        """Make a new replica, under the lowest free index, in room that has been taken for it."""
         demand = deployment.demand
-        if deployment not in self._taken:
-            self._taken[deployment] = {mark for each in deployment.existing for mark in (each.index, each.name)}
-            self._taken[deployment] |= {each.move.replaces for each in deployment.existing if each.move}
+        if (taken := self._taken.get(deployment)) is None:
+            taken = self._taken[deployment] = set()
+            for replica in deployment.existing:
+                taken |= {replica.index, replica.name, replica.move.replaces if replica.move else replica.name}
         for index in itertools.count(self._next_index.get(deployment, 0)):
             name = labels.replica_name(demand.key[1], cluster, index)
-            if index not in self._taken[deployment] and name not in self._taken[deployment]:
+            if index not in taken and name not in taken:
                 break
         self._next_index[deployment] = index + 1
-        self._taken[deployment].add(name)
-        replica = Replica(
-            *demand.key, name, index, cluster, demand.revision, demand.engines, assignments, demand.policy.tolerations
-        )
-        deployment.staying.append(replica)
-        self.written[replica] = deployment
+        taken.add(name)
+        tolerations = demand.constraints.tolerations
+        replica = Replica(*demand.key, name, index, cluster, demand.revision, demand.engines, assignments, tolerations)
+        self._write(deployment, replica)
         return replica
 
-    def replace(self, deployment: DeploymentState, old: Replica, placed: Placed, reason: MoveReason) -> Replica:
-        """Begins a move by choice. In a what-if it also ends it, and the caller releases the old seats."""
-        new = self.add(deployment, placed.cluster, placed.assignments)
-        new.move = Move(old.name, reason)
-        deployment.begin_move(old, new)
-        if self._supply.what_if:
-            new.move = None
-            self._remove(deployment, old)
-        return new
+    def remove(self, deployment: DeploymentState, replica: Replica) -> None:
+        """Remove a replica, and free its room."""
+        self._record_removal(deployment, replica)
+        self._state.remove_replica(replica)
 
-    def _remove(self, deployment: DeploymentState, replica: Replica) -> None:
-        why = deployment.leaving.pop(
-            replica, Refusal("older template" if replica in deployment.outdated else "scaled down")
-        )
-        for members in (deployment.staying, deployment.outdated):
-            if replica in members:
-                members.remove(replica)
-        deployment.replacements.pop(replica, None)
-        if self.written.pop(replica, None) is None or replica.name in {each.name for each in deployment.existing}:
-            self.removed[replica] = why
+    def _write(self, deployment: DeploymentState, replica: Replica) -> None:
+        deployment.staying.append(replica)
+        self.written[replica] = deployment
+        self._state.add_replica(replica)
 
-    def _is_ready(self, replica: Replica) -> bool:
-        return replica.ready or self._supply.what_if
+    def _record_removal(self, deployment: DeploymentState, replica: Replica) -> None:
+        if disruption := deployment.leaving.pop(replica, None):
+            reason = disruption.reason
+        elif replica in deployment.outdated:
+            deployment.outdated.remove(replica)
+            reason = Refusal(Reason.OLDER_TEMPLATE)
+        else:
+            deployment.staying.remove(replica)
+            reason = Refusal(Reason.SCALED_DOWN)
+        was_written = self.written.pop(replica, None) is not None
+        if not was_written or any(stored.name == replica.name for stored in deployment.existing):
+            self.removed[replica] = reason
 
-    def reseat(self, deployment: DeploymentState) -> None:
-        """Give nodes to replicas that have none, where they are. One that cannot stay there is placed afresh."""
-        self.removed |= dict.fromkeys(deployment.lost, Refusal("withdrawn before it served"))
+    def _reassign(self, deployment: DeploymentState) -> None:
+        """Give nodes to replicas that have none, where they are. One that cannot stay there is removed."""
         demand = deployment.demand
-        for replica in deployment.unseated:
+        self.removed |= dict.fromkeys(deployment.lost, Refusal(Reason.WITHDRAWN))
+        for replica in deployment.unassigned:
             if demand.problem:
                 deployment.staying.append(dataclasses.replace(replica, assignments=(), engines=()))
-                continue
-            found = None
-            if replica.revision in (demand.revision, None) and len(replica.assignments) == len(demand.engines):
-                pools = [
-                    self._supply.pools.get((replica.cluster, assignment.pool)) for assignment in replica.assignments
-                ]
-                in_pool = [self._supply.by_pool.get(pool, 0) if pool else 0 for pool in pools]
-                masks = [a & b for a, b in zip(in_pool, self.masks(deployment, running=True), strict=True)]
-                groups = {assignment.group for assignment in replica.assignments}
-                same = sum(each.bit for each in self._supply.among(sum(set(in_pool))) if each.group_name in groups)
-                found = assign_best(self._state, demand.engines, [mask & same for mask in masks], {})
-                found = found or assign_best(self._state, demand.engines, masks, {})
-            if found:
-                seated = dataclasses.replace(
-                    replica, revision=demand.revision, engines=demand.engines, assignments=found[2]
-                )
-                deployment.staying.append(seated)
-                self.written[seated] = deployment
+            elif spot := self._spot_on_its_pools(deployment, replica):
+                current = dataclasses.replace(replica, revision=demand.revision, engines=demand.engines)
+                current.assignments = spot.assignments
+                self._write(deployment, current)
             else:
-                self.removed[replica] = Refusal("no room on its pool")
-        deployment.unseated, deployment.lost = [], []
+                self.removed[replica] = Refusal(Reason.NO_ROOM_ON_POOL)
+        deployment.unassigned, deployment.lost = [], []
 
-    def retire(self, deployment: DeploymentState) -> bool:
-        """Remove what the deployment no longer needs. Returns whether anything went."""
+    def _spot_on_its_pools(self, deployment: DeploymentState, replica: Replica) -> Spot | None:
+        """Take room for a replica in the node groups that it names if possible, and otherwise in the same pools."""
+        demand, supply = deployment.demand, self._supply
+        if replica.revision not in (demand.revision, None) or len(replica.assignments) != len(demand.engines):
+            return None
+        pools = [supply.pools.get((replica.cluster, assignment.pool)) for assignment in replica.assignments]
+        in_pools = [supply.by_pool.get(pool, 0) if pool else 0 for pool in pools]
+        masks = [in_pool & mask for in_pool, mask in zip(in_pools, self.masks(deployment, running=True), strict=True)]
+        named = {assignment.group for assignment in replica.assignments}
+        in_groups = sum(offering.bit for offering in supply.among(sum(set(in_pools))) if offering.group_name in named)
+        spot = assign_best(self._state, demand.engines, [mask & in_groups for mask in masks], {})
+        return spot or assign_best(self._state, demand.engines, masks, {})
+
+    def _retire(self, deployment: DeploymentState) -> bool:
+        """Remove what a deployment no longer needs, without leaving too few serving. Returns whether anything went."""
         before = len(deployment.kept)
-        for choose in (self._least_needed, self._first_to_go):
-            while victim := choose(deployment):
-                if self._is_ready(victim) and self._serving(deployment) <= deployment.demand.replicas:
+        for choose in (self._least_needed, self._first_replaced):
+            while replica := choose(deployment):
+                if self._state.is_ready(replica) and not self._has_serving_to_spare(deployment):
                     break
-                self._remove(deployment, victim)
-                release(self._state, victim)
+                self.remove(deployment, replica)
         return len(deployment.kept) != before
 
-    def _serving(self, deployment: DeploymentState) -> int:
-        return sum(map(self._is_ready, deployment.kept))
+    def _has_serving_to_spare(self, deployment: DeploymentState) -> bool:
+        return sum(map(self._state.is_ready, deployment.kept)) > deployment.demand.replicas
 
-    def _first_to_go(self, deployment: DeploymentState) -> Replica | None:
-        """Of those that are being replaced."""
+    def _first_replaced(self, deployment: DeploymentState) -> Replica | None:
+        """Choose the next to go of the leaving and outdated replicas, while the deployment has too many."""
+        is_ready = self._state.is_ready
         if len(deployment.kept) <= deployment.demand.replicas:
             return None
-        clusters, old = Counter(each.cluster for each in deployment.kept), [*deployment.leaving, *deployment.outdated]
-        waiting = {
-            each
-            for each, new in deployment.replacements.items()
-            if new in deployment.staying
-            and self._is_ready(each)
-            and not (self._is_ready(new) and each.may_be_disrupted)
+        clusters = Counter(replica.cluster for replica in deployment.kept)
+        still_needed = {
+            old
+            for old, new in deployment.replacements.items()
+            if new in deployment.staying and is_ready(old) and not (is_ready(new) and old.may_be_disrupted)
         }
         return min(
-            (each for each in old if each not in waiting),
-            key=lambda each: (self._is_ready(each), each in deployment.outdated, -clusters[each.cluster]),
+            (old for old in (*deployment.leaving, *deployment.outdated) if old not in still_needed),
+            key=lambda old: (is_ready(old), old in deployment.outdated, -clusters[old.cluster]),
             default=None,
         )
 
     def _least_needed(self, deployment: DeploymentState) -> Replica | None:
+        """Choose the replica to scale down: one that keeps the spread and the service whole, and then the dearest."""
         if len(deployment.staying) <= deployment.demand.replicas:
             return None
-        clusters = Counter(each.cluster for each in deployment.staying)
-        spare_clusters = len(clusters) > deployment.demand.min_clusters
-        none_to_spare = self._serving(deployment) <= deployment.demand.replicas
+        clusters = Counter(replica.cluster for replica in deployment.staying)
+        has_spare_clusters = len(clusters) > deployment.demand.min_clusters
+        needs_all_serving = not self._has_serving_to_spare(deployment)
 
         def rank(replica: Replica) -> tuple[object, ...]:
-            dispensable = spare_clusters or clusters[replica.cluster] > 1
-            harmless = none_to_spare and not self._is_ready(replica)
-            order = not replica.ready, clusters[replica.cluster], replica.index
-            return dispensable, harmless, *self._expense(replica), *order
+            keeps_spread = has_spare_clusters or clusters[replica.cluster] > 1
+            keeps_service = needs_all_serving and not self._state.is_ready(replica)
+            tie_break = not replica.ready, clusters[replica.cluster], replica.index
+            return keeps_spread, keeps_service, *self._expense(replica), *tie_break
 
-        return max((each for each in deployment.staying if each.readable), key=rank, default=None)
+        return max((replica for replica in deployment.staying if replica.readable), key=rank, default=None)
 
     def _expense(self, replica: Replica) -> tuple[float, float]:
-        """Its share of what its nodes cost, and its share of what runs on them."""
-        cost = candidates = 0.0
+        """Return a replica's share of what its nodes cost, and its share of what runs on them."""
+        cost = total_share = 0.0
         for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
-            if (group := self._state.groups.get(assignment.group or "")) and (offering := group.offering):
-                rented = self._state.pool_nodes[offering.pool] > offering.pool.minimum
-                for node, need in zip(assignment.nodes, group.machine.needs(engine) * engine.copies, strict=False):
-                    share = need[0] / max(1, group.machine.capacity[0] - group.free.get(node, (0,))[0])
-                    cost, candidates = cost + share * group.cost * rented * group.is_rented(node), candidates + share
-        return round(cost, 6), candidates
+            for node, need in self._state.pods_of(assignment, engine):
+                if offering := node.group.offering:
+                    share = need[0] / max(1, offering.machine.capacity[0] - node.free[0])
+                    total_share += share
+                    if node.is_rented and self._state.pool_nodes[offering.pool] > offering.pool.minimum:
+                        cost += share * node.group.cost
+        return round(cost, 6), total_share
 
-    def roll(self, deployment: DeploymentState) -> bool:
-        """Replace one more replica of an older template, beside it if there is room. Returns whether it did.
+    def _roll(self, deployment: DeploymentState) -> bool:
+        """Replace one more replica that is outdated, or that must move and found no room. Returns whether it did.
 
-        Without spare capacity the new replica takes the old one's place, as it does for one that must move.
+        The new replica starts beside the old one if there is room for both, and otherwise takes its place.
         """
-        demand, state = deployment.demand, self._state
-        stuck = (
-            [each for each in deployment.leaving if each not in deployment.replacements]
-            if deployment.missing > 0
-            else []
-        )
-        if demand.problem or not (deployment.outdated or stuck) or len(deployment.staying) >= demand.replicas:
+        demand, is_ready = deployment.demand, self._state.is_ready
+        replaceable = sorted(self._replaceable(deployment), key=is_ready)
+        if not replaceable or len(deployment.staying) >= demand.replicas:
             return False
-        starting = sum(not self._is_ready(each) and is_movable(state, each) for each in deployment.staying)
-        extra = len(deployment.staying) + len(deployment.outdated) - demand.replicas
-        candidates = sorted([*deployment.outdated, *stuck], key=self._is_ready)
-        if deployment.outdated and self._is_ready(candidates[0]) and extra >= 0:
-            if max(starting, extra) >= self._settings.at_once(demand.replicas):
+        surge = -deployment.missing
+        if deployment.outdated and is_ready(replaceable[0]) and surge >= 0:
+            if max(self._starting(deployment), surge) >= self._settings.at_once(demand.replicas):
                 return False
-            if found := self._seat_instead_of(deployment, deployment.outdated[: extra + 1]):
-                self.add(deployment, *found)
+            if spot := self._spot_instead_of(deployment, deployment.outdated[: surge + 1]):
+                self.add(deployment, spot.cluster, spot.assignments)
                 return True
-        tried = set()
-        for old in candidates:
-            home = tuple(assignment.group for assignment in old.assignments)
-            if home in tried or (self._is_ready(old) and (starting or extra > 0)):
-                continue
-            tried.add(home)
-            mark = state.mark()
-            release(state, old)
-            if found := self._seat_instead_of(deployment, [old] if old in deployment.outdated else []):
-                self._remove(deployment, old)
-                new = self.add(deployment, *found)
-                new.move = Move(old.name, "NoSpareCapacity") if old.ready and not self._supply.what_if else None
-                return True
-            state.undo(mark)
-        return False
+        if not self._may_stop_serving(deployment):
+            replaceable = [old for old in replaceable if not is_ready(old)]
+        return any(map(self._replace_in_place, self._sets_to_stop(replaceable)))
 
-    def _seat_instead_of(
-        self, deployment: DeploymentState, old: list[Replica]
-    ) -> tuple[str, tuple[Assignment, ...]] | None:
-        clusters = deployment.clusters - Counter(each.cluster for each in old)
+    def _replaceable(self, deployment: DeploymentState) -> list[Replica]:
+        """Return the outdated replicas, and those that have to go but for which no replacement has been placed."""
+        if deployment.demand.problem:
+            return []
+        forced = (old for old, disruption in deployment.leaving.items() if disruption.forced)
+        return [*deployment.outdated, *(forced if deployment.missing > 0 else ())]
+
+    def _starting(self, deployment: DeploymentState) -> int:
+        return sum(not self._state.is_ready(new) and is_movable(self._state, new) for new in deployment.staying)
+
+    def _may_stop_serving(self, deployment: DeploymentState) -> bool:
+        """Return whether a serving replica may be stopped before its replacement starts: not while another is."""
+        return not self._starting(deployment) and deployment.missing >= 0
+
+    def _sets_to_stop(self, replaceable: list[Replica]) -> Iterator[list[Replica]]:
+        """Yield sets of replicas whose own room might hold their replacements: single ones, and then whole nodes.
+
+        A whole node is needed where the replacements go to another node group, which can have a node only once this
+        one has given up its slot. That happens when a pool that fills its reservation is renamed.
+        """
+        tried: set[object] = set()
+        for old in replaceable:
+            if (groups := tuple(assignment.group for assignment in old.assignments)) not in tried:
+                tried.add(groups)
+                yield [old]
+        for old in replaceable:
+            nodes = self._state.nodes_of([old])
+            sharing = list(dict.fromkeys(replica for node in nodes for replica in node.replicas))
+            if len(sharing) < 2 or any(node.pods or node.has_unlisted_pods for node in nodes):
+                continue
+            kind = (
+                nodes[0].group,
+                *sorted((replica.deployment_key, self._state.is_ready(replica)) for replica in sharing),
+            )
+            if kind not in tried and all(map(self._may_stop, sharing)):
+                tried.add(kind)
+                yield sharing
+
+    def _may_stop(self, replica: Replica) -> bool:
+        deployment = self._deployments.get(replica.deployment_key)
+        if deployment is None or replica not in self._replaceable(deployment):
+            return False
+        return not self._state.is_ready(replica) or self._may_stop_serving(deployment)
+
+    def _replace_in_place(self, old_replicas: list[Replica]) -> bool:
+        """Stop these replicas and place a replacement for each, if every one of them then fits."""
+        mark = self._state.mark()
+        for old in old_replicas:
+            self._state.remove_replica(old)
+        spots: dict[Replica, Spot] = {}
+        for old in sorted(old_replicas, key=lambda old: -max(engine.most_devices for engine in old.engines)):
+            deployment = self._deployments[old.deployment_key]
+            outdated = [replica for replica in (*spots, old) if replica in deployment.outdated]
+            added = [spot.cluster for other, spot in spots.items() if other.deployment_key == old.deployment_key]
+            if (spot := self._spot_instead_of(deployment, outdated, added)) is None:
+                self._state.undo(mark)
+                return False
+            spots[old] = spot
+        for old, spot in spots.items():
+            deployment = self._deployments[old.deployment_key]
+            self._record_removal(deployment, old)
+            new = self.add(deployment, spot.cluster, spot.assignments)
+            new.move = Move(old.name, "NoSpareCapacity") if old.ready else None
+        return True
+
+    def _spot_instead_of(
+        self, deployment: DeploymentState, outdated: list[Replica], added: list[str] | None = None
+    ) -> Spot | None:
+        """Take room for one more replica, spread as if the `outdated` had gone and clusters had `added` theirs."""
+        clusters = deployment.clusters - Counter(old.cluster for old in outdated) + Counter(added)
         masks = [mask & ~barred(self._state, deployment.demand, clusters) for mask in self.masks(deployment)]
-        found = assign_best(self._state, deployment.demand.engines, masks, clusters)
-        return found[1:] if found else None
+        return assign_best(self._state, deployment.demand.engines, masks, clusters)

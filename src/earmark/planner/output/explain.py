@@ -9,140 +9,146 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.disruption.candidates import why_held
-from earmark.planner.output.manifests import node_group
+from earmark.planner.disruption.blockers import why_held
 from earmark.planner.output.report import capacity_of
 from earmark.planner.plan import Plan
-from earmark.planner.refusals import Refusal, counted, plural
+from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.unplaced import refusals
 from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.state.group_manifest import node_group
+from earmark.planner.state.node import Group
+from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.pools import selector_terms
 from earmark.planner.supply.reservations import is_selected, mismatch, phase_of
 
-_HAS_ROOM = Refusal(
-    "has room now", "a replica moves once it has settled, if that empties a node and saves at least the minimum"
+_WILL_MOVE = Refusal(
+    Reason.HAS_ROOM, "a replica moves once it has settled, if that empties a node and saves at least the minimum"
 )
-_NO_SAVING = Refusal("has room now", "but the replica adds no cost where it is")
+_NO_SAVING = Refusal(Reason.HAS_ROOM, "but the replica adds no cost where it is")
+_NOT_SELECTED = Refusal(
+    Reason.RESERVATION_NOT_SELECTED, "add reserved to a pool's capacityTypes, and name it in reservationSelectorTerms"
+)
 
 
 def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | None = None) -> Json:
+    """Say where each of a deployment's replicas is, or `only` one, and why it is on no other reservation."""
     demand, unplaced = deployment.demand, plan.unplaced.get(deployment.demand.key)
-    replicas = [only] if only else sorted(deployment.kept, key=lambda each: each.index)
-    reserved = sum(_is_reserved(plan, each) for each in deployment.kept)
-    summary = f"{len(deployment.kept)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity."
-    known: dict[object, list[Json]] = {}
+    replicas = [only] if only else sorted(deployment.kept, key=lambda replica: replica.index)
+    reserved = sum(_is_reserved(plan, replica) for replica in deployment.kept)
+    explained: dict[object, list[Json]] = {}
     return {
-        "summary": summary,
-        "replicas": [_replica(plan, deployment, each, known) for each in replicas],
+        "summary": f"{len(deployment.kept)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity.",
+        "replicas": [_explain_replica(plan, deployment, replica, explained) for replica in replicas],
         "unplaced": None if only or not unplaced else {"count": unplaced.replicas, "reason": unplaced.message},
     }
 
 
 def _is_reserved(plan: Plan, replica: Replica) -> bool:
-    groups = (plan.state.groups.get(assignment.group or "") for assignment in replica.assignments)
-    return bool(replica.assignments) and all(group and group.reservation_id for group in groups)
+    nodes = plan.state.nodes_of([replica])
+    return bool(nodes) and all(node.reservation for node in nodes)
 
 
-def _replica(plan: Plan, deployment: DeploymentState, replica: Replica, known: dict[object, list[Json]]) -> Json:
-    places, passed_over = [], []
+def _explain_replica(
+    plan: Plan, deployment: DeploymentState, replica: Replica, explained: dict[object, list[Json]]
+) -> Json:
+    """Replicas that are alike share the reasons in `explained`, which are slow to work out."""
+    engines, not_on = [], []
     for index, assignment in enumerate(replica.assignments):
         if (group := plan.state.groups.get(assignment.group or "")) is None:
             continue
-        spec = node_group(group)["spec"]
+        spec, capacity = node_group(group)["spec"], capacity_of(plan, group, next(iter(assignment.nodes), ""))
         place = {"pool": spec["poolName"], "instanceType": spec.get("instanceType", "")}
-        place |= capacity_of(plan, group, next(iter(assignment.nodes), "")) | {
-            "nodes": list(dict.fromkeys(assignment.nodes))
-        }
-        places.append(place)
-        if not place["reservation"] and index < len(deployment.demand.engines):
-            pool = group.offering.pool if group.offering else None
-            paid_for = pool is not None and plan.state.pool_nodes[pool] <= pool.minimum and not group.lapsed
-            held = why_held(deployment, replica)
-            if (key := (index, replica.cluster, paid_for, held)) not in known:
-                has_room = Refusal("has room now", f"but {held}") if held else _NO_SAVING if paid_for else _HAS_ROOM
-                known[key] = list(_passed_over(plan, deployment, replica, deployment.demand.engines[index], has_room))
-            passed_over += [each for each in known[key] if each not in passed_over]
-    moving = deployment.leaving.get(replica)
+        engines.append(place | capacity | {"nodes": list(dict.fromkeys(assignment.nodes))})
+        if not capacity["reservation"] and index < len(deployment.demand.engines):
+            if_room = _why_it_stays(plan, deployment, replica, group)
+            if (kind := (index, replica.cluster, if_room)) not in explained:
+                engine = deployment.demand.engines[index]
+                explained[kind] = list(_reservations_passed_over(plan, deployment, replica, engine, if_room))
+            not_on += [entry for entry in explained[kind] if entry not in not_on]
+    disruption = deployment.leaving.get(replica)
     return {
         "name": replica.name,
         "cluster": replica.cluster,
-        "engines": places,
-        "mustMove": str(moving) if moving else None,
-        "notOn": passed_over,
+        "engines": engines,
+        "mustMove": str(disruption.reason) if disruption else None,
+        "notOn": not_on,
     }
 
 
-def _passed_over(
-    plan: Plan, deployment: DeploymentState, replica: Replica, engine: EngineShape, has_room: Refusal
+def _why_it_stays(plan: Plan, deployment: DeploymentState, replica: Replica, group: Group) -> Refusal:
+    """Return what to say of a reservation that has room for a rented replica."""
+    if held := why_held(deployment, replica):
+        return Refusal(Reason.HAS_ROOM, f"but {held}")
+    pool = group.offering.pool if group.offering else None
+    is_within_minimum = pool is not None and plan.state.pool_nodes[pool] <= pool.minimum and not group.lapsed
+    return _NO_SAVING if is_within_minimum else _WILL_MOVE
+
+
+def _reservations_passed_over(
+    plan: Plan, deployment: DeploymentState, replica: Replica, engine: EngineShape, if_room: Refusal
 ) -> Iterator[Json]:
-    """Each reservation of a machine that could hold the engine, or of one that nothing describes."""
-    others = deployment.clusters - Counter([replica.cluster])
+    """Yield why an engine is not on each reservation whose machine could hold it, or whose machine is unknown."""
+    other_replicas = deployment.clusters - Counter([replica.cluster])
     for name, reservation in plan.snapshot.supply.reservations.items():
         if _could_hold(plan, reservation, engine):
-            refusal = _why_not_on(plan, reservation, deployment.demand, engine, others)
-            apart = refusal is None and len(replica.assignments) > 1
-            yield {
-                "reservation": name,
-                "reason": "has room for this engine alone" if apart else str(refusal or has_room),
-            }
+            refusal = _why_not_on(plan, reservation, deployment.demand, engine, other_replicas)
+            fits_alone = refusal is None and len(replica.assignments) > 1
+            reason = "has room for this engine alone" if fits_alone else str(refusal or if_room)
+            yield {"reservation": name, "reason": reason}
 
 
 def _could_hold(plan: Plan, reservation: CapacityReservation, engine: EngineShape) -> bool:
-    pools, wanted = plan.snapshot.supply.pools.values(), reservation.status.instance_type or ""
-    machines = {each.machine for pool in pools for each in pool.offerings if each.instance_type == wanted}
-    return not machines or not all(each.misfit(engine) for each in machines)
+    reserved_type = reservation.status.instance_type or ""
+    offerings = plan.snapshot.supply.offerings
+    machines = {offering.machine for offering in offerings if offering.instance_type == reserved_type}
+    return not machines or not all(machine.misfit(engine) for machine in machines)
 
 
 def _why_not_on(
     plan: Plan, reservation: CapacityReservation, demand: Demand, engine: EngineShape, clusters: dict[str, int]
 ) -> Refusal | None:
-    if not (mask := plan.snapshot.supply.by_reservation.get(reservation.place, 0)):
+    """Return what keeps an engine off a reservation, or None if it has room."""
+    if not (offerings := plan.snapshot.supply.by_reservation.get(reservation.place, 0)):
         return _why_not_offered(plan, reservation)
-    refused = list(refusals(plan.state, demand, engine, clusters, mask))
+    refused = list(refusals(plan.state, demand, engine, clusters, offerings))
     # Where pools differ, the one that got furthest through the rules is the most telling.
-    return refused[-1][1] if sum(each for each, _ in refused) == mask else None
+    return refused[-1][1] if sum(mask for mask, _ in refused) == offerings else None
 
 
 def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
-    supply, found = plan.snapshot.supply, None
-    for pool in supply.pools.values():
-        if any(is_selected(reservation, term) for term in selector_terms(pool.cluster, pool.spec)):
+    """Return why no pool offers a reservation, by the pool that selects it and comes closest to using it."""
+    closest = None
+    for pool in plan.snapshot.supply.pools.values():
+        if not any(is_selected(reservation, term) for term in selector_terms(pool.cluster, pool.spec)):
+            continue
+        if not closest or pool.instance_type == reservation.status.instance_type:
             source = pool.cluster.spec.cluster
-            problem = mismatch(reservation, source.source, source.region, pool.spec.zones, pool.instance_type)
-            refusal = (
-                Refusal("does not match the pool", f"{pool.name}: {problem}")
-                if problem and pool.instance_type
-                else pool.refusal
+            difference = mismatch(reservation, source.source, source.region, pool.spec.zones, pool.instance_type)
+            is_mismatch = difference and pool.instance_type
+            closest = (
+                Refusal(Reason.RESERVATION_MISMATCH, f"{pool.name}: {difference}") if is_mismatch else pool.refusal
             )
-            found = refusal if not found or pool.instance_type == reservation.status.instance_type else found
-    _, inactive = phase_of(reservation, plan.now, plan.snapshot.settings.drain_lead, what_if=supply.what_if)
-    unselected = Refusal(
-        "no pool selects it", "add reserved to a pool's capacityTypes, and name it in reservationSelectorTerms"
-    )
-    return found or inactive or unselected
+    _, inactive = phase_of(reservation, plan.now, plan.snapshot.settings.drain_lead, what_if=plan.snapshot.by_dates)
+    return closest or inactive or _NOT_SELECTED
 
 
 def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
-    """Who is on it, and what keeps rented or waiting work off it."""
-    state, identity = plan.state, reservation.place
+    """Say who is on a reservation, and what keeps rented or waiting work off it."""
+    nodes = [node for node in plan.nodes if node.reservation == reservation.place]
+    on_it = {replica for node in nodes for replica in node.replicas}
     total = reservation.status.total
-    summary = f"The plan holds {state.reserved_nodes[identity]} of its {'unknown' if total is None else total} nodes."
+    summary = f"The plan holds {len(nodes)} of its {'unknown' if total is None else total} nodes."
     kept_off: list[tuple[Refusal, int]] = []
     users = []
     for deployment in plan.deployments.values():
         demand = deployment.demand
-        on_it = [
-            r
-            for r in deployment.kept
-            if any(g and g.reservation_id == identity for g in (state.groups.get(s.group or "") for s in r.assignments))
-        ]
-        if on_it:
-            users.append(f"{demand.name}: {plural(len(on_it), 'replica')}")
-        if elsewhere := sum(not _is_reserved(plan, each) for each in deployment.kept) + max(0, deployment.missing):
-            kept_off.append(
-                (_why_not_on(plan, reservation, demand, demand.engines[0], deployment.clusters) or _HAS_ROOM, elsewhere)
-            )
-    if identity not in plan.snapshot.supply.by_reservation:
+        if count := len(on_it.intersection(deployment.kept)):
+            users.append(f"{demand.name}: {plural(count, 'replica')}")
+        rented = sum(not _is_reserved(plan, replica) for replica in deployment.kept)
+        if elsewhere := rented + max(0, deployment.missing):
+            refusal = _why_not_on(plan, reservation, demand, demand.engines[0], deployment.clusters)
+            kept_off.append((refusal or _WILL_MOVE, elsewhere))
+    if reservation.place not in plan.snapshot.supply.by_reservation:
         summary += f" It is not offered: {_why_not_offered(plan, reservation)}."
     elif kept_off:
         summary += f" Replicas that are rented or waiting are kept off it by: {counted(kept_off)}."
@@ -150,28 +156,26 @@ def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
 
 
 def explain_cluster(plan: Plan, cluster: InferenceCluster) -> Json:
-    state, details = plan.state, []
-    for pool in (each for each in plan.snapshot.supply.pools.values() if each.cluster is cluster):
-        details.append(f"pool {pool.spec.name} may have {pool.minimum} to {pool.maximum} nodes")
+    """List a cluster's pools, and the nodes and headroom of each offering that is named or in use."""
+    details = []
+    for pool in (pool for pool in plan.snapshot.supply.pools.values() if pool.cluster.name == cluster.name):
+        line = f"pool {pool.spec.name} may have {pool.minimum} to {pool.maximum} nodes"
         if pool.problem:
-            details[-1] += f": {pool.problem[1]}"
+            line += f": {pool.problem.message}"
         if pool.spec.requirements:
-            details[-1] += f", of {plural(len({each.instance_type for each in pool.offerings}), 'instance type')}"
-        for each in (o for o in pool.offerings if pool.spec.class_name or o.reservation or o.bit & state.occupied):
-            closed = next((refusal for mask, refusal in state.closures() if mask & each.bit), None)
-            limit = closed or (state.why_no_room(each, 1) if not state.headroom(each) else None)
-            what = " ".join(
-                filter(
-                    None,
-                    (
-                        each.instance_type,
-                        each.capacity_type,
-                        each.reservation.name if each.reservation else "",
-                        each.zone,
-                    ),
-                )
-            )
-            room = str(limit) if limit else f"room for {state.headroom(each)} more"
-            details.append(f"pool {pool.spec.name}, {what}: {plural(len(state.group(each).free), 'node')}; {room}")
-    replicas = sum(each.cluster == cluster.name for each in plan.replicas)
+            line += f", of {plural(len({offering.instance_type for offering in pool.offerings}), 'instance type')}"
+        details.append(line)
+        for offering in pool.offerings:
+            if pool.spec.class_name or offering.reservation or offering.bit & plan.state.occupied:
+                details.append(f"pool {pool.spec.name}, {_describe_offering(plan, offering)}")
+    replicas = sum(replica.cluster == cluster.name for replica in plan.replicas)
     return {"summary": f"The plan puts {plural(replicas, 'replica')} on it.", "details": details}
+
+
+def _describe_offering(plan: Plan, offering: Offering) -> str:
+    state, reservation = plan.state, offering.reservation.name if offering.reservation else None
+    what = " ".join(filter(None, (offering.instance_type, offering.capacity_type, reservation, offering.zone)))
+    closed = next((refusal for mask, refusal in state.closures() if mask & offering.bit), None)
+    limit = closed or (None if state.headroom(offering) else state.why_no_room(offering, 1))
+    room = str(limit) if limit else f"room for {state.headroom(offering)} more"
+    return f"{what}: {plural(len(state.group(offering).nodes), 'node')}; {room}"

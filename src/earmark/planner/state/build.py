@@ -1,105 +1,144 @@
-"""The ledger as a plan finds it: the node groups that exist, and which offerings are open now."""
+"""The state that a plan starts from: the nodes that exist, their ordinary pods, and which offerings are open now."""
 
 import math
 from collections import Counter
 from datetime import datetime
+from operator import sub
 
 from earmark.api.node_group import NodeGroup
-from earmark.planner.refusals import Refusal
+from earmark.planner.demand.cluster_pods import ClusterPods, Pod
+from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.snapshot import Snapshot
-from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.group import Group, NodePhase
+from earmark.planner.state.fleet_state import FleetState, held_by_pods
+from earmark.planner.state.moves import nodes_of
+from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.supply.offerings import NO_MACHINE, Pool
-from earmark.planner.supply.reservations import Phase, ceiling, phase_of, stamp
+from earmark.planner.supply.pricing import node_price, paying_reservation, slots_for_us
+from earmark.planner.supply.reservations import Phase, phase_of, stamp
 from earmark.planner.supply.supply import Supply
 
 Phases = dict[str, tuple[Phase, Refusal | None]]
+"""By the name of the CapacityReservation."""
 
 
-def build_state(snapshot: Snapshot, now: datetime, emptying: set[str]) -> FleetState:
-    """Its nodes are all empty, and it has not been started. Moves under way are emptying some of them."""
-    supply = snapshot.supply
+def build_state(snapshot: Snapshot, now: datetime, draining_nodes: set[str]) -> FleetState:
+    """Build the node groups and reservation limits that a plan starts from.
+
+    The nodes hold their ordinary pods. The caller adds the running replicas, and then starts the state.
+    Rented nodes in `draining_nodes` do not count towards their pool's maximum, so that a full pool can still launch
+    their replacements.
+    """
+    supply, lead = snapshot.supply, snapshot.settings.drain_lead
     phases = {
-        name: phase_of(each, now, snapshot.settings.drain_lead, what_if=snapshot.by_dates)
-        for name, each in supply.reservations.items()
+        name: phase_of(reservation, now, lead, what_if=snapshot.by_dates)
+        for name, reservation in supply.reservations.items()
     }
-    groups = [_group(supply, each, phases, now) for each in sorted(snapshot.groups, key=lambda each: each.name)]
+    groups = [_group(supply, stored, phases, now) for stored in sorted(snapshot.groups, key=lambda group: group.name)]
+    _take_back_serving_nodes(snapshot, groups)
     ceilings = _ceilings(supply, groups, now)
     _withdraw_unlaunched(groups, ceilings)
-    _mark_surplus(groups, emptying)
-    return FleetState(
-        supply, {each.name: each for each in groups}, ceilings, _closed(snapshot, groups, phases, ceilings)
-    )
+    _close_surplus(groups, draining_nodes)
+    _add_pods(snapshot, groups)
+    closed = _closed_offerings(supply, groups, phases, ceilings)
+    return FleetState(supply, {group.name: group for group in groups}, ceilings, closed)
 
 
 def _group(supply: Supply, stored: NodeGroup, phases: Phases, now: datetime) -> Group:
-    def place_of(cloud_id: str | None) -> str | None:
-        return cloud_id and supply.places.get(cloud_id, cloud_id)
-
-    def phase_at(place: str | None) -> tuple[Phase, Refusal | None]:
-        aliases = supply.aliases.get(place or "")
-        return phases[aliases[0].name] if aliases else (Phase.UNKNOWN if place else Phase.OPEN, None)
-
+    """Match a stored group with its offering, and decide whether its nodes may stay."""
     spec, offering = stored.spec, supply.by_identity.get(stored.spec.identity)
     if offering and offering.group_name != stored.name:
         offering = None
     group = Group(stored.name, offering.machine if offering else NO_MACHINE, offering, stored)
-    group.reservation_id = place_of(spec.reservation.id if spec.reservation else None)
-    phase, refusal = (
-        phases[offering.reservation.name] if offering and offering.reservation else phase_at(group.reservation_id)
-    )
-    for node in stored.status.nodes:
-        place = place_of(node.reservation_id)
-        group.observed[node.name] = None if place and phase_at(place)[0] is Phase.LAPSED else place
+    group.reservation_id = supply.places.get(spec.reservation.id, spec.reservation.id) if spec.reservation else None
+    phase, refusal = _phase_of_group(supply, group, phases)
     if phase is Phase.LAPSED:
-        price = supply.price(group.cluster, spec.instance_type, "on-demand")
+        price = node_price(supply, offering or spec, in_reservation=False).added_hourly
         group.lapsed, group.reservation_id, group.is_priced = refusal, None, price is not None
         group.cost = supply.cost(price, group.machine)
     if (failure := stored.status.launch_failure) and now < failure.retry_time:
-        what = (
-            f"{spec.cluster_name}/{spec.pool_name} {spec.reservation.name if spec.reservation else spec.capacity_type}"
-        )
-        group.backed_off = Refusal("launch failed", f"{what}: {failure.message}; next try {stamp(failure.retry_time)}")
-    if (
-        supply.is_unknown(spec.cluster_name, spec.pool_name, None if offering else spec.instance_type)
-        or phase is Phase.UNKNOWN
-    ):
+        capacity = spec.reservation.name if spec.reservation else spec.capacity_type
+        what = f"{spec.cluster_name}/{spec.pool_name} {capacity}"
+        detail = f"{what}: {failure.message}; next try {stamp(failure.retry_time)}"
+        group.backed_off = Refusal(Reason.LAUNCH_FAILED, detail)
+
+    unoffered_type = None if offering else spec.instance_type
+    if phase is Phase.UNKNOWN or supply.is_unknown(spec.cluster_name, spec.pool_name, unoffered_type):
         group.frozen = True
     elif stored.deleting:
-        group.draining = Refusal("node group being deleted", stored.name)
+        group.draining = Refusal(Reason.GROUP_BEING_DELETED, stored.name)
     elif phase is Phase.DRAINING:
         group.draining = refusal
     elif offering is None:
-        group.draining = Refusal("no longer offered", f"pool {spec.cluster_name}/{spec.pool_name} changed")
+        group.draining = Refusal(Reason.NO_LONGER_OFFERED, f"pool {spec.cluster_name}/{spec.pool_name} changed")
+    _add_nodes(supply, group, stored, now)
     return group
 
 
+def _phase_of_group(supply: Supply, group: Group, phases: Phases) -> tuple[Phase, Refusal | None]:
+    if group.offering and group.offering.reservation:
+        return phases[group.offering.reservation.name]
+    if aliases := supply.aliases.get(group.reservation_id or ""):
+        return phases[aliases[0].name]
+    return Phase.UNKNOWN if group.reservation_id else Phase.OPEN, None
+
+
+def _add_nodes(supply: Supply, group: Group, stored: NodeGroup, now: datetime) -> None:
+    """Add the nodes that the spec lists. Machines that only the status lists are known, but are not in the plan."""
+    capacity, reservation = group.machine.capacity, group.reservation_id
+    group.nodes = {name: Node(name, group, capacity, reservation, is_stored=True) for name in stored.spec.nodes}
+    group.known = dict(group.nodes)
+    for status in stored.status.nodes:
+        if (node := group.known.get(status.name)) is None:
+            node = group.known[status.name] = Node(status.name, group, capacity, reservation)
+        node.status, node.reservation = status, paying_reservation(supply, status.reservation_id, now)
+
+
+def _take_back_serving_nodes(snapshot: Snapshot, groups: list[Group]) -> None:
+    """Put a node that was given up back in the plan if a replica still runs on it, as after a failed write."""
+    given_up = [group for group in groups if len(group.known) > len(group.nodes)]
+    serving = (replica for replica in snapshot.replicas if (replica.started or replica.ready) and not replica.deleting)
+    in_use = nodes_of(serving) if given_up else set()
+    for group in given_up:
+        for name, node in group.known.items():
+            if name in in_use:
+                group.nodes[name], node.is_stored = node, True
+
+
 def _ceilings(supply: Supply, groups: list[Group], now: datetime) -> dict[str, float]:
-    launched: Counter[str] = Counter()
-    strays: Counter[str] = Counter()
-    for group in groups:
-        for sits_in in group.observed.values():
-            if place := group.reservation_id or sits_in:
-                launched[place] += 1
-                strays[place] += not group.reservation_id  # An on-demand node in an open reservation.
+    """Return the most nodes that each reservation's own groups may have, or infinity if its size is unknown."""
+    launched = launched_in_reservations(groups)
+    # The cloud can put an on-demand group's machine in an open reservation, where it takes a slot all the same.
+    rented = launched_in_reservations([group for group in groups if not group.reservation_id])
     ceilings: dict[str, float] = {}
-    for place, aliases in supply.aliases.items():
-        counts = (ceiling(each, launched[place], now) for each in aliases)
-        lowest = min((count for count in counts if count is not None), default=math.inf)
-        ceilings[place] = max(0, lowest - strays[place])
+    for place in supply.aliases:
+        slots = slots_for_us(supply, place, launched[place], now)
+        ceilings[place] = math.inf if slots is None else max(0, slots - rented[place])
     return ceilings
 
 
+def launched_in_reservations(groups: list[Group]) -> Counter[str | None]:
+    """Count the groups' machines by the reservation that they hold a slot of, whether or not the plan keeps them."""
+    return Counter(
+        group.reservation_id or node.reservation
+        for group in groups
+        if group.stored and group.stored.status.nodes
+        for node in group.known.values()
+        if node.status
+    )
+
+
 def _withdraw_unlaunched(groups: list[Group], ceilings: dict[str, float]) -> None:
-    """Their launch failed or must not happen, or someone else took slots that an earlier plan counted on."""
+    """Give up nodes with no machine whose launch failed or must not happen, or whose slot someone else has taken."""
     held: Counter[str | None] = Counter()
     for group in groups:
-        held[group.reservation_id] += len(group.free)
+        held[group.reservation_id] += len(group.nodes)
 
     def withdraw(group: Group, limit: float) -> None:
-        for node in reversed(list(group.free)) if held[group.reservation_id] > limit and not group.frozen else ():
-            if held[group.reservation_id] > limit and node not in group.observed:
-                group.set(node, None)
+        if group.frozen or held[group.reservation_id] <= limit:
+            return
+        for node in reversed(list(group.nodes.values())):
+            if held[group.reservation_id] > limit and node.status is None:
+                group.give_up(node)
                 held[group.reservation_id] -= 1
 
     for group in groups:
@@ -111,32 +150,64 @@ def _withdraw_unlaunched(groups: list[Group], ceilings: dict[str, float]) -> Non
             withdraw(group, ceilings.get(group.reservation_id or "", math.inf))
 
 
-def _mark_surplus(groups: list[Group], emptying: set[str]) -> None:
-    """When a pool's maximum is lowered, its newest nodes on its dearest offerings go."""
+def _close_surplus(groups: list[Group], draining_nodes: set[str]) -> None:
+    """Mark the nodes beyond each pool's maximum, which are the newest on its dearest offerings."""
     counts: Counter[Pool] = Counter()
-    counted = [(group.offering, group) for group in groups if group.offering and not group.draining]
-    for offering, group in sorted(counted, key=lambda each: (each[1].cost, each[0].bit)):
-        nodes = [each for each in group.free if not (each in emptying and group.is_rented(each))]
-        group.doors = dict.fromkeys(nodes[max(0, offering.pool.maximum - counts[offering.pool]) :], NodePhase.SHUT)
-        counts[offering.pool] += len(nodes)
+    staying = [(group.offering, group) for group in groups if group.offering and not group.draining]
+    for offering, group in sorted(staying, key=lambda pair: (pair[1].cost, pair[0].bit)):
+        pool, nodes = offering.pool, list(group.nodes.values())
+        if draining_nodes:
+            nodes = [node for node in nodes if not (node.name in draining_nodes and node.is_rented)]
+        for node in nodes[max(0, pool.maximum - counts[pool]) :]:
+            node.phase = NodePhase.CLOSED
+            node.over_maximum = Refusal(Reason.POOL_OVER_MAXIMUM, f"{pool.name} may have {pool.maximum}")
+        counts[pool] += len(nodes)
 
 
-def _closed(
-    snapshot: Snapshot, groups: list[Group], phases: Phases, ceilings: dict[str, float]
+def _add_pods(snapshot: Snapshot, groups: list[Group]) -> None:
+    """Put each bound pod on its node. A node that an earlier plan gave up is draining for as long as it runs any."""
+    bound: dict[tuple[str, str | None], list[Pod]] = {}
+    for cluster, cluster_pods in snapshot.cluster_pods.items():
+        for pod in cluster_pods.pods:
+            bound.setdefault((cluster, pod.node_name), []).append(pod)
+    nothing_known = ClusterPods()
+    for group in groups:
+        registered = snapshot.cluster_pods.get(group.cluster, nothing_known).nodes
+        if not (bound or (group.stored and group.stored.status.nodes)):
+            continue
+        for node in group.known.values():
+            node.registered = registered.get(node.node_name)
+            if pods := bound.pop((group.cluster, node.node_name), None):
+                node.pods = tuple(sorted(pods, key=lambda pod: pod.key))
+                held = held_by_pods(group, pods)
+            elif (status := node.status) and status.has_pods and not registered and node.is_planned:
+                node.has_unlisted_pods = True
+                gpus = sum(status.pod_gpus.values())
+                held = group.machine.held_in_total(status.pod_requests, status.pod_devices, gpus)
+            else:
+                continue
+            node.free = tuple(map(sub, node.free, held))
+            if not node.is_planned:
+                group.nodes[node.name], node.phase, node.is_stored = node, NodePhase.DRAINING, True
+
+
+def _closed_offerings(
+    supply: Supply, groups: list[Group], phases: Phases, ceilings: dict[str, float]
 ) -> list[tuple[int, Refusal]]:
-    supply, closed = snapshot.supply, []
+    """Return the masks of the offerings that take no new work, each with its reason."""
+    closed = []
     for name, reservation in supply.reservations.items():
         mask, refusal = supply.by_reservation.get(reservation.place, 0), phases[name][1]
         if refusal:
             closed.append((mask, refusal))
         elif ceilings[reservation.place] == math.inf:
-            may_fall_back = sum(each.bit for each in supply.among(mask) if not each.pool.reserved_only)
-            closed.append((may_fall_back, Refusal("reservation's size unknown", f"{name} has no status.total")))
+            may_fall_back = sum(offering.bit for offering in supply.among(mask) if not offering.pool.reserved_only)
+            closed.append((may_fall_back, Refusal(Reason.RESERVATION_SIZE_UNKNOWN, f"{name} has no status.total")))
         if reservation.deleting:
-            selected = sum(each.bit for each in supply.among(mask) if not each.pool.spec.strict)
-            closed.append((selected, Refusal("reservation being deleted", name)))
+            by_selector = sum(offering.bit for offering in supply.among(mask) if not offering.pool.spec.strict)
+            closed.append((by_selector, Refusal(Reason.RESERVATION_BEING_DELETED, name)))
     for name, mask in supply.by_cluster.items():
         if supply.clusters[name].deleting:
-            closed.append((mask, Refusal("cluster being deleted", name)))
+            closed.append((mask, Refusal(Reason.CLUSTER_BEING_DELETED, name)))
     closed += [(group.offering.bit, group.draining) for group in groups if group.offering and group.draining]
     return closed

@@ -1,22 +1,31 @@
 """Who holds what. Every limit on the number of nodes is enforced here, and any change can be undone."""
 
+import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import add, sub
 
-from earmark.planner.demand.replicas import Assignment
+from earmark.api.providers import GROUP_QUOTAS
+from earmark.planner.demand.cluster_pods import Pod
+from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.refusals import Refusal, plural
-from earmark.planner.state.group import Group, NodePhase
+from earmark.planner.refusals import Reason, Refusal, plural
+from earmark.planner.state.node import Group, Node, NodePhase, Occupant, groups_by_cluster
 from earmark.planner.supply.machines import Amounts, holds
-from earmark.planner.supply.offerings import GROUP_QUOTAS, Offering, Pool
+from earmark.planner.supply.offerings import Offering, Pool
 from earmark.planner.supply.supply import Supply
 
-Change = tuple[Group, str, Amounts | NodePhase | None]
+Change = tuple[Node, bool, NodePhase, Amounts, tuple[Replica, ...], tuple[Pod, ...]]
+"""A node, and values for all of it that can change: whether it is planned, its phase, its room and its occupants."""
 
 
 class FleetState:
+    """The nodes of a plan in progress, with the counts and masks that say where more can be added.
+
+    To try something out, take a `mark`, make the changes, and `undo` them if they are not wanted.
+    """
+
     def __init__(
         self,
         supply: Supply,
@@ -24,60 +33,105 @@ class FleetState:
         ceilings: dict[str, float],
         closed: list[tuple[int, Refusal]],
     ) -> None:
+        """The `ceilings` are the most nodes that each reservation's groups may have."""
         self.supply, self.groups, self.ceilings = supply, groups, ceilings
-        self._closed = closed
+        self.groups_by_cluster = groups_by_cluster(groups.values())
+        self.cost = 0.0
+        self.pool_nodes: Counter[Pool] = Counter()
+        self.reserved_nodes: Counter[str] = Counter()
+        self.assumed_settled: set[Occupant] = set()
+        """Work that counts as ready and settled because `simulate` has let time pass."""
+
         self.open = supply.everything
         """Offerings that take new work."""
+        self.occupied = 0
+        """Offerings that have nodes."""
+        self.warm = 0
+        """Offerings that had nodes when the plan began."""
+        self.below_minimum = 0
+        """Offerings whose pool has fewer nodes than its minimum."""
+        self.withheld = 0
+        """Offerings that the current attempt does without."""
+
+        self._closed = closed
         for mask, _ in closed:
             self.open &= ~mask
         self._by_offering = {group.offering: group for group in groups.values() if group.offering}
         self._backed_off = sum(offering.bit for offering, group in self._by_offering.items() if group.backed_off)
-        self.pool_nodes: Counter[Pool] = Counter()
-        self.reserved_nodes: Counter[str] = Counter()
         self._group_counts: Counter[str] = Counter()
         self._quotas = {
-            name: GROUP_QUOTAS.get(each.spec.cluster.source, math.inf) for name, each in supply.clusters.items()
+            name: GROUP_QUOTAS.get(cluster.spec.cluster.source, math.inf) for name, cluster in supply.clusters.items()
         }
         self._full_pools = self._full_reservations = self._capped_clusters = 0
-        self.occupied = self.below_minimum = self.warm = 0
-        """Offerings that have nodes; whose pool owes nodes; that had nodes when the plan began."""
-        self.withheld = 0
-        """Offerings that the current attempt does without."""
         self._by_most_free: dict[int, int] = {}
         self._journal: list[Change] = []
-        self.cost = 0.0
 
     def start(self) -> None:
-        """Call once the groups hold what is running."""
+        """Count and index the nodes. Call it once, when they hold what is running."""
         for pool in self.supply.by_pool:
             self._count_in_pool(pool, 0)
         for reservation_id in self.ceilings:
             self._count_in_reservation(reservation_id, 0)
         for group in self.groups.values():
-            if group.free:
-                group.index_rooms()
-                self._count(group, len(group.free))
-                self._count_as_kept(group, len(group.free))
-                self._index(group, 0)
+            if group.nodes:
+                kept = 0
+                for node in group.nodes.values():
+                    group.index(node)
+                    kept += node.phase is not NodePhase.DRAINING
+                self._count(group, len(group.nodes))
+                self._count_as_kept(group, kept)
+                self._index_most_free(group, 0)
         self.warm = self.occupied
 
+    # Questions
+
     def group(self, offering: Offering) -> Group:
+        """Return an offering's group, which is made empty if it has none yet."""
         if (group := self._by_offering.get(offering)) is None:
             group = self._by_offering[offering] = Group(offering.group_name, offering.machine, offering, None)
             self.groups[group.name] = group
+            self.groups_by_cluster.setdefault(group.cluster, []).append(group)
         return group
+
+    def nodes(self) -> Iterator[Node]:
+        for group in self.groups.values():
+            yield from group.nodes.values()
+
+    def pods_of(self, assignment: Assignment, engine: EngineShape) -> list[tuple[Node, Amounts]]:
+        """Return the node of each of an engine's pods, and what the pod takes. Nodes not in the plan are left out."""
+        if (group := self.groups.get(assignment.group or "")) is None:
+            return []
+        pods = zip(assignment.nodes, group.machine.needs(engine) * engine.copies, strict=False)
+        return [(group.nodes[name], need) for name, need in pods if name in group.nodes]
+
+    def nodes_of(self, replicas: Iterable[Replica]) -> list[Node]:
+        """Return the planned nodes that the replicas are on, each once."""
+        found: dict[Node, None] = {}
+        for replica in replicas:
+            for assignment in replica.assignments:
+                if group := self.groups.get(assignment.group or ""):
+                    for name in assignment.nodes:
+                        if node := group.nodes.get(name):
+                            found[node] = None
+        return list(found)
+
+    def is_ready(self, replica: Replica) -> bool:
+        return replica.ready or replica in self.assumed_settled
 
     @property
     def growable(self) -> int:
+        """The offerings that may have another node."""
         full = self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied)
         return self.open & ~(full | self.withheld | self._backed_off)
 
     @property
     def clusters_at_quota(self) -> set[str]:
+        """The clusters that may have no more node groups."""
         capped = self._capped_clusters
         return {name for name, mask in self.supply.by_cluster.items() if mask & capped} if capped else set()
 
     def with_room(self, devices: int) -> int:
+        """Return the open offerings that have a node with this many devices free."""
         mask = 0
         for most_free, offerings in self._by_most_free.items():
             if most_free >= devices:
@@ -88,11 +142,13 @@ class FleetState:
         return max(0, pool.maximum - self.pool_nodes[pool])
 
     def slots(self, reservation_id: str | None) -> float:
+        """Return how many more nodes a reservation can hold. Outside one, there is no limit."""
         if reservation_id is None:
             return math.inf
         return max(0, self.ceilings[reservation_id] - self.reserved_nodes[reservation_id])
 
     def headroom(self, offering: Offering) -> int:
+        """Return how many more nodes an offering may have."""
         if not offering.bit & self.growable:
             return 0
         return int(min(self.pool_headroom(offering.pool), self.slots(offering.reservation_id)))
@@ -101,76 +157,111 @@ class FleetState:
         return self._quotas.get(cluster, math.inf) - self._group_counts[cluster]
 
     def closures(self) -> Iterator[tuple[int, Refusal]]:
+        """Yield the offerings that take no new work, and why."""
         return iter(self._closed)
 
     def why_no_room(self, offering: Offering, nodes: int) -> Refusal:
-        """What stops the offering from growing by this many nodes."""
+        """Say what stops an open offering from growing by this many nodes."""
         pool, reservation = offering.pool, offering.reservation
         if backed_off := self.group(offering).backed_off:
             return backed_off
         if reservation and (slots := self.slots(offering.reservation_id)) < nodes:
             total = reservation.status.total or self.ceilings[reservation.place]
             detail = f"{reservation.name} has {slots:.0f} of {total:.0f} nodes free, {nodes - slots:.0f} short"
-            return Refusal("reservation full", detail)
+            return Refusal(Reason.RESERVATION_FULL, detail)
         if (headroom := self.pool_headroom(pool)) < nodes:
             field = "nodeCount" if pool.spec.max_node_count is None else "maxNodeCount"
-            return Refusal(
-                "pool full", f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short"
-            )
-        quota = f"cluster {offering.cluster} may have {self._quotas[offering.cluster]}, 1 short"
-        return Refusal("node group quota reached", quota)
+            detail = f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short"
+            return Refusal(Reason.POOL_FULL, detail)
+        detail = f"cluster {offering.cluster} may have {self._quotas[offering.cluster]}, 1 short"
+        return Refusal(Reason.GROUP_QUOTA_REACHED, detail)
+
+    def final_cost(self) -> float:
+        """Return the cost, with the idle nodes that pools below their minimum will add."""
+        mark = self.mark()
+        self.keep_minimums()
+        cost = self.cost
+        self.undo(mark)
+        return cost
+
+    # Changes
 
     def assign(self, offering: Offering, engine: EngineShape, may_add: float = math.inf) -> Assignment | None:
-        """Place every pod of an engine, or none. The pods of one copy that claim devices get a node each."""
+        """Take room for every pod of an engine, or for none, adding at most `may_add` nodes.
+
+        The pods of one copy that claim devices get a node each. The room has no occupant until `add_replica`.
+        """
         group, mark = self.group(offering), len(self._journal)
         needs = group.machine.needs(engine)
-        order = sorted(range(len(needs)), key=needs.__getitem__, reverse=True) if len(needs) > 1 else (0,)
-        nodes: list[str] = []
+        largest_first = sorted(range(len(needs)), key=needs.__getitem__, reverse=True) if len(needs) > 1 else (0,)
+        names: list[str] = []
         for _ in range(engine.copies):
-            chosen = [""] * len(needs)
-            for position in order:
-                need = needs[position]
-                beside = (each for each in chosen if each and holds(group.free[each], need))
-                node = (need[0] == 0 and next(beside, None)) or group.tightest(need, chosen)
-                if node is None:
+            chosen: list[Node | None] = [None] * len(needs)
+            for position in largest_first:
+                need, node = needs[position], None
+                if need[0] == 0:  # A pod without devices goes beside another of its copy if it can.
+                    node = next((peer for peer in chosen if peer and holds(peer.free, need)), None)
+                if (node := node or group.tightest(need, chosen)) is None:
                     if may_add < 1 or not offering.bit & self.growable:
                         self.undo(mark)
                         return None
-                    node, may_add = group.next_name(), may_add - 1
-                self._change(group, node, tuple(map(sub, group.free.get(node, group.machine.capacity), need)))
+                    node, may_add = group.next_node(), may_add - 1
+                self._change(node, True, node.phase, tuple(map(sub, node.free, need)), node.replicas, node.pods)
                 chosen[position] = node
-            nodes += chosen
-        return Assignment(offering.pool.spec.name, group.name, tuple(nodes))
+            names += [node.name for node in chosen if node]
+        return Assignment(offering.pool.spec.name, group.name, tuple(names))
 
     def release(self, assignment: Assignment, engine: EngineShape) -> None:
-        if (group := self.groups.get(assignment.group or "")) is None:
-            return
-        for node, need in zip(assignment.nodes, group.machine.needs(engine) * engine.copies, strict=False):
-            if node in group.free:
-                self._change(group, node, tuple(map(add, group.free[node], need)))
-                self._remove_if_idle(group, node)
+        """Give back the room that `assign` took, and give up any node that this leaves idle."""
+        for node, need in self.pods_of(assignment, engine):
+            self._change(node, True, node.phase, tuple(map(add, node.free, need)), node.replicas, node.pods)
+            self._remove_if_idle(node)
 
-    def adjust(self, group: Group, node: str, by: Amounts) -> None:
-        """Changes what is free on a node, which is added if it is new."""
-        self._change(group, node, tuple(map(add, group.free.get(node, group.machine.capacity), by)))
+    def add_replica(self, replica: Replica) -> None:
+        """Make a replica an occupant of the nodes on which `assign` has taken room for it."""
+        for node in self.nodes_of([replica]):
+            self._change(node, True, node.phase, node.free, (*node.replicas, replica), node.pods)
 
-    def drop(self, group: Group, node: str) -> None:
-        self._change(group, node, None)
+    def remove_replica(self, replica: Replica) -> None:
+        """Take a replica off its nodes, and release its room."""
+        for node in self.nodes_of([replica]):
+            others = tuple(other for other in node.replicas if other is not replica)
+            self._change(node, True, node.phase, node.free, others, node.pods)
+        for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
+            self.release(assignment, engine)
+
+    def add_pods(self, node: Node, pods: list[Pod]) -> None:
+        """Put ordinary pods on a node, which joins the plan if it is new."""
+        free = tuple(map(sub, node.free, held_by_pods(node.group, pods)))
+        self._change(node, True, node.phase, free, node.replicas, (*node.pods, *pods))
+
+    def remove_pods(self, node: Node) -> tuple[Pod, ...]:
+        """Take all ordinary pods off a node and return them. The node is given up unless replicas remain."""
+        pods = node.pods
+        free = tuple(map(add, node.free, held_by_pods(node.group, pods)))
+        self._change(node, free != node.group.machine.capacity, node.phase, free, node.replicas, ())
+        return pods
+
+    def set_phase(self, node: Node, phase: NodePhase) -> None:
+        self._change(node, node.is_planned, phase, node.free, node.replicas, node.pods)
 
     def remove_idle_nodes(self) -> None:
+        """Give up every node that holds nothing, the newest first."""
         for group in self.groups.values():
-            if group.machine.capacity in group.free.values():
-                for node in sorted(group.free, key=lambda name: (len(name), name), reverse=True):
-                    self._remove_if_idle(group, node)
+            capacity = group.machine.capacity
+            if idle := [node for node in group.nodes.values() if node.free == capacity]:
+                for node in sorted(idle, key=lambda node: (len(node.name), node.name), reverse=True):
+                    self._remove_if_idle(node)
 
-    def _remove_if_idle(self, group: Group, node: str) -> None:
-        if group.frozen or group.free[node] != group.machine.capacity:
+    def _remove_if_idle(self, node: Node) -> None:
+        group = node.group
+        if group.frozen or node.free != group.machine.capacity:
             return
         # A pool that can fall back makes up its minimum last. One that cannot must hold on to its slots.
-        going = group.draining or group.lapsed or group.doors.get(node)
-        pool = group.offering.pool if group.offering and not going else None
+        is_going = group.draining or group.lapsed or node.phase is not NodePhase.OPEN
+        pool = group.offering.pool if group.offering and not is_going else None
         if not (pool and pool.reserved_only and self.pool_nodes[pool] <= pool.minimum):
-            self._change(group, node, None)
+            self._change(node, False, node.phase, node.free, (), ())
 
     def keep_minimums(self, *, reserved_only: bool = False) -> None:
         """Add idle nodes to pools below their minimum: the cheapest, and of those the ones already running."""
@@ -178,65 +269,94 @@ class FleetState:
             return
         pools = [pool for pool, mask in self.supply.by_pool.items() if mask & self.below_minimum]
         pools = [pool for pool in pools if pool.reserved_only or not reserved_only]
-        for group in [group for group in self._by_offering.values() if group.stored and group.reservation_id]:
-            if (offering := group.offering) and offering.pool in pools:
-                for node in group.stored.spec.nodes if group.stored else ():
-                    if node not in group.free and offering.bit & self.below_minimum & self.growable:
-                        self._change(group, node, group.machine.capacity)
+        for offering, group in self._by_offering.items():
+            if group.stored and group.reservation_id and offering.pool in pools:
+                for name in group.stored.spec.nodes:
+                    if name not in group.nodes and offering.bit & self.below_minimum & self.growable:
+                        self._add_idle(group.known[name])
         for pool in pools:
             while options := self.supply.by_pool[pool] & self.below_minimum & self.growable:
-                group = self.group(min(self.supply.among(options), key=self._filler_rank))
-                self._change(group, group.next_name(), group.machine.capacity)
+                self._add_idle(self.group(min(self.supply.among(options), key=self._rank_for_minimum)).next_node())
 
-    def _filler_rank(self, offering: Offering) -> tuple[float, bool, bool]:
+    def _add_idle(self, node: Node) -> None:
+        self._change(node, True, node.phase, node.group.machine.capacity, (), ())
+
+    def _rank_for_minimum(self, offering: Offering) -> tuple[float, bool, bool]:
         group = self.group(offering)
-        running = group.stored is not None and len(group.free) < len(group.stored.spec.nodes)
-        return offering.cost, not running, not offering.bit & self.occupied
+        has_running_spare = group.stored is not None and len(group.nodes) < len(group.stored.spec.nodes)
+        return offering.cost, not has_running_spare, not offering.bit & self.occupied
 
-    def final_cost(self) -> float:
-        """With the idle nodes that pools below their minimum will add."""
-        mark = self.mark()
-        self.keep_minimums()
-        cost = self.cost
-        self.undo(mark)
-        return cost
+    @contextlib.contextmanager
+    def open_only(self, offerings: int) -> Iterator[None]:
+        """Keep new work off all other offerings for the length of the block."""
+        before = self.open
+        self.open &= offerings
+        try:
+            yield
+        finally:
+            self.open = before
 
-    def set_door(self, group: Group, node: str, door: NodePhase) -> None:
-        self._change(group, node, door)
+    # The journal
 
     def mark(self) -> int:
+        """Return a point that `undo` can go back to."""
         return len(self._journal)
 
     def undo(self, mark: int) -> list[Change]:
-        """Returns what `redo` needs to bring the changes back."""
-        undone = []
+        """Take back every change since the mark, and return what `redo` needs to make them again."""
+        undone: list[Change] = []
         while len(self._journal) > mark:
-            group, node, before = self._journal.pop()
-            undone.append(_as_it_is(group, node, before))
-            self._set(group, node, before)
+            undone.append(self._apply(*self._journal.pop()))
         return undone[::-1]
 
     def redo(self, changes: list[Change]) -> None:
         for change in changes:
             self._change(*change)
 
-    def _change(self, group: Group, node: str, value: Amounts | NodePhase | None) -> None:
-        self._journal.append(_as_it_is(group, node, value))
-        self._set(group, node, value)
+    def _change(
+        self,
+        node: Node,
+        planned: bool,
+        phase: NodePhase,
+        free: Amounts,
+        replicas: tuple[Replica, ...],
+        pods: tuple[Pod, ...],
+    ) -> None:
+        self._journal.append(self._apply(node, planned, phase, free, replicas, pods))
 
-    def _set(self, group: Group, node: str, value: Amounts | NodePhase | None) -> None:
-        nodes, most_free, leaving = len(group.free), group.most_free, group.doors.get(node) is NodePhase.LEAVING
-        if isinstance(value, NodePhase):
-            group.set_door(node, value)
-            self._count_as_kept(group, leaving - (value is NodePhase.LEAVING))
-        else:
-            group.set(node, value)
-            if added := len(group.free) - nodes:
-                self._count(group, added)
-                self._count_as_kept(group, 0 if leaving else added)
-        self._index(group, most_free)
+    def _apply(
+        self,
+        node: Node,
+        planned: bool,
+        phase: NodePhase,
+        free: Amounts,
+        replicas: tuple[Replica, ...],
+        pods: tuple[Pod, ...],
+    ) -> Change:
+        """Set a node's values, keep every count and index in step, and return the values that it had."""
+        group, old_phase = node.group, node.phase
+        was_planned = node.name in group.nodes
+        before = node, was_planned, old_phase, node.free, node.replicas, node.pods
+        node.replicas, node.pods = replicas, pods
+        if free is node.free and phase is old_phase and planned == was_planned:
+            return before
+        most_free = group.most_free
+        group.unindex(node)
+        node.phase, node.free = phase, free
+        if planned:
+            group.nodes[node.name] = node
+            group.index(node)
+        elif was_planned:
+            group.give_up(node)
+        if planned != was_planned:
+            self._count(group, planned - was_planned)
+        if planned != was_planned or phase is not old_phase:
+            was_kept = was_planned and old_phase is not NodePhase.DRAINING
+            self._count_as_kept(group, (planned and phase is not NodePhase.DRAINING) - was_kept)
+        self._index_most_free(group, most_free)
+        return before
 
-    def _index(self, group: Group, before: int) -> None:
+    def _index_most_free(self, group: Group, before: int) -> None:
         if group.offering and (after := group.most_free) != before:
             if before:
                 self._by_most_free[before] &= ~group.offering.bit
@@ -244,18 +364,18 @@ class FleetState:
                 self._by_most_free[after] = self._by_most_free.get(after, 0) | group.offering.bit
 
     def _count(self, group: Group, added: int) -> None:
-        offering = group.offering
+        """Count nodes against their reservation and their cluster's quota of groups, which even draining ones use."""
         if group.reservation_id:
             self._count_in_reservation(group.reservation_id, added)
-        if len(group.free) in (0, added):
-            self._group_counts[group.cluster] += 1 if group.free else -1
-            self.occupied ^= offering.bit if offering else 0
+        if len(group.nodes) in (0, added):
+            self._group_counts[group.cluster] += 1 if group.nodes else -1
+            self.occupied ^= group.offering.bit if group.offering else 0
             mask = self.supply.by_cluster.get(group.cluster, 0)
             self._capped_clusters = _switched(self._capped_clusters, mask, self.spare_groups(group.cluster) <= 0)
 
     def _count_as_kept(self, group: Group, added: int) -> None:
+        """Count nodes in the cost and their pool's size. Those on their way out do not, or none could be replaced."""
         self.cost += group.cost * added
-        # Nodes that are on their way out do not count, or a full pool could never replace them.
         if added and group.offering and not group.draining:
             self._count_in_pool(group.offering.pool, added)
 
@@ -272,8 +392,13 @@ class FleetState:
             self._full_reservations = _switched(self._full_reservations, mask, self.slots(reservation_id) < 1)
 
 
-def _as_it_is(group: Group, node: str, like: Amounts | NodePhase | None) -> Change:
-    return group, node, group.doors.get(node, NodePhase.OPEN) if isinstance(like, NodePhase) else group.free.get(node)
+def held_by_pods(group: Group, pods: Iterable[Pod]) -> Amounts:
+    """Return what these ordinary pods together take of one of the group's nodes."""
+    total = (0,) * len(group.machine.capacity)
+    for needs, count in Counter(pod.needs for pod in pods).items():
+        one_pod = group.machine.held_by(needs.shape)
+        total = tuple(so_far + count * amount for so_far, amount in zip(total, one_pod, strict=True))
+    return total
 
 
 def _switched(masks: int, mask: int, on: bool) -> int:

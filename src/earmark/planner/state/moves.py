@@ -1,4 +1,4 @@
-"""Moves that were begun by choice. The new replica's annotations are their only record."""
+"""Moves of replicas that earlier plans began by choice. The new replica's annotations are their only record."""
 
 from collections.abc import Container, Iterable
 
@@ -6,23 +6,25 @@ from earmark.planner.demand.replicas import Replica
 
 
 def under_way(replicas: list[Replica]) -> dict[Replica, Replica]:
-    """The replacement of each replica that has one."""
-    new = {(each.namespace, each.deployment, each.move.replaces): each for each in replicas if each.move}
-    pairs = ((each, new.get((each.namespace, each.deployment, each.name))) for each in replicas) if new else ()
-    return {
-        old: replacement for old, replacement in pairs if replacement and not old.deleting and not replacement.deleting
-    }
+    """Return the replacement of each replica that has one."""
+    replacing = {(new.deployment_key, new.move.replaces): new for new in replicas if new.move and not new.deleting}
+    if not replacing:
+        return {}
+    pairs = ((old, replacing.get((old.deployment_key, old.name))) for old in replicas if not old.deleting)
+    return {old: new for old, new in pairs if new}
 
 
 def has_made_room(moving: dict[Replica, Replica], removed: Container[Replica]) -> bool:
+    """Return whether a replica that was moving to make room for other work has now gone."""
     return any(old in removed and new.move and new.move.reason == "MakingRoom" for old, new in moving.items())
 
 
 def nodes_of(replicas: Iterable[Replica]) -> set[str]:
-    return {node for each in replicas for assignment in each.assignments for node in assignment.nodes}
+    """Return the names of the replicas' nodes."""
+    return {node for replica in replicas for assignment in replica.assignments for node in assignment.nodes}
 
 
 def emptied_by(moving: dict[Replica, Replica], replicas: list[Replica]) -> set[str]:
-    """The nodes on which nothing else runs."""
-    others = (each for each in replicas if each not in moving and not each.deleting)
+    """Return the names of the nodes that will have no replica once the moves are over."""
+    others = (replica for replica in replicas if replica not in moving and not replica.deleting)
     return nodes_of(moving) - nodes_of(others) if moving else set()

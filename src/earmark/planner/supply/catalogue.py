@@ -1,6 +1,6 @@
 """What is known of instance types: the cloud's catalogue first, and an InstanceType with the last word."""
 
-import re
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,12 +8,14 @@ from earmark.api import labels, quantity
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, InstanceTypeSpec
 from earmark.api.node_marks import fact_labels, name_facts
+from earmark.api.providers import PROVIDERS
 
 _UNLISTED = InstanceTypeSpec()
-_GOOGLE_NAME = r"[a-z]\d[a-z]?-[a-z]+(-\w+)*"
 
 
 class Listed(NamedTuple):
+    """One instance type, as the cloud and the platform team together describe it."""
+
     name: str | None
     spec: InstanceTypeSpec
     """Before overlays, with the labels that its name and size imply."""
@@ -24,32 +26,39 @@ class Listed(NamedTuple):
 
 
 class Catalogue:
+    """Looks instance types up, merging each cluster's catalogue with the InstanceType objects."""
+
     def __init__(self, declared: Iterable[InstanceType]) -> None:
-        self.declared = {each.name: each for each in declared}
-        self._uncorrected: dict[str | None, Listed] = {}
+        self.declared = {instance_type.name: instance_type for instance_type in declared}
+        self._declared_only: dict[str | None, Listed] = {}
 
     def names(self, cluster: InferenceCluster) -> list[str]:
-        """The types that a pool's requirements choose from."""
+        """Return the types that a pool's requirements choose from: its cloud's, or else those declared for it."""
         if cluster.status.cloud_name or cluster.status.catalogue:
             return sorted(cluster.status.catalogue)
-        foreign = r".*\..*" if cluster.spec.cluster.source == "GKE" else _GOOGLE_NAME
-        return [each for each in self.declared if not re.fullmatch(foreign, each)]
+        provider = PROVIDERS.get(cluster.spec.cluster.source)
+        return [name for name in self.declared if not (provider and provider.is_foreign_type(name))]
 
     def listed(self, cluster: InferenceCluster | None, name: str | None) -> Listed:
-        if clouds := cluster.status.catalogue.get(name or "") if cluster else None:
-            return self.over(name, clouds)
-        if name not in self._uncorrected:
-            self._uncorrected[name] = self.over(name, None)
-        return self._uncorrected[name]
+        """Describe a type as it is in one cluster. A type that nobody has described has no price and no size."""
+        if from_cloud := cluster.status.catalogue.get(name or "") if cluster else None:
+            return self.over(name, from_cloud)
+        if name not in self._declared_only:
+            self._declared_only[name] = self.over(name, None)
+        return self._declared_only[name]
 
     def over(self, name: str | None, clouds: InstanceTypeSpec | None) -> Listed:
+        """Lay a type's InstanceType, if it has one, over what the cloud says of it."""
         declared = self.declared.get(name or "")
-        is_saved_copy = declared is not None and labels.FROM_CATALOGUE in declared.metadata.annotations
         spec = (declared.spec if declared else _UNLISTED).over(clouds or _UNLISTED)
         if name:
-            sizes = {each: quantity.parse(spec.capacity.get(each, 0)) for each in ("cpu", "memory", labels.NVIDIA_GPU)}
-            cpus, mebibytes, gpus = sizes["cpu"], sizes["memory"] / 2**20, sizes[labels.NVIDIA_GPU]
-            facts = name_facts(name) | {"cpu": -int(-cpus // 1), "memory": int(mebibytes), "gpu-count": int(gpus)}
-            implied = fact_labels(facts) | {labels.ARCH: "amd64", labels.OS: "linux", labels.INSTANCE_TYPE: name}
-            spec = spec.model_copy(update={"labels": implied | spec.labels})
+            spec = spec.model_copy(update={"labels": _implied_labels(name, spec) | spec.labels})
+        is_saved_copy = declared is not None and labels.FROM_CATALOGUE in declared.metadata.annotations
         return Listed(name, spec, declared.spec if declared and not is_saved_copy else _UNLISTED, clouds is not None)
+
+
+def _implied_labels(name: str, spec: InstanceTypeSpec) -> dict[str, str]:
+    """Return the well-known labels that follow from a type's name and size."""
+    cpus, memory, gpus = (quantity.parse(spec.capacity.get(key, 0)) for key in ("cpu", "memory", labels.NVIDIA_GPU))
+    facts = name_facts(name) | {"cpu": math.ceil(cpus), "memory": int(memory / 2**20), "gpu-count": int(gpus)}
+    return fact_labels(facts) | {labels.ARCH: "amd64", labels.OS: "linux", labels.INSTANCE_TYPE: name}

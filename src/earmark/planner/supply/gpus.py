@@ -1,4 +1,4 @@
-"""How many GPUs a node has and a pod takes, and what a reservation's slot is worth. For reports, not for placing."""
+"""How many GPUs a node has and a pod takes, and what reports say of a reservation. Placing uses none of this."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -6,36 +6,32 @@ from earmark.api import labels, quantity
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.planner.demand.shapes import PodShape
-from earmark.planner.supply.reservations import drains_at
+from earmark.planner.supply.machines import is_gpu_resource
+from earmark.planner.supply.reservations import drains_at, phase_of
 from earmark.planner.supply.supply import Supply
-
-_GPU_RESOURCES = (labels.NVIDIA_GPU, "amd.com/gpu")
 
 
 def gpus_of_node(supply: Supply, cluster: str, class_name: str | None, instance_type: str | None) -> int:
-    """Zero if nobody has said."""
+    """Return the GPUs of a node, by its class or else its instance type. Zero if nobody has said."""
     if of_class := supply.classes.get(class_name or ""):
-        return sum(each.count for each in of_class.spec.devices if each.is_gpu)
+        return sum(device.count for device in of_class.spec.devices if device.is_gpu)
     listed = supply.catalogue.listed(supply.clusters.get(cluster), instance_type).spec
-    counted = listed.labels.get(f"{labels.INSTANCE_FACT}gpu-count", "")
-    stated = sum(int(quantity.parse(listed.capacity.get(each, 0))) for each in _GPU_RESOURCES)
-    return int(counted) if counted.isdecimal() else stated
+    labelled = listed.labels.get(f"{labels.INSTANCE_FACT}gpu-count", "")
+    if labelled.isdecimal():
+        return int(labelled)
+    return sum(int(quantity.parse(amount)) for name, amount in listed.capacity.items() if is_gpu_resource(name))
 
 
 def gpus_of_pod(supply: Supply, pod: PodShape) -> int:
-    """For one whose requests name their device classes."""
-    claimed = sum(each.devices for each in pod.requests if each.device_class in supply.gpu_classes)
-    return claimed + sum(amount for name, amount in pod.resources if name in _GPU_RESOURCES) // 1000
+    """Return the GPUs that a pod claims or requests as a resource. Its claims must name their device classes."""
+    claimed = sum(request.devices for request in pod.requests if request.device_class in supply.gpu_classes)
+    return claimed + sum(amount for name, amount in pod.resources if is_gpu_resource(name)) // 1000
 
 
 def reservation_facts(supply: Supply, reservation: CapacityReservation, drain_lead: timedelta) -> Json:
-    status, spec = reservation.status, reservation.spec
-    user = supply.first(mask) if (mask := supply.by_reservation.get(reservation.place)) else None
-    name = status.instance_type or (user.instance_type if user else None)
-    near = (key for key, each in supply.clusters.items() if each.spec.cluster.region == spec.region)
-    cluster = user.cluster if user else next((e for e in near if name in supply.clusters[e].status.catalogue), "")
-    alike = (key for key, each in supply.classes.items() if name and each.spec.instance_type == name)
-    class_name = user.of_class.name if user and user.of_class else next(alike, None)
+    """Describe a reservation for a report: its machine, its size, its dates and the list price of one slot."""
+    status = reservation.status
+    cluster, class_name, instance_type = _machine_of(supply, reservation)
     times = {
         "startTime": status.start_time,
         "drainTime": drains_at(reservation, drain_lead),
@@ -44,13 +40,43 @@ def reservation_facts(supply: Supply, reservation: CapacityReservation, drain_le
     return {
         "name": reservation.name,
         "id": reservation.place,
-        "instanceType": name,
+        "instanceType": instance_type,
         "zone": reservation.zone,
         "total": status.total,
-        "gpusPerNode": gpus_of_node(supply, cluster, class_name, name),
-        "hourlyPrice": supply.price(cluster, name, "on-demand"),
-    } | {key: each and time_text(each) for key, each in times.items()}
+        "gpusPerNode": gpus_of_node(supply, cluster, class_name, instance_type),
+        "hourlyPrice": supply.price(cluster, instance_type, "on-demand"),
+    } | {key: time and time_text(time) for key, time in times.items()}
+
+
+def reservation_note(
+    supply: Supply, reservation: CapacityReservation, now: datetime, drain_lead: timedelta, *, by_dates: bool = False
+) -> str | None:
+    """Say in a few words why a reservation takes no work, or return None if it does."""
+    if refusal := phase_of(reservation, now, drain_lead, what_if=by_dates)[1]:
+        return refusal.rule
+    return None if reservation.place in supply.by_reservation else "no pool can use it"
+
+
+def _machine_of(supply: Supply, reservation: CapacityReservation) -> tuple[str, str | None, str | None]:
+    """Return a cluster whose catalogue prices the reservation's machine, a class that describes it, and its type."""
+    mask = supply.by_reservation.get(reservation.place)
+    offering = supply.first(mask) if mask else None
+    instance_type = reservation.status.instance_type or (offering.instance_type if offering else None)
+    listing_clusters = (
+        name
+        for name, cluster in supply.clusters.items()
+        if cluster.spec.cluster.region == reservation.spec.region and instance_type in cluster.status.catalogue
+    )
+    describing_classes = (
+        name
+        for name, of_class in supply.classes.items()
+        if instance_type and of_class.spec.instance_type == instance_type
+    )
+    cluster_name = offering.cluster if offering else next(listing_clusters, "")
+    class_name = offering.of_class.name if offering and offering.of_class else next(describing_classes, None)
+    return cluster_name, class_name, instance_type
 
 
 def time_text(time: datetime) -> str:
+    """Format a time for JSON output."""
     return time.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")

@@ -3,34 +3,39 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from operator import ge
 from typing import NamedTuple
 
 from earmark.api import labels, quantity
-from earmark.api.inference_class import CPU_DRIVER, NVIDIA, Device
+from earmark.api.inference_class import CPU_DRIVER, Device
 from earmark.matching.devices import SelectorError, selects
 from earmark.planner.demand.shapes import EngineShape, PodShape, Request
-from earmark.planner.refusals import Refusal
+from earmark.planner.refusals import Reason, Refusal
 
 Amounts = tuple[int, ...]
-"""All devices, then pods, then each device entry of the class, then each resource whose size is stated."""
+"""Amounts of one machine: all devices, then pods, then each device entry of the class, then each stated resource."""
 
 Size = tuple[int, ...]
 """Amounts in dimensions that the caller names, so that different machines can be compared."""
 
 PODS = "pods"
 UNSTATED = 2**20
-SELECTOR_FAILED = "selector failed"
+"""Stands in for a count that nobody has stated, and that therefore limits nothing."""
+SELECTOR_FAILED = Reason.SELECTOR_FAILED
 
+_UNLIMITED = 2**70
 _MAX_ASSIGNMENTS = 256
+_DEVICES_OF, _GPUS_OF = "devices of ", "GPUs of "
 
 
 class Fit(NamedTuple):
+    """How a pod sits on a machine."""
+
     need: Amounts
     devices: tuple[Device, ...]
-    """The class's entry that meets each request."""
+    """The class's entry that meets each of its requests."""
 
 
 def holds(free: Amounts, need: Amounts) -> bool:
@@ -38,21 +43,44 @@ def holds(free: Amounts, need: Amounts) -> bool:
 
 
 def is_extended(resource: str) -> bool:
-    """A node has none of it unless that is stated. For the rest, a size that nobody has stated does not constrain."""
+    """Return whether a node lacks the resource unless it is stated. Other resources are unlimited until stated."""
     return resource not in (PODS, "cpu", "memory", "ephemeral-storage")
+
+
+def is_gpu_resource(resource: str) -> bool:
+    """Return whether an extended resource counts whole GPUs, as `nvidia.com/gpu` and `amd.com/gpu` do."""
+    return resource.endswith("/gpu")
+
+
+def gpu_resource(driver: str) -> str:
+    """Return the extended resource that names the same GPUs as a DRA driver: `amd.com/gpu` for `gpu.amd.com`."""
+    return f"{driver.removeprefix('gpu.')}/gpu"
+
+
+def shared_gpu_dimension(resource: str) -> str:
+    """Return the dimension that counts a vendor's GPUs, whether pods claim them or request this resource."""
+    return _GPUS_OF + resource
+
+
+def claimed_devices(pod: PodShape) -> Counter[str]:
+    """Count the devices that a placed pod claims, by device class. A shared CPU device counts by the core."""
+    counts: Counter[str] = Counter()
+    for request in pod.requests:
+        cores = math.ceil(pod.engine_millicores / 1000) if request.device_class == CPU_DRIVER else 1
+        counts[str(request.device_class)] += request.devices * cores
+    return counts
 
 
 @lru_cache(maxsize=16384)
 def demand_of(pod: PodShape) -> dict[str, int]:
-    """By dimension: a resource, or a device class. All but pods are in thousandths."""
-    amounts = Counter({name: amount for name, amount in pod.resources if amount} | {PODS: 1})
-    for each in pod.requests:
-        cores = math.ceil(pod.engine_millicores / 1000) if each.device_class == CPU_DRIVER else 1
-        amounts[f"devices of {each.device_class}"] += 1000 * each.devices * cores
-    return dict(amounts)
+    """Return what a pod takes in each dimension: a resource, or a device class. All but pods are in thousandths."""
+    resources = {name: amount for name, amount in pod.resources if amount}
+    return resources | {PODS: 1} | {_DEVICES_OF + name: 1000 * count for name, count in claimed_devices(pod).items()}
 
 
 class Machine:
+    """The shape of a node: its devices and resources, less what DaemonSets take. It remembers how each pod fits."""
+
     def __init__(
         self,
         class_name: str,
@@ -60,7 +88,6 @@ class Machine:
         resources: Mapping[str, int | str],
         overhead: Mapping[str, int],
     ) -> None:
-        """The overhead is what DaemonSets take of each node."""
         self.class_name = class_name
         self._devices = tuple(devices)
         self._resources = {
@@ -68,11 +95,13 @@ class Machine:
             for name, value in sorted(resources.items())
             if name != PODS
         }
-        gpus = (index for index, each in enumerate(devices) if (each.driver, each.claim) == (NVIDIA, "DRA"))
-        self._gpus = next(gpus, None)
-        """The entry whose devices a request for nvidia.com/gpu takes too."""
-        counts = [_units(each) for each in devices]
-        claimable = sum(count for count, each in zip(counts, devices, strict=True) if each.claim == "DRA")
+        self._gpu_entries: dict[str, list[int]] = {}
+        """By extended resource: the device entries that are the same GPUs, so that none is promised twice."""
+        for index, device in enumerate(devices):
+            if device.is_gpu:
+                self._gpu_entries.setdefault(gpu_resource(device.driver), []).append(index)
+        counts = [_units(device) for device in devices]
+        claimable = sum(count for count, device in zip(counts, devices, strict=True) if device.claim == "DRA")
         pods = max(0, int(quantity.parse(resources.get(PODS, UNSTATED))) - overhead.get(PODS, 0))
         self.capacity: Amounts = (claimable, pods, *counts, *self._resources.values())
         self._fits: dict[PodShape, Fit | Refusal] = {}
@@ -80,7 +109,7 @@ class Machine:
         self._needs: dict[EngineShape, tuple[Amounts, ...]] = {}
 
     def fit(self, pod: PodShape) -> Fit | Refusal:
-        """How the pod sits on an empty node."""
+        """Return how the pod sits on an empty node, or why it does not."""
         if pod not in self._fits:
             self._fits[pod] = self._fit(pod)
         return self._fits[pod]
@@ -88,15 +117,26 @@ class Machine:
     def takes(self, pod: PodShape) -> bool:
         return isinstance(self.fit(pod), Fit)
 
+    def states(self, resource: str) -> bool:
+        """Return whether somebody has said how much of the resource it has."""
+        return resource in self._resources
+
     def room(self, free: Amounts, dimensions: Sequence[str]) -> Size:
-        by_name = Counter(dict(zip(self._resources, free[2 + len(self._devices) :], strict=True)) | {PODS: free[1]})
-        for each, count in zip(self._devices, free[2:], strict=False):
-            by_name[f"devices of {each.device_class_name}"] += 1000 * count * (each.claim == "DRA")
-        if self._gpus is not None and labels.NVIDIA_GPU in by_name:
-            by_name[labels.NVIDIA_GPU] = min(by_name[labels.NVIDIA_GPU], 1000 * free[2 + self._gpus])
-        return tuple(max(0, by_name.get(each, 0 if is_extended(each) else 2**70)) for each in dimensions)
+        """Express what is free on a node in the dimensions of `demand_of` and `shared_gpu_dimension`."""
+        free_devices, free_resources = free[2 : 2 + len(self._devices)], free[2 + len(self._devices) :]
+        room = dict(zip(self._resources, free_resources, strict=True)) | {PODS: free[1]}
+        for device, count in zip(self._devices, free_devices, strict=True):
+            if device.claim == "DRA":
+                dimension = f"{_DEVICES_OF}{device.device_class_name}"
+                room[dimension] = room.get(dimension, 0) + 1000 * count
+        for resource, entries in self._gpu_entries.items():
+            gpus = room[_GPUS_OF + resource] = 1000 * sum(free_devices[index] for index in entries)
+            if resource in room:
+                room[resource] = min(room[resource], gpus)
+        return tuple(max(0, room.get(dimension, _unstated_room(dimension))) for dimension in dimensions)
 
     def misfit(self, engine: EngineShape) -> Refusal | None:
+        """Return why an engine cannot run on such nodes, or None if it can."""
         if engine not in self._misfits:
             self._misfits[engine] = self._misfit(engine)
         return self._misfits[engine]
@@ -106,105 +146,134 @@ class Machine:
             if isinstance(fit := self.fit(pod), Refusal):
                 return fit
         if not self.total(engine)[0]:
-            return Refusal("no claimable device", f"only Synthetic devices of class {self.class_name} match")
+            return Refusal(Reason.NO_CLAIMABLE_DEVICE, f"only Synthetic devices of class {self.class_name} match")
         return None
 
     def needs(self, engine: EngineShape) -> tuple[Amounts, ...]:
-        """What each pod of one copy takes, even if the class has since changed so that it would not be placed here."""
+        """Return what each pod of one copy takes, even if the class has since changed so that it no longer fits."""
         if (needs := self._needs.get(engine)) is None:
             needs = self._needs[engine] = tuple(map(self.held_by, engine.pods))
         return needs
 
     def total(self, engine: EngineShape) -> Amounts:
+        """Return what all pods of all the engine's copies take."""
         return tuple(engine.copies * sum(amounts) for amounts in zip(*self.needs(engine), strict=True))
 
     def fewest_nodes(self, engine: EngineShape) -> int:
-        """A lower bound, which equal pods reach."""
+        """Return a lower bound on the nodes that an engine takes. An engine of equal pods reaches it."""
         needs = [need for need in self.needs(engine) if need[0]]
         per_node = min(size // amount for size, amount in zip(self.capacity, min(needs), strict=True) if amount)
-        by_amount = (
-            -(-amount // size) for amount, size in zip(self.total(engine), self.capacity, strict=True) if amount
-        )
+        totals = zip(self.total(engine), self.capacity, strict=True)
+        by_amount = (-(-amount // size) for amount, size in totals if amount)
         return max(len(needs), -(-len(needs) * engine.copies // per_node), *by_amount)
 
     def held_by(self, pod: PodShape) -> Amounts:
+        """Return what a pod that is on such a node takes of it, whether or not it would be placed there now."""
         if isinstance(fit := self.fit(pod), Fit):
             return fit.need
-        by_class = {each.device_class_name: index for index, each in enumerate(self._devices)}
-        claims = [(each, by_class[each.device_class]) for each in pod.requests if each.device_class in by_class]
-        return self._need(pod, claims)
+        by_class = {device.device_class_name: index for index, device in enumerate(self._devices)}
+        known = (request for request in pod.requests if request.device_class in by_class)
+        return self._need(pod, [(request, by_class[request.device_class]) for request in known])
+
+    def held_in_total(self, requests: Mapping[str, int], devices: Mapping[str, int], gpus: int) -> Amounts:
+        """Return what a node's ordinary pods take of it, from the totals in its NodeGroup's status.
+
+        The count of `gpus` is used only where there are no `requests`, as in a status that release 0.1 wrote.
+        """
+        if not requests:
+            requests = {next(iter(self._gpu_entries), labels.NVIDIA_GPU): 1000 * gpus}
+        counts = [0] * len(self._devices)
+        for name, count in devices.items():
+            entries = [index for index, device in enumerate(self._devices) if device.device_class_name == name]
+            self._take_from(entries, count, counts)
+        return self._amounts(counts, requests, pods=requests.get(PODS, 1))
 
     def _fit(self, pod: PodShape) -> Fit | Refusal:
+        """Try the ways to meet the pod's requests from the class's entries, and return the first that fits."""
         choices = []
         for request in pod.requests:
             if isinstance(matching := self._matching(request), Refusal):
                 return matching
             choices.append(matching)
-        refusal = None
+        first_refusal = None
         for entries in itertools.islice(itertools.product(*choices), _MAX_ASSIGNMENTS):
-            devices = tuple(self._devices[index] for index in entries)
             claims = list(zip(pod.requests, entries, strict=True))
             need = self._need(pod, claims)
-            if not (problem := self._shortage(pod, claims, need)):
-                return Fit(need, devices)
-            refusal = refusal or problem
-        assert refusal
-        return refusal
+            if not (refusal := self._shortage(pod, claims, need)):
+                return Fit(need, tuple(self._devices[index] for index in entries))
+            first_refusal = first_refusal or refusal
+        assert first_refusal
+        return first_refusal
 
     def _matching(self, request: Request) -> list[int] | Refusal:
-        # A selector may read a key that only some drivers publish, so an error rules out that device and no other.
+        """Return the indexes of the device entries that a request selects."""
         matching, errors = [], []
         for index, device in enumerate(self._devices):
+            if request.device_class not in (None, device.device_class_name):
+                continue
             try:
-                if request.device_class in (None, device.device_class_name) and all(
-                    selects(each, device) for each in request.selectors
-                ):
+                if all(selects(selector, device) for selector in request.selectors):
                     matching.append(index)
             except SelectorError as error:
+                # A selector may read a key that only some drivers publish, so this rules out only the one device.
                 errors.append(error)
         if matching:
             return matching
+        detail = f"request {request.name} on class {self.class_name}"
         if errors and len(errors) == len(self._devices):
-            return Refusal(SELECTOR_FAILED, f"request {request.name} on class {self.class_name}: {errors[0]}")
-        return Refusal("no matching device", f"request {request.name} on class {self.class_name}")
+            return Refusal(Reason.SELECTOR_FAILED, f"{detail}: {errors[0]}")
+        return Refusal(Reason.NO_MATCHING_DEVICE, detail)
 
-    def _need(self, pod: PodShape, claims: list[tuple[Request, int]]) -> Amounts:
+    def _need(self, pod: PodShape, claims: Iterable[tuple[Request, int]]) -> Amounts:
+        """Return what a pod takes when each of its requests is met from the entry with the index given."""
         counts = [0] * len(self._devices)
         for request, index in claims:
             device = self._devices[index]
             if device.claim == "DRA":
-                shared = device.driver == CPU_DRIVER
-                counts[index] += request.devices * (math.ceil(pod.engine_millicores / 1000) if shared else 1)
-        resources = dict(pod.resources)
-        if self._gpus is not None:
-            counts[self._gpus] += resources.get(labels.NVIDIA_GPU, 0) // 1000
-        return (sum(counts), 1, *counts, *(resources.get(name, 0) for name in self._resources))
+                cores = math.ceil(pod.engine_millicores / 1000) if device.driver == CPU_DRIVER else 1
+                counts[index] += request.devices * cores
+        return self._amounts(counts, dict(pod.resources), pods=1)
+
+    def _amounts(self, counts: list[int], resources: Mapping[str, int], pods: int) -> Amounts:
+        for resource, entries in self._gpu_entries.items():
+            self._take_from(entries, resources.get(resource, 0) // 1000, counts)
+        return (sum(counts), pods, *counts, *(resources.get(name, 0) for name in self._resources))
+
+    def _take_from(self, entries: list[int], devices: int, counts: list[int]) -> None:
+        """Add devices to the counts of these entries, filling them in turn. The last takes any excess."""
+        for index in entries:
+            taken = devices if index == entries[-1] else min(devices, max(0, self.capacity[2 + index] - counts[index]))
+            counts[index] += taken
+            devices -= taken
 
     def _shortage(self, pod: PodShape, claims: list[tuple[Request, int]], need: Amounts) -> Refusal | None:
         for request, index in claims:
             device = self._devices[index]
             if device.driver == CPU_DRIVER and device.claim == "DRA" and not pod.engine_millicores:
-                return Refusal(
-                    "no CPU request", f"a {CPU_DRIVER} claim is sized by the engine's resources.requests.cpu"
-                )
+                detail = f"a {CPU_DRIVER} claim is sized by the engine's resources.requests.cpu"
+                return Refusal(Reason.NO_CPU_REQUEST, detail)
             if device.claim == "Synthetic" and request.devices > device.count:
                 return self._too_small(device.name, request.devices, device.count)
-        names = ["pods", *(each.name for each in self._devices), *self._resources]
+        names = [PODS, *(device.name for device in self._devices), *self._resources]
         for position, (name, wanted, present) in enumerate(zip(names, need[1:], self.capacity[1:], strict=True)):
             if wanted > present:
                 return self._too_small(name, wanted, present, in_millis=position > len(self._devices))
         return None
 
     def _too_small(self, name: str, wanted: int, present: int, *, in_millis: bool = False) -> Refusal:
-        needs, has, short = (quantity.text(each) if in_millis else each for each in (wanted, present, wanted - present))
-        return Refusal(
-            "node too small", f"a pod needs {needs} {name}, class {self.class_name} has {has}: {short} short"
-        )
+        needs, has, short = map(quantity.text if in_millis else str, (wanted, present, wanted - present))
+        detail = f"a pod needs {needs} {name}, class {self.class_name} has {has}: {short} short"
+        return Refusal(Reason.NODE_TOO_SMALL, detail)
+
+
+def _unstated_room(dimension: str) -> int:
+    # Where no DRA device is the same GPU as the resource, the resource's own dimension is the only limit.
+    return _UNLIMITED if dimension.startswith(_GPUS_OF) or not is_extended(dimension) else 0
 
 
 def _units(device: Device) -> int:
-    """Pods share a CPU device, so it counts by the core."""
+    """Count what pods can take of a device entry. They share a CPU device, so that counts by the core."""
     if device.driver != CPU_DRIVER or device.claim != "DRA":
         return device.count
-    cores = next((each.value for name, each in device.capacity.items() if name.rpartition("/")[2] == "cpu"), UNSTATED)
-    return device.count * min(int(quantity.parse(cores)), UNSTATED)
+    stated = (capacity.value for name, capacity in device.capacity.items() if name.rpartition("/")[2] == "cpu")
+    return device.count * min(int(quantity.parse(next(stated, UNSTATED))), UNSTATED)

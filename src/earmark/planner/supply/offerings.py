@@ -1,5 +1,6 @@
 """Pools and their offerings: every way to get a node."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,27 +11,28 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import launch_options
 from earmark.api.node_marks import pool_labels, reservation_labels, with_accelerator_taint
 from earmark.api.node_pool import CapacityType, NodePool, Taint
-from earmark.planner.refusals import Refusal
+from earmark.api.reasons import ConditionReason, Problem
+from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.supply.catalogue import Listed
 from earmark.planner.supply.machines import Machine
 from earmark.planner.supply.reservations import is_reclaimed
-from earmark.planner.supply.sites import NodeTraits
-
-GROUP_QUOTAS = {"EKS": 29}
-"""EKS allows 30 managed node groups in a cluster, and the system group is one of them."""
 
 NO_MACHINE = Machine("", (), {}, {})
+"""Stands in for the machine of a node group that no pool offers any more."""
+
+_GKE_ACCELERATOR_TAINT = Taint(key=labels.NVIDIA_GPU, value="present", effect="NoSchedule")
 
 
 @dataclass(eq=False)
 class Pool:
+    """One entry of a cluster's `nodePools`, with the offerings that it makes."""
+
     cluster: InferenceCluster
     spec: NodePool
     instance_type: str | None = None
-    """Its class's."""
+    """The type of its class, if it names one."""
     offerings: list["Offering"] = field(default_factory=list)
-    problem: tuple[str, str] | None = None
-    """A condition's reason and message."""
+    problem: Problem | None = None
     frozen: bool = False
     """Something that it depends on is unknown, so nothing in it is added, moved or removed."""
 
@@ -60,14 +62,19 @@ class Pool:
 
     @property
     def refusal(self) -> Refusal:
-        return Refusal("pool unusable", f"{self.name}: {self.problem[1] if self.problem else 'it has no offering'}")
+        """Why nothing can run in a pool that has no offering."""
+        why = self.problem.message if self.problem else "it has no offering"
+        return Refusal(Reason.POOL_UNUSABLE, f"{self.name}: {why}")
 
-    def freeze(self, reason: str, message: str) -> "Pool":
-        self.problem, self.frozen, self.offerings = (reason, message), True, []
+    def freeze(self, reason: ConditionReason, message: str) -> "Pool":
+        """Withdraw its offerings and leave its nodes as they are. Returns the pool."""
+        self.problem, self.frozen, self.offerings = Problem(reason, message), True, []
         return self
 
 
 class Offering:
+    """One way to get a node: a pool, an instance type, a zone, a capacity type, and a reservation or none."""
+
     def __init__(
         self,
         pool: Pool,
@@ -82,12 +89,14 @@ class Offering:
         self.reservation, self.reservation_id = reservation, reservation.place if reservation else None
         self.price, self.capacity = listed.spec.price_of(capacity_type), listed.spec.capacity
         """What each node adds to the hourly bill, and what it has. Overlays change both."""
+        # `Supply` fills in the rest, once it has seen every offering.
         self.overhead: dict[str, int] = {}
+        """What DaemonSets take of each node."""
         self.namespaces: frozenset[str] | None = None
         """Those that its reservation's access list allows."""
         self.machine, self.cost = NO_MACHINE, 0.0
         self.bit = 0
-        """Sets of offerings are bit masks."""
+        """Its bit in a mask of offerings."""
 
     @property
     def devices(self) -> list[Device]:
@@ -95,31 +104,31 @@ class Offering:
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        """As its nodes will have them."""
-        place = {
-            labels.REGION: self.pool.cluster.spec.cluster.region,
-            labels.ZONE: self.zone,
-            labels.FABRIC: self.pool.fabric,
-        }
-        marks = self.listed.spec.labels | self.pool.spec.labels | {key: each for key, each in place.items() if each}
-        if bought := self.reservation:
-            marks |= reservation_labels(bought.spec.id, block=bought.spec.is_block, reclaimed=is_reclaimed(bought))
-        return marks | pool_labels(self.pool.spec.name, self.capacity_type, self.devices)
+        """The labels that its nodes will have."""
+        spec, region = self.pool.spec, self.pool.cluster.spec.cluster.region
+        stated = self.listed.spec.labels | spec.labels
+        result = node_labels(stated, spec.name, self.capacity_type, self.devices, region, self.zone, self.pool.fabric)
+        if reservation := self.reservation:
+            is_block = reservation.spec.is_block
+            result |= reservation_labels(reservation.spec.id, block=is_block, reclaimed=is_reclaimed(reservation))
+        return result
 
     @cached_property
-    def traits(self) -> NodeTraits:
+    def taints(self) -> tuple[Taint, ...]:
+        """The taints that its nodes will have."""
         taints = with_accelerator_taint(self.pool.spec.taints, self.devices)
         if not self.devices and labels.GKE_ACCELERATOR in self.labels:  # GKE adds this by itself.
-            taints = [*taints, Taint(key=labels.NVIDIA_GPU, value="present", effect="NoSchedule")]
-        return NodeTraits(self.labels, tuple(taints), self.namespaces)
+            return (*taints, _GKE_ACCELERATOR_TAINT)
+        return tuple(taints)
 
     @property
     def tier(self) -> tuple[Machine, float, CapacityType]:
-        """Offerings of one tier differ only in where they are and how far they can grow."""
+        """A key shared by the offerings that differ only in where they are and how far they can grow."""
         return self.machine, self.cost, self.capacity_type
 
     @property
     def identity(self) -> tuple[str | None, ...]:
+        """What ties it to its NodeGroup. The group's name is a digest of this, so the order must never change."""
         options = launch_options(self.capacity_type, self.pool.cluster.spec.open_reservations, self.pool.fabric)
         cloud_id = self.reservation.spec.id if self.reservation else None
         return *self.pool.key, self.instance_type, self.zone, self.capacity_type, cloud_id, *options
@@ -127,4 +136,19 @@ class Offering:
     @cached_property
     def group_name(self) -> str:
         prefix = "-".join((*self.pool.key, self.capacity_type)).replace(".", "-")
-        return labels.derived_name(prefix, "/".join(each or "" for each in self.identity), limit=56, digits=8)
+        return labels.derived_name(prefix, "/".join(part or "" for part in self.identity), limit=56, digits=8)
+
+
+def node_labels(
+    stated: Mapping[str, str],
+    pool: str,
+    capacity_type: CapacityType,
+    devices: Iterable[Device],
+    region: str | None,
+    zone: str | None,
+    fabric: str | None,
+) -> dict[str, str]:
+    """Return the labels of a node outside any reservation. Those `stated` by its type and pool yield to the rest."""
+    location = {labels.REGION: region, labels.ZONE: zone, labels.FABRIC: fabric}
+    known = {key: value for key, value in location.items() if value}
+    return {**stated, **known, **pool_labels(pool, capacity_type, devices)}

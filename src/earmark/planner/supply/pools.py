@@ -1,4 +1,4 @@
-"""From a cluster's `nodePools` to their offerings."""
+"""Turns a cluster's `nodePools` into pools and their offerings."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,14 +10,16 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_pool import NodePool, ReservationSelectorTerm
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.matching.requirements import meets_all, needs_of
 from earmark.planner.supply.catalogue import Catalogue, Listed
 from earmark.planner.supply.offerings import Offering, Pool
 from earmark.planner.supply.reservations import is_selected, mismatch
 
 Types = dict[str | None, tuple[Listed, InferenceClass | None]]
+"""The instance types of a pool by name, each with the class that describes its devices."""
 
-_OF_THE_OFFERING = (
+_OFFERING_LABELS = (
     labels.ZONE,
     labels.REGION,
     labels.CAPACITY_TYPE,
@@ -25,154 +27,170 @@ _OF_THE_OFFERING = (
     labels.POOL,
     *labels.OF_RESERVATION,
 )
+"""Labels that differ among the offerings of one instance type."""
 
 
 def could_choose(pool: NodePool, listed: Listed) -> bool:
-    """By the requirements that are about the instance type."""
-    own = (each for each in needs_of(pool.requirements or []) if each[0] not in _OF_THE_OFFERING)
-    return pool.requirements is not None and meets_all(listed.spec.labels | pool.labels, own)
+    """Return whether an instance type meets those of a pool's requirements that are about the type."""
+    about_type = (need for need in needs_of(pool.requirements or []) if need[0] not in _OFFERING_LABELS)
+    return pool.requirements is not None and meets_all(listed.spec.labels | pool.labels, about_type)
 
 
 class PoolBuilder:
+    """Works out each pool's offerings from the classes, reservations and instance types that it refers to."""
+
     def __init__(
         self,
         classes: Iterable[InferenceClass],
         reservations: Iterable[CapacityReservation],
         catalogue: Catalogue,
         unreadable: list[Unreadable],
-        *,
-        what_if: bool,
     ) -> None:
-        self._classes = {each.name: each for each in classes}
-        self._describing = {
-            each.spec.instance_type: each
-            for each in reversed(self._classes.values())
-            if any(device.claim == "DRA" and device.driver != CPU_DRIVER for device in each.spec.devices)
+        self._classes = {of_class.name: of_class for of_class in classes}
+        self._class_by_type = {
+            of_class.spec.instance_type: of_class
+            for of_class in reversed(self._classes.values())
+            if any(device.claim == "DRA" and device.driver != CPU_DRIVER for device in of_class.spec.devices)
         }
         """The class that says what devices an accelerated type has, for pools that name no class."""
-        self._reservations = {each.name: each for each in reservations}
+        self._reservations = {reservation.name: reservation for reservation in reservations}
         self._by_region: dict[tuple[str, str | None], list[CapacityReservation]] = {}
-        for each in self._reservations.values():
-            self._by_region.setdefault((each.spec.provider, each.spec.region), []).append(each)
+        for reservation in self._reservations.values():
+            self._by_region.setdefault((reservation.spec.provider, reservation.spec.region), []).append(reservation)
         self._catalogue = catalogue
-        self._unreadable = {(each.kind.__name__, each.name) for each in unreadable}
-        self._broken_groups = {
-            (each.labels.get(labels.CLUSTER), each.labels.get(labels.POOL)): each.name
-            for each in unreadable
-            if each.kind is NodeGroup
+        self._unreadable = {(stored.kind.__name__, stored.name) for stored in unreadable}
+        self._unreadable_groups = {
+            (stored.labels.get(labels.CLUSTER), stored.labels.get(labels.POOL)): stored.name
+            for stored in unreadable
+            if stored.kind is NodeGroup
         }
-        self._what_if = what_if
 
     def build(self, cluster: InferenceCluster, spec: NodePool) -> Pool:
+        """Return the pool with its offerings, or frozen if something that it depends on is unknown."""
         pool = Pool(cluster, spec)
         if cluster.unsupported:
-            return pool.freeze("Unsupported", cluster.unsupported)
-        if group := self._broken_groups.get(pool.key):
-            return pool.freeze("InvalidNodeGroup", self._absence("NodeGroup", group))
-        types = self._of_class(pool, spec.class_name) if spec.class_name else self._by_requirements(pool)
+            return pool.freeze(ConditionReason.UNSUPPORTED, cluster.unsupported)
+        if group := self._unreadable_groups.get(pool.key):
+            return pool.freeze(ConditionReason.INVALID_NODE_GROUP, self._why_absent("NodeGroup", group))
+        types = self._type_of_class(pool, spec.class_name) if spec.class_name else self._types_by_requirements(pool)
         if types and "reserved" in spec.allowed_capacity_types:
             self._offer_reserved(pool, types)
-        if not pool.frozen:
-            pool.offerings += self._rented(pool, types)
-        if spec.requirements and not pool.frozen:
-            needs = [each for each in needs_of(spec.requirements) if each[0] in _OF_THE_OFFERING]
-            pool.offerings = [each for each in pool.offerings if not needs or meets_all(each.labels, needs)]
+        if pool.frozen:
+            return pool
+        pool.offerings += _rented_offerings(pool, types)
+        if spec.requirements:
+            needs = [need for need in needs_of(spec.requirements) if need[0] in _OFFERING_LABELS]
+            pool.offerings = [offering for offering in pool.offerings if not needs or meets_all(offering.labels, needs)]
             if not pool.offerings:
-                return pool.freeze("NoInstanceTypes", "no zone and capacity type of the pool meets its requirements")
-        if not pool.frozen and not cluster.is_ready(assumed=self._what_if):
-            problem = pool.problem or ("WaitingForCluster", f"cluster {cluster.name} is not ready")
-            return pool.freeze(*problem)
+                message = "no zone and capacity type of the pool meets its requirements"
+                return pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
+        if not cluster.is_ready():
+            waiting = Problem(ConditionReason.WAITING_FOR_CLUSTER, f"cluster {cluster.name} is not ready")
+            return pool.freeze(*pool.problem or waiting)
         return pool
 
-    def _of_class(self, pool: Pool, name: str) -> Types:
-        source, found = pool.cluster.spec.cluster.source, self._classes.get(name)
-        provider = found.spec.provisioning.provider if found and found.spec.provisioning else "no cloud"
-        if found is None:
-            pool.freeze("WaitingForClass", self._absence("InferenceClass", name))
+    def _type_of_class(self, pool: Pool, name: str) -> Types:
+        source, of_class = pool.cluster.spec.cluster.source, self._classes.get(name)
+        provider = of_class.spec.provisioning.provider if of_class and of_class.spec.provisioning else "no cloud"
+        if of_class is None:
+            pool.freeze(ConditionReason.WAITING_FOR_CLASS, self._why_absent("InferenceClass", name))
         elif source not in ("Existing", provider):
-            pool.freeze("ClassMismatch", f"class {name} is for {provider}, but the cluster is on {source}")
-        elif ("InstanceType", instance_type := found.spec.instance_type) in self._unreadable:
-            pool.freeze("WaitingForClass", f"InstanceType {instance_type} is invalid")
+            message = f"class {name} is for {provider}, but the cluster is on {source}"
+            pool.freeze(ConditionReason.CLASS_MISMATCH, message)
+        elif ("InstanceType", instance_type := of_class.spec.instance_type) in self._unreadable:
+            pool.freeze(ConditionReason.WAITING_FOR_CLASS, f"InstanceType {instance_type} is invalid")
         else:
             pool.instance_type = instance_type
-            return {instance_type: (self._catalogue.listed(pool.cluster, instance_type), found)}
+            return {instance_type: (self._catalogue.listed(pool.cluster, instance_type), of_class)}
         return {}
 
-    def _by_requirements(self, pool: Pool) -> Types:
+    def _types_by_requirements(self, pool: Pool) -> Types:
         if pool.cluster.spec.cluster.cloud is None:
-            pool.freeze("Unsupported", "requirements need a cloud to choose from; name an InferenceClass in className")
+            message = "requirements need a cloud to choose from; name an InferenceClass in className"
+            pool.freeze(ConditionReason.UNSUPPORTED, message)
             return {}
-        names = (each for each in self._catalogue.names(pool.cluster) if ("InstanceType", each) not in self._unreadable)
-        listed = (self._catalogue.listed(pool.cluster, each) for each in names)
-        types = {each.name: (each, self._describing.get(each.name)) for each in listed if could_choose(pool.spec, each)}
+        types: Types = {}
+        for name in self._catalogue.names(pool.cluster):
+            listed = self._catalogue.listed(pool.cluster, name)
+            if ("InstanceType", name) not in self._unreadable and could_choose(pool.spec, listed):
+                types[name] = listed, self._class_by_type.get(name)
         if not types:
-            pool.freeze("NoInstanceTypes", "no instance type of the cloud, and no InstanceType, meets its requirements")
+            message = "no instance type of the cloud, and no InstanceType, meets its requirements"
+            pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
         return types
 
-    def _absence(self, kind: str, name: str) -> str:
+    def _why_absent(self, kind: str, name: str) -> str:
         return f"{kind} {name} {'is invalid' if (kind, name) in self._unreadable else 'does not exist'}"
 
-    def _rented(self, pool: Pool, types: Types) -> Iterator[Offering]:
-        required = (
-            each.values for each in pool.spec.requirements or [] if (each.key, each.operator) == (labels.ZONE, "In")
-        )
-        zones = [] if pool.cluster.spec.cluster.source == "Existing" else pool.spec.zones or next(required, [])
-        each_zone: list[str | None] = [*sorted(set(zones))] or [None]
-        for listed, of_class in types.values():
-            for capacity_type in pool.spec.allowed_capacity_types:
-                if capacity_type != "reserved":
-                    yield from (Offering(pool, listed, of_class, each, capacity_type) for each in each_zone)
+    def _named_reservations(self, pool: Pool, terms: list[ReservationSelectorTerm]) -> dict[str, CapacityReservation]:
+        """Return the reservations that the terms give by name or id. One that is missing is the pool's problem."""
+        named: dict[str, CapacityReservation] = {}
+        for term in terms:
+            if wanted := term.name or term.id:
+                by_identity = ReservationSelectorTerm(name=term.name, id=term.id)
+                found = [
+                    reservation for reservation in self._reservations.values() if is_selected(reservation, by_identity)
+                ]
+                named |= {reservation.name: reservation for reservation in found}
+                if not found:
+                    message = self._why_absent("CapacityReservation", wanted)
+                    pool.problem = Problem(ConditionReason.WAITING_FOR_RESERVATION, message)
+        return named
 
     def _offer_reserved(self, pool: Pool, types: Types) -> None:
-        spec, cluster = pool.spec, pool.cluster.spec.cluster
-        terms = selector_terms(pool.cluster, spec)
-        candidates = {each.name: each for each in self._by_region.get((cluster.source, cluster.region), [])}
-        named: set[str] = set()
-        for term in terms:
-            if term.name or term.id:
-                key = ReservationSelectorTerm(name=term.name, id=term.id)
-                found = {name: each for name, each in self._reservations.items() if is_selected(each, key)}
-                if not found:
-                    pool.problem = (
-                        "WaitingForReservation",
-                        self._absence("CapacityReservation", term.name or term.id or ""),
-                    )
-                candidates |= found
-                named |= found.keys()
+        """Add an offering for each reservation that the pool selects and could launch into."""
+        source, terms = pool.cluster.spec.cluster, selector_terms(pool.cluster, pool.spec)
+        waiting, mismatched = ConditionReason.WAITING_FOR_RESERVATION, ConditionReason.RESERVATION_MISMATCH
+        named = self._named_reservations(pool, terms)
+        in_region = self._by_region.get((source.source, source.region), [])
         offered: dict[str, CapacityReservation] = {}
-        for name, each in sorted(candidates.items()):
-            state, reserved_type = each.status.state, pool.instance_type or each.status.instance_type
-            if name not in named and each.status.instance_type not in (None, *types):
+        for name, reservation in sorted(({found.name: found for found in in_region} | named).items()):
+            status = reservation.status
+            if name not in named and status.instance_type not in (None, *types):
                 continue
-            if not any(is_selected(each, term) for term in terms):
+            if not any(is_selected(reservation, term) for term in terms):
                 continue
-            if problem := mismatch(each, cluster.source, cluster.region, spec.zones, reserved_type):
+            reserved_type = pool.instance_type or status.instance_type
+            if difference := mismatch(reservation, source.source, source.region, pool.spec.zones, reserved_type):
                 if name in named:
-                    pool.problem = "ReservationMismatch", problem
-            elif (state == "Unknown" and not each.status.unusable) or (state is None and not self._what_if):
-                pool.freeze("WaitingForReservation", f"reservation {name} has not been read from the cloud")
+                    pool.problem = Problem(mismatched, difference)
+            elif status.state is None or (status.state == "Unknown" and not status.unusable):
+                pool.freeze(waiting, f"reservation {name} has not been read from the cloud")
                 return
-            elif state == "NotFound":
-                pool.problem = "WaitingForReservation", f"reservation {name} was not found in the cloud"
+            elif status.state == "NotFound":
+                pool.problem = Problem(waiting, f"reservation {name} was not found in the cloud")
             elif reserved_type not in types:
-                what = (
-                    f"is for {reserved_type}, which the pool's requirements rule out"
-                    if reserved_type
-                    else "has no status.instanceType"
-                )
-                pool.problem = "ReservationMismatch", f"reservation {name} {what}"
-            elif each.place not in offered:
-                offered[each.place] = each
-                pool.offerings.append(Offering(pool, *types[reserved_type], each.zone, "reserved", each))
-        if pool.reserved_only and offered and all(each.status.state == "Expired" for each in offered.values()):
-            names = ", ".join(each.name for each in offered.values())
-            pool.problem = "ReservationLost", f"reservation {names} has ended, and the pool never falls back"
-        if pool.reserved_only and not pool.offerings:
-            pool.freeze(*pool.problem or ("WaitingForReservation", "no CapacityReservation matches the pool"))
+                ruled_out = f"is for {reserved_type}, which the pool's requirements rule out"
+                why = ruled_out if reserved_type else "has no status.instanceType"
+                pool.problem = Problem(mismatched, f"reservation {name} {why}")
+            elif reservation.place not in offered:
+                offered[reservation.place] = reservation
+                pool.offerings.append(Offering(pool, *types[reserved_type], reservation.zone, "reserved", reservation))
+        if pool.reserved_only and not offered:
+            pool.freeze(*pool.problem or Problem(waiting, "no CapacityReservation matches the pool"))
+        elif pool.reserved_only and all(reservation.status.state == "Expired" for reservation in offered.values()):
+            names = ", ".join(reservation.name for reservation in offered.values())
+            message = f"reservation {names} has ended, and the pool never falls back"
+            pool.problem = Problem(ConditionReason.RESERVATION_LOST, message)
+
+
+def _rented_offerings(pool: Pool, types: Types) -> Iterator[Offering]:
+    """Yield an on-demand or spot offering for each of the pool's types and zones."""
+    required_zones = (
+        requirement.values
+        for requirement in pool.spec.requirements or []
+        if (requirement.key, requirement.operator) == (labels.ZONE, "In")
+    )
+    stated = [] if pool.cluster.spec.cluster.source == "Existing" else pool.spec.zones or next(required_zones, [])
+    zones: list[str | None] = [*sorted(set(stated))] or [None]
+    for listed, of_class in types.values():
+        for capacity_type in pool.spec.allowed_capacity_types:
+            if capacity_type != "reserved":
+                yield from (Offering(pool, listed, of_class, zone, capacity_type) for zone in zones)
 
 
 def selector_terms(cluster: InferenceCluster, pool: NodePool) -> list[ReservationSelectorTerm]:
-    """Every way of naming reservations, as terms."""
+    """Return a pool's choice of reservations as selector terms, however it is written."""
     if "reserved" not in pool.allowed_capacity_types:
         return []
     if pool.reservation_ref:
@@ -183,11 +201,12 @@ def selector_terms(cluster: InferenceCluster, pool: NodePool) -> list[Reservatio
 
 
 def discovery_term(cluster: InferenceCluster) -> ReservationSelectorTerm:
+    """Return the term that a pool uses when it states none: Karpenter's discovery tag for its cluster."""
     return ReservationSelectorTerm(tags={labels.DISCOVERY_TAG: f"{cluster.name}/CapacityReservation"})
 
 
 def implied_reservations(clusters: Iterable[InferenceCluster], known_ids: set[str]) -> list[Json]:
-    """A CapacityReservation for each `capacityBlock` that no object describes."""
+    """Return a CapacityReservation for each `capacityBlock` that no object describes."""
     blocks = {
         pool.capacity_block.capacity_reservation_id: cluster.spec.cluster.region
         for cluster in clusters

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 
-from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, CapacityReservation
+from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, CapacityReservation, CapacityReservationStatus
 from earmark.api.node_pool import ReservationSelectorTerm
-from earmark.planner.refusals import Refusal
+from earmark.planner.refusals import Reason, Refusal
 
 
 class Phase(Enum):
+    """What a reservation means for the work on it, at one moment."""
+
     OPEN = "takes new work"
     CLOSED = "keeps its work and takes no more"
     DRAINING = "its work must move"
@@ -18,16 +20,26 @@ class Phase(Enum):
 
 
 def stamp(time: datetime) -> str:
+    """Format a time for a message."""
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def is_reclaimed(reservation: CapacityReservation) -> bool:
-    """Whether its nodes can be taken away while they run."""
+    """Return whether its nodes can be taken away while they run."""
     return bool(reservation.spec.is_block or reservation.status.reclaim_time or reservation.status.interruptible)
 
 
+def has_ended(status: CapacityReservationStatus, now: datetime) -> bool:
+    return status.state == "Expired" or (status.end_time is not None and status.end_time <= now)
+
+
+def has_lapsed(reservation: CapacityReservation, now: datetime) -> bool:
+    """Return whether it has ended and left its nodes running, at the on-demand price."""
+    return phase_of(reservation, now, timedelta(0))[0] is Phase.LAPSED
+
+
 def drains_at(reservation: CapacityReservation, lead: timedelta) -> datetime | None:
-    """When its drain window opens. None if its end takes no nodes away."""
+    """Return when its drain window opens, or None if its end takes no nodes away."""
     status = reservation.status
     if status.reclaim_time:
         time, before = status.reclaim_time, lead
@@ -44,31 +56,35 @@ def _started_since_read(reservation: CapacityReservation, now: datetime) -> bool
 
 
 def phase_of(
-    reservation: CapacityReservation, now: datetime, lead: timedelta, *, what_if: bool
+    reservation: CapacityReservation, now: datetime, lead: timedelta, *, what_if: bool = False
 ) -> tuple[Phase, Refusal | None]:
-    """A live plan waits for the cloud to say that a reservation has started; a what-if goes by the dates."""
+    """Return a reservation's phase, and unless it is open, why it takes no new work.
+
+    A live plan waits for the cloud to say that a reservation has started. A what-if or a forecast goes by the dates.
+    """
     name, status = reservation.name, reservation.status
     ends = f" at {stamp(status.end_time)}" if status.end_time else ""
-    if status.state == "NotFound" and reservation.deleting:  # The user has confirmed it.
-        return Phase.DRAINING, Refusal("reservation deleted", name)
+    if status.state == "NotFound" and reservation.deleting:  # The user has confirmed that it is gone.
+        return Phase.DRAINING, Refusal(Reason.RESERVATION_DELETED, name)
     if status.state == "NotFound":
-        return Phase.UNKNOWN, Refusal("reservation not found in the cloud", name)
+        return Phase.UNKNOWN, Refusal(Reason.RESERVATION_NOT_FOUND, name)
     if status.unusable and status.state != "Expired":
-        return Phase.CLOSED, Refusal("reservation unusable", f"{name}: {status.unusable}")
+        return Phase.CLOSED, Refusal(Reason.RESERVATION_UNUSABLE, f"{name}: {status.unusable}")
     if status.state == "Unknown" or (status.state is None and not what_if):
-        return Phase.UNKNOWN, Refusal("reservation not read from the cloud", name)
-    if status.state == "Expired" or (status.end_time and status.end_time <= now):
-        return Phase.DRAINING if is_reclaimed(reservation) else Phase.LAPSED, Refusal("reservation ended", name + ends)
+        return Phase.UNKNOWN, Refusal(Reason.RESERVATION_NOT_READ, name)
+    if has_ended(status, now):
+        phase = Phase.DRAINING if is_reclaimed(reservation) else Phase.LAPSED
+        return phase, Refusal(Reason.RESERVATION_ENDED, name + ends)
     if (drains := drains_at(reservation, lead)) and drains <= now:
-        return Phase.DRAINING, Refusal("reservation in its drain window", f"{name} ends{ends or ' soon'}")
+        return Phase.DRAINING, Refusal(Reason.RESERVATION_DRAINING, f"{name} ends{ends or ' soon'}")
     if status.state == "Scheduled" and not (what_if and _started_since_read(reservation, now)):
         starts = f" starts at {stamp(status.start_time)}" if status.start_time else ""
-        return Phase.CLOSED, Refusal("reservation not started", name + starts)
+        return Phase.CLOSED, Refusal(Reason.RESERVATION_NOT_STARTED, name + starts)
     return Phase.OPEN, None
 
 
 def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> int | None:
-    """The most nodes of ours that it can hold, counting those already in it. None if nobody has said."""
+    """Return the most nodes of ours that it can hold, counting those already in it. None if nobody has said."""
     status = reservation.status
     if status.available is None or (_started_since_read(reservation, now) and status.total):
         return status.total
@@ -77,13 +93,17 @@ def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> i
 
 
 def namespaces_allowed(aliases: Iterable[CapacityReservation]) -> set[str] | None:
-    """None means all. A second object that points at the same reservation is no way round an access list."""
-    lists = [each.spec.access.namespaces for each in aliases if each.spec.access]
-    stated = [set(each) for each in lists if each is not None]
+    """Return the namespaces that every object's access list allows, or None for all.
+
+    A second object that points at the same reservation is therefore no way round an access list.
+    """
+    access_lists = [alias.spec.access.namespaces for alias in aliases if alias.spec.access]
+    stated = [set(namespaces) for namespaces in access_lists if namespaces is not None]
     return set.intersection(*stated) if stated else None
 
 
 def is_selected(reservation: CapacityReservation, term: ReservationSelectorTerm) -> bool:
+    """Return whether the reservation matches everything that the term states."""
     spec, status = reservation.spec, reservation.status
     return (
         term.name in (None, reservation.name)
@@ -97,7 +117,7 @@ def is_selected(reservation: CapacityReservation, term: ReservationSelectorTerm)
 def mismatch(
     reservation: CapacityReservation, provider: str, region: str | None, zones: list[str], instance_type: str | None
 ) -> str | None:
-    """Why a pool's nodes could never sit in the reservation, with both values."""
+    """Say why a pool's nodes could never sit in the reservation, with both values. None if they could."""
     name, spec, reserved_type = reservation.name, reservation.spec, reservation.status.instance_type
     if spec.provider != provider:
         return f"reservation {name} is on {spec.provider}, but the cluster is on {provider}"

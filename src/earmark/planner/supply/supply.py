@@ -1,4 +1,4 @@
-"""What the platform team has declared, digested once and shared by every plan until it changes."""
+"""Everything that can be launched, worked out once and shared by every plan until the platform team changes it."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -8,16 +8,18 @@ from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, NodeOverlay
-from earmark.api.kinds import Stored, Unreadable, only, parse
+from earmark.api.kinds import Stored, Unreadable, only
 from earmark.api.node_pool import CapacityType
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.shapes import EngineShape
+from earmark.planner.supply.assumptions import with_assumptions
 from earmark.planner.supply.catalogue import Catalogue
+from earmark.planner.supply.filters import NodeFilter, Refused
 from earmark.planner.supply.machines import Machine, demand_of
 from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.overlays import apply_overlays
-from earmark.planner.supply.pools import PoolBuilder, implied_reservations
+from earmark.planner.supply.pools import PoolBuilder
 from earmark.planner.supply.reservations import namespaces_allowed
-from earmark.planner.supply.sites import Sites
 
 SUPPLY_KINDS = (InferenceClass, InferenceCluster, CapacityReservation, InstanceType, NodeOverlay)
 
@@ -31,106 +33,135 @@ _UNKNOWN_PRICE_FACTOR = 10
 
 
 class Supply:
-    def __init__(self, objects: Iterable[Stored], daemons: Daemons = (), *, what_if: bool) -> None:
-        """In a what-if, clusters are ready unless their status says otherwise, and replicas start at once."""
-        self.what_if = what_if
-        known = sorted(objects, key=lambda each: each.key)
-        self.clusters = {each.name: each for each in only(InferenceCluster, known)}
-        self.unreadable = [each for each in known if isinstance(each, Unreadable)]
-        reservations = only(CapacityReservation, known)
-        if what_if:
-            implied = implied_reservations(self.clusters.values(), {each.spec.id for each in reservations})
-            reservations += [parse(CapacityReservation, each) for each in implied]
-        self.reservations = {each.name: each for each in reservations}
-        self.aliases: dict[str, list[CapacityReservation]] = {}
-        """By place, which is what the planner takes as a reservation's id. Several objects can point at one."""
-        for reservation in reservations:
-            self.aliases.setdefault(reservation.place, []).append(reservation)
-        self.places = {each.spec.id: each.place for each in reservations}
+    """The fleet's clusters, pools and reservations, and every offering that they make.
+
+    A set of offerings is a bit mask. The offerings are ranked cheapest first, and an offering's rank is its bit, so
+    the lowest bit of a mask is its cheapest member. The `by_...` attributes hold the masks that the planner asks for.
+    """
+
+    def __init__(self, objects: Iterable[Stored], daemons: Daemons = (), *, what_if: bool = False) -> None:
+        """With `what_if`, statuses that no controller has written are assumed to be good."""
+        known = sorted(with_assumptions(objects) if what_if else objects, key=lambda stored: stored.key)
+        self.unreadable = [stored for stored in known if isinstance(stored, Unreadable)]
+        self.clusters = {cluster.name: cluster for cluster in only(InferenceCluster, known)}
+        self.classes = {of_class.name: of_class for of_class in only(InferenceClass, known)}
         self.catalogue = Catalogue(only(InstanceType, known))
-        self.classes = {each.name: each for each in only(InferenceClass, known)}
-        devices = (device for each in self.classes.values() for device in each.spec.devices)
-        self.gpu_classes = {NVIDIA} | {each.device_class_name for each in devices if each.is_gpu}
-        builder = PoolBuilder(
-            list(self.classes.values()), reservations, self.catalogue, self.unreadable, what_if=what_if
-        )
+        self.reservations = {reservation.name: reservation for reservation in only(CapacityReservation, known)}
+        self.places = {reservation.spec.id: reservation.place for reservation in self.reservations.values()}
+        """From a cloud's id of a reservation to its place, which is the id that the planner uses."""
+        self.aliases: dict[str, list[CapacityReservation]] = {}
+        """The objects that point at each place. There can be several."""
+        for reservation in self.reservations.values():
+            self.aliases.setdefault(reservation.place, []).append(reservation)
+        devices = (device for of_class in self.classes.values() for device in of_class.spec.devices)
+        self.gpu_classes = {NVIDIA: NVIDIA} | {
+            device.device_class_name: device.driver for device in devices if device.is_gpu
+        }
+        """The device classes that are GPUs, each with its driver."""
+
+        builder = PoolBuilder(self.classes.values(), self.reservations.values(), self.catalogue, self.unreadable)
         pools = [builder.build(cluster, spec) for cluster in self.clusters.values() for spec in cluster.pools]
         self.pools = {pool.key: pool for pool in sorted(pools, key=lambda pool: pool.key)}
-        offerings = [each for pool in self.pools.values() for each in pool.offerings]
-        unused = self.catalogue.declared.keys() - {each.instance_type for each in offerings}
-        listed = (self.catalogue.listed(None, each) for each in sorted(unused))
-        self.overlays = apply_overlays(only(NodeOverlay, known), offerings, listed)
-        self._dearest = max([1.0, *(each.price or 0 for each in offerings)])
-        self._equip(offerings, daemons)
+        offerings = [offering for pool in self.pools.values() for offering in pool.offerings]
+        unused_types = self.catalogue.declared.keys() - {offering.instance_type for offering in offerings}
+        unused = (self.catalogue.listed(None, name) for name in sorted(unused_types))
+        self.overlays = apply_overlays(only(NodeOverlay, known), offerings, unused)
+        self._highest_price = max([1.0, *(offering.price or 0 for offering in offerings)])
+        self._charge_daemons(offerings, daemons)
+        self._describe(offerings)
         self.offerings = _ranked(offerings)
-        """Cheapest first. An offering's position is its bit."""
         for pool in pools:
-            pool.offerings.sort(key=lambda each: each.bit)
-        self.by_identity = {each.identity: each for each in self.offerings}
+            pool.offerings.sort(key=lambda offering: offering.bit)
+
         self.everything = (1 << len(self.offerings)) - 1
-        self.by_cluster = self.masks(lambda each: each.cluster)
-        self.by_pool = self.masks(lambda each: each.pool)
-        self.by_machine = self.masks(lambda each: each.machine)
-        self.by_reservation = self.masks(lambda each: each.reservation_id)
-        self.by_capacity_type = self.masks(lambda each: each.capacity_type)
-        self.by_tier = self.masks(lambda each: each.tier)
-        self.verdicts: dict[Hashable, int] = {}
-        """What each hard rule allows, remembered by what it was asked."""
+        self.by_identity = {offering.identity: offering for offering in self.offerings}
+        self.by_cluster = self.masks(lambda offering: offering.cluster)
+        self.by_pool = self.masks(lambda offering: offering.pool)
+        self.by_machine = self.masks(lambda offering: offering.machine)
+        self.by_reservation = self.masks(lambda offering: offering.reservation_id)
+        self.by_capacity_type = self.masks(lambda offering: offering.capacity_type)
+        self.by_tier = self.masks(lambda offering: offering.tier)
+        self.reserved = self.by_capacity_type.get("reserved", 0)
+        self.filter = self.filter_for(self.everything)
         self.pod_indexes: dict[Hashable, Any] = {}
-        self._sites: dict[str, Sites] = {}
+        """Where the pod scheduler keeps its indexes of the offerings, so that they last as long as the supply."""
+        self._fitting: dict[EngineShape, int] = {}
 
-    def _equip(self, offerings: list[Offering], daemons: Daemons) -> None:
-        for each in offerings:
-            if (allowed := namespaces_allowed(self.aliases.get(each.reservation_id or "", []))) is not None:
-                each.namespaces = frozenset(allowed)
+    def _charge_daemons(self, offerings: list[Offering], daemons: Daemons) -> None:
+        """Set each offering's overhead to the requests of the DaemonSets that would run on its nodes."""
         for cluster in self.clusters if daemons else ():
-            here = [each for each in offerings if each.cluster == cluster]
-            sites = Sites({1 << bit: each.traits._replace(namespaces=None) for bit, each in enumerate(here)})
-            masks = [
-                (sites.allowed(each.rules), demand_of(each.shape)) for on, each in daemons if on in (None, cluster)
+            in_cluster = (offering for offering in offerings if offering.cluster == cluster)
+            by_bit = {1 << position: offering for position, offering in enumerate(in_cluster)}
+            node_filter = NodeFilter(by_bit, reservations={})  # Access lists do not keep node agents away.
+            requests = [
+                (node_filter.allowed(needs.constraints), demand_of(needs.shape))
+                for daemon_cluster, needs in daemons
+                if daemon_cluster in (None, cluster)
             ]
-            for bit, offering in enumerate(here):
-                offering.overhead = dict(sum((Counter(size) for mask, size in masks if mask >> bit & 1), Counter()))
-        machines: dict[Hashable, Machine] = {}
-        for each in offerings:
-            name = each.of_class.name if each.of_class else each.instance_type or ""
-            key = name, bool(each.of_class), *sorted(each.capacity.items()), None, *sorted(each.overhead.items())
-            if key not in machines:
-                machines[key] = Machine(name, each.devices, each.capacity, each.overhead)
-            each.machine = machines[key]
-            each.cost = self.cost(each.price, each.machine)
+            for bit, offering in by_bit.items():
+                offering.overhead = dict(sum((Counter(size) for mask, size in requests if mask & bit), Counter()))
 
-    def sites(self, cluster: str) -> Sites:
-        if cluster not in self._sites:
-            self._sites[cluster] = Sites(
-                {each.bit: each.traits for each in self.among(self.by_cluster.get(cluster, 0))}
-            )
-        return self._sites[cluster]
+    def _describe(self, offerings: list[Offering]) -> None:
+        """Give each offering its machine, its cost and its access list. Equal machines are one object."""
+        machines: dict[Hashable, Machine] = {}
+        for offering in offerings:
+            name = offering.of_class.name if offering.of_class else offering.instance_type or ""
+            sizes = tuple(sorted(offering.capacity.items())), tuple(sorted(offering.overhead.items()))
+            if (key := (name, bool(offering.of_class), sizes)) not in machines:
+                machines[key] = Machine(name, offering.devices, offering.capacity, offering.overhead)
+            offering.machine = machines[key]
+            offering.cost = self.cost(offering.price, offering.machine)
+            if (allowed := namespaces_allowed(self.aliases.get(offering.reservation_id or "", []))) is not None:
+                offering.namespaces = frozenset(allowed)
+
+    def filter_for(self, mask: int) -> NodeFilter:
+        """Return a new filter over these offerings."""
+        return NodeFilter({offering.bit: offering for offering in self.among(mask)}, self.reservations)
+
+    def fitting(self, engine: EngineShape) -> int:
+        """Return the mask of the offerings whose machine can hold the engine's pods."""
+        if (mask := self._fitting.get(engine)) is None:
+            mask = self._fitting[engine] = self.everything & ~sum(refused for refused, _ in self.misfits(engine))
+        return mask
+
+    def misfits(self, engine: EngineShape) -> Refused:
+        """Yield the offerings whose machine cannot hold the engine's pods, and why."""
+        for machine, mask in self.by_machine.items():
+            if refusal := machine.misfit(engine):
+                yield mask, refusal
 
     def price(self, cluster: str, instance_type: str | None, capacity_type: CapacityType) -> float | None:
+        """Return a type's list price, before overlays. `pricing.node_price` says what a node adds to the bill."""
         return self.catalogue.listed(self.clusters.get(cluster), instance_type).spec.price_of(capacity_type)
 
     def cost(self, price: float | None, machine: Machine) -> float:
-        """The price, or for an unknown price a figure above every known one."""
-        return _UNKNOWN_PRICE_FACTOR * self._dearest * max(1, min(machine.capacity[0], 64)) if price is None else price
+        """Return what the planner ranks by: the price, or for an unknown price a figure above every known one."""
+        if price is not None:
+            return price
+        return _UNKNOWN_PRICE_FACTOR * self._highest_price * max(1, min(machine.capacity[0], 64))
 
     def is_unknown(self, cluster: str, pool: str, instance_type: str | None = None) -> bool:
-        """Whether too little is known to touch what runs there. A pool that its cluster has dropped is not unknown."""
-        if found := self.pools.get((cluster, pool)):
-            chosen = found.spec.requirements and instance_type
-            return found.frozen or bool(chosen and instance_type not in self.catalogue.names(found.cluster))
-        return cluster not in self.clusters or not self.clusters[cluster].is_ready(assumed=self.what_if)
+        """Return whether too little is known to touch what runs there. A pool that its cluster has dropped is known."""
+        if (found := self.pools.get((cluster, pool))) is None:
+            return cluster not in self.clusters or not self.clusters[cluster].is_ready()
+        if found.spec.requirements and instance_type and instance_type not in self.catalogue.names(found.cluster):
+            return True
+        return found.frozen
 
     def masks(self, key: Callable[[Offering], K]) -> dict[K, int]:
+        """Group the offerings by a key, as one mask for each value."""
         masks: dict[K, int] = {}
         for offering in self.offerings:
-            masks[key(offering)] = masks.get(key(offering), 0) | offering.bit
+            value = key(offering)
+            masks[value] = masks.get(value, 0) | offering.bit
         return masks
 
     def first(self, mask: int) -> Offering:
+        """Return the cheapest offering of a mask that is not empty."""
         return self.offerings[(mask & -mask).bit_length() - 1]
 
     def among(self, mask: int) -> Iterator[Offering]:
+        """Yield a mask's offerings, the cheapest first."""
         while mask:
             offering = self.first(mask)
             mask ^= offering.bit
@@ -138,7 +169,10 @@ class Supply:
 
 
 def _ranked(offerings: list[Offering]) -> list[Offering]:
-    offerings.sort(key=lambda each: (each.cost, _PREFERENCE[each.capacity_type], each.machine.capacity[0]))
-    for position, each in enumerate(offerings):
-        each.bit = 1 << position
+    """Sort the offerings cheapest first, and give each the bit of its position."""
+    offerings.sort(
+        key=lambda offering: (offering.cost, _PREFERENCE[offering.capacity_type], offering.machine.capacity[0])
+    )
+    for position, offering in enumerate(offerings):
+        offering.bit = 1 << position
     return offerings

@@ -18,14 +18,20 @@ class Kind:
     pods: list[Pod]
     size: Size
     value: float
+    """The least that one such pod costs to run."""
     offerings: int
     nodes: int
+    """The existing nodes that they may use, as a mask."""
     covered_by: tuple[int, ...]
+    """The numbers of the pod selectors that match them, among those that limit a host."""
     caps: tuple[tuple[int, int], ...]
+    """The most pods of each selector that they allow on their host."""
     bit: int = 0
 
 
 class Load(NamedTuple):
+    """The pods that one node could take, as a count of each kind."""
+
     kinds: list[tuple[Kind, int]]
     size: list[int]
     value: float
@@ -35,7 +41,7 @@ class Load(NamedTuple):
 
 @dataclass
 class Host:
-    """The pods of each topic on a node, and the most that those present allow."""
+    """The number of each selector's pods on a node, and the most that the pods there allow."""
 
     counts: dict[int, int] = field(default_factory=dict)
     caps: dict[int, int] = field(default_factory=dict)
@@ -47,6 +53,7 @@ class Host:
             self.caps[selector] = min(most, self.caps.get(selector, most))
 
     def admits(self, kind: Kind, pods: int) -> int:
+        """Return how many of these pods can join, by their own caps and by those of the pods present."""
         for selector, most in kind.caps:
             left = most - self.counts.get(selector, 0)
             pods = min(pods, left) if selector in kind.covered_by else pods * (left >= 0)
@@ -57,12 +64,15 @@ class Host:
 
 
 class Filler:
+    """Holds the pods that have no node yet, and chooses which of them a given room takes."""
+
     def __init__(self, kinds: list[Kind]) -> None:
-        """In the order in which they are to be taken."""
+        """The kinds are in the order in which they are to be taken."""
         self.kinds = kinds
         self._covered: dict[int, int] = {}
+        """For each selector: the kinds that it matches."""
         self._barred_at: dict[int, dict[int, int]] = {}
-        """For each topic: the kinds that cannot join once it has so many pods on the node."""
+        """For each selector: the kinds that cannot join once it has so many pods on the node."""
         for position, kind in enumerate(kinds):
             kind.bit = 1 << position
             for selector in kind.covered_by:
@@ -70,11 +80,12 @@ class Filler:
             for selector, most in kind.caps:
                 barred, count = self._barred_at.setdefault(selector, {}), most + (selector not in kind.covered_by)
                 barred[count] = barred.get(count, 0) | kind.bit
-        self.alive = (1 << len(kinds)) - 1
-        self._steps = [self._thresholds(index) for index in range(len(kinds[0].size) if kinds else 0)]
+        self.remaining = (1 << len(kinds)) - 1
+        """The kinds that still have pods."""
+        self._thresholds = [self._thresholds_of(index) for index in range(len(kinds[0].size) if kinds else 0)]
 
-    def _thresholds(self, index: int) -> tuple[list[int], list[int]]:
-        """Each amount that is wanted, and the kinds that want less."""
+    def _thresholds_of(self, index: int) -> tuple[list[int], list[int]]:
+        """Return each amount that is wanted in one dimension, and the kinds that want less."""
         by_size: dict[int, int] = {}
         for kind in self.kinds:
             by_size[kind.size[index]] = by_size.get(kind.size[index], 0) | kind.bit
@@ -87,11 +98,13 @@ class Filler:
         return self.kinds[(kinds & -kinds).bit_length() - 1]
 
     def fitting(self, kinds: int, room: Sequence[int]) -> int:
-        for (sizes, masks), free in zip(self._steps, room, strict=False):
+        """Return those of the kinds of which one pod fits the room, which may give only the first few dimensions."""
+        for (sizes, masks), free in zip(self._thresholds, room, strict=False):
             kinds &= masks[bisect_right(sizes, free)]
         return kinds
 
     def _blocked(self, host: Host, selectors: Iterable[int]) -> int:
+        """Return the kinds that these selectors keep off the host."""
         blocked = 0
         for selector in selectors:
             count = host.counts.get(selector, 0)
@@ -102,9 +115,9 @@ class Filler:
         return blocked
 
     def fill(self, room: Sequence[int], kinds: int, host: Host) -> Load:
-        """Takes no pod from its kind. The host is changed."""
-        left, taken, value, offerings = list(room), [], 0.0, -1
-        kinds &= self.alive & ~self._blocked(host, {*host.counts, *host.caps})
+        """Return as many pods of each of these kinds in turn as fit. It changes the host, but takes no pod yet."""
+        left, chosen, value, offerings = list(room), [], 0.0, -1
+        kinds &= self.remaining & ~self._blocked(host, {*host.counts, *host.caps})
         while kinds := self.fitting(kinds, left):
             kind = self.first(kinds)
             kinds ^= kind.bit
@@ -115,14 +128,16 @@ class Filler:
                 host.add(kind.covered_by, kind.caps, count)
                 kinds &= ~self._blocked(host, (*kind.covered_by, *(selector for selector, _ in kind.caps)))
             left = [free - count * need for free, need in zip(left, kind.size, strict=True)]
-            taken.append((kind, count))
+            chosen.append((kind, count))
             value, offerings = value + count * kind.value, offerings & kind.offerings
-        return Load(taken, [had - free for had, free in zip(room, left, strict=True)], value, offerings)
+        return Load(chosen, [had - free for had, free in zip(room, left, strict=True)], value, offerings)
 
     def take(self, load: Load) -> list[Pod]:
+        """Remove a load's pods from their kinds, and return them."""
         pods: list[Pod] = []
         for kind, count in load.kinds:
             pods += kind.pods[-count:]
             del kind.pods[-count:]
-            self.alive &= ~kind.bit if not kind.pods else -1
+            if not kind.pods:
+                self.remaining &= ~kind.bit
         return pods

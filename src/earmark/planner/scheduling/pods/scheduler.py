@@ -1,206 +1,139 @@
-"""One cluster's ordinary pods through a plan: seat those that wait, empty the nodes that must go, and repack."""
+"""Finds nodes for one cluster's ordinary pods, and says why a pod gets none."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from datetime import datetime
+from collections.abc import Iterable
+from enum import Enum
 
 from earmark.api import labels
-from earmark.matching.requirements import selects
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
-from earmark.planner.demand.pod_needs import PodNeeds
-from earmark.planner.refusals import Refusal, counted, plural
-from earmark.planner.scheduling.pods.packer import Packer, offering_index_for
-from earmark.planner.settings import Settings
-from earmark.planner.state.group import Group, NodePhase
-from earmark.planner.state.lodging import Lodging
+from earmark.planner.demand.pod_needs import PodNeeds, unsupported_feature
+from earmark.planner.refusals import Reason, Refusal, counted, plural
+from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
+from earmark.planner.scheduling.pods.packer import Packer
 
-_SINGLE_TRIALS = 20
-_MERGED = (6, 4, 3, 2)
-_ROUNDS = 20
-_SLACK = 1e-6
-_SHARED_CLAIM = "Unsupported: the planner cannot model a ResourceClaim that several pods share"
+_UNMANAGED = Problem(
+    ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
+)
+_SHARED_CLAIM = unsupported_feature("a ResourceClaim that several pods share")
+
+
+class NewNodes(Enum):
+    """Which nodes may be added for pods that do not fit the ones that exist."""
+
+    NONE = "none"
+    CHEAPEST = "free slots, and then the cheapest rented nodes"
+    AT_MOST_ONE = "free slots, and then one rented node for all the rest"
 
 
 class PodScheduler:
-    def __init__(self, lodging: Lodging, settings: Settings, now: datetime) -> None:
-        self.lodging, self._state, self._settings, self._now = lodging, lodging.state, settings, now
-        cluster = self._state.supply.clusters.get(lodging.cluster)
-        self._is_managed = cluster is not None and cluster.spec.cluster.cloud is not None
-        self.unplaced: dict[Pod, str] = {}
+    """Places one cluster's pending pods, and finds new nodes for running pods that a disruption takes off theirs."""
+
+    def __init__(self, nodes: ClusterNodes) -> None:
+        self.nodes, self._state = nodes, nodes.state
+        cluster = self._state.supply.clusters.get(nodes.cluster)
+        self.is_managed = cluster is not None and cluster.spec.cluster.cloud is not None
+        """Whether Earmark can add and remove the cluster's nodes."""
         self._waiting: list[Pod] = []
+        self._refused: dict[Pod, Problem] = {}
         self._no_zone: set[Pod] = set()
-        self._disrupted: Counter[int] = Counter()
-        shared = sharing_claims(lodging.cluster_pods.pods)
-        refusal = "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
-        for pod in lodging.pending:
-            problem = (not self._is_managed and refusal) or pod.needs.problem or (pod in shared and _SHARED_CLAIM)
+        pods = nodes.cluster_pods.pods
+        sharing = sharing_claims(pods)
+        for pod in sorted((pod for pod in pods if not pod.node_name), key=lambda pod: pod.key):
+            problem = (
+                (pod.needs.problem or (_SHARED_CLAIM if pod in sharing else None)) if self.is_managed else _UNMANAGED
+            )
             if not problem:
                 self._waiting.append(pod)
             elif pod.is_urgent:
-                self.unplaced[pod] = f"{problem}."
+                self._refused[pod] = problem._replace(message=f"{problem.message}.")
 
-    def seat_on_running_nodes(self) -> None:
-        """Before idle nodes are given up, since some were launched for these very pods."""
-        lodging = self.lodging
-        for node in lodging.dropped:
-            self._state.set_door(lodging.groups[node], node, NodePhase.LEAVING)
-        self._waiting = self._seat_as_before(self._waiting)
-        self._waiting = self._pack(self._waiting, "room")
-        for node in lodging.dropped if self._is_managed else ():
-            self._vacate([node], forced=True, how="room")
+    def use_existing_nodes(self) -> None:
+        """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
+        self._waiting = self._pack(self._keep_nominations(self._waiting), NewNodes.NONE)
 
-    def _seat_as_before(self, pods: Iterable[Pod]) -> list[Pod]:
-        """Returns the rest. A pod's zone depends on where the scheduler has since put its peers, so is dealt again."""
-        nominated, by_node = self.lodging.cluster_pods.nominated, dict[str | None, list[Pod]]()
+    def add_nodes(self) -> None:
+        """Add nodes for the pods that still wait."""
+        self._waiting = self._pack([pod for pod in self._waiting if pod.is_urgent], NewNodes.CHEAPEST)
+
+    def reschedule(self, pods: Iterable[Pod], new_nodes: NewNodes) -> bool:
+        """Place pods that have been taken off their nodes, and return whether all that need a node have one."""
+        pods = self._keep_nominations(pods)
+        left = self._pack([pod for pod in pods if pod.is_urgent], new_nodes)
+        self._pack([pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
+        return not left
+
+    def unschedulable(self) -> dict[Pod, Problem]:
+        """Return the pending pods that have no node, each with the reason."""
+        problems, by_kind = dict(self._refused), dict[tuple[PodNeeds, bool], Problem]()
+        for pod in self._waiting:
+            if (kind := (pod.needs, pod in self._no_zone)) not in by_kind:
+                by_kind[kind] = Problem(ConditionReason.NO_NODE, self._why_no_node(*kind))
+            problems[pod] = by_kind[kind]
+        return problems
+
+    def _keep_nominations(self, pods: Iterable[Pod]) -> list[Pod]:
+        """Put each pod on the node that the last plan gave it, if it still fits there, and return the rest.
+
+        A pod with a zonal constraint is always placed afresh, since the scheduler may have put its peers elsewhere.
+        """
+        nominated, by_node = self.nodes.cluster_pods.nominated, dict[str | None, list[Pod]]()
         for pod in pods:
-            is_zonal = any(each.key == labels.ZONE for each in pod.needs.limits)
+            is_zonal = any(limit.key == labels.ZONE for limit in pod.needs.limits)
             by_node.setdefault(None if is_zonal else nominated.get(pod.key), []).append(pod)
-        for group, node in self.lodging.open_nodes() if by_node.keys() - {None} else ():
-            if node in by_node:
-                packer = Packer(self.lodging, by_node[node], [(group, node)])
+        for node in self.nodes.open_nodes() if by_node.keys() - {None} else ():
+            if node.name in by_node:
+                packer = Packer(self.nodes, by_node[node.name], [node])
                 packer.use_room()
-                by_node[node] = packer.left
-        return sorted(itertools.chain(*by_node.values()), key=lambda each: each.key)
+                by_node[node.name] = packer.left
+        return sorted(itertools.chain(*by_node.values()), key=lambda pod: pod.key)
 
-    def _pack(self, pods: list[Pod], how: str) -> list[Pod]:
-        """Into `room` that exists; or with new nodes too, `cheapest` or all on `one`. Returns those that are left."""
+    def _pack(self, pods: list[Pod], new_nodes: NewNodes) -> list[Pod]:
+        """Place pods, the highest priority first, and return those that are left."""
         left: list[Pod] = []
-        for _, tier in itertools.groupby(sorted(pods, key=lambda e: -e.needs.priority), key=lambda e: e.needs.priority):
-            if (nodes := self.lodging.open_nodes()) or how != "room":
-                packer = Packer(self.lodging, list(tier), nodes)
-                packer.use_room()
-                if how != "room":
-                    packer.use_slots()
-                    packer.rent_one() if how == "one" else packer.rent()
-                    self._no_zone.update(packer.no_zone)
-                tier = iter(packer.left)
-            left += tier
-        return sorted(left, key=lambda each: each.key)
+        by_priority = sorted(pods, key=lambda pod: -pod.needs.priority)
+        for _, batch in itertools.groupby(by_priority, key=lambda pod: pod.needs.priority):
+            left += self._pack_batch(list(batch), new_nodes)
+        return sorted(left, key=lambda pod: pod.key)
 
-    def finish(self, *, save: bool) -> None:
-        lodging = self.lodging
-        if not (self._is_managed and (self._waiting or lodging.on)):
-            return
-        left = self._pack([each for each in self._waiting if each.is_urgent], "cheapest")
-        for node, group in sorted(lodging.groups.items()):
-            if node in lodging.on and not group.frozen and (group.draining or node in group.doors):
-                is_forced = bool(group.draining) or group.doors[node] is NodePhase.SHUT
-                if lodging.holds_only_pods(node) and (is_forced or self._may_go(node)):
-                    self._vacate([node], forced=True)
-        for _ in range(_ROUNDS):
-            if not self._repack(save=save and self._settings.budget > 0):
-                break
-        known: dict[tuple[PodNeeds, bool], str] = {}
-        for pod in left:
-            if (key := (pod.needs, pod in self._no_zone)) not in known:
-                known[key] = self._why_unplaced(*key)
-            self.unplaced[pod] = known[key]
+    def _pack_batch(self, pods: list[Pod], new_nodes: NewNodes) -> list[Pod]:
+        open_nodes = self.nodes.open_nodes()
+        if not open_nodes and new_nodes is NewNodes.NONE:
+            return pods
+        packer = Packer(self.nodes, pods, open_nodes)
+        packer.use_room()
+        if new_nodes is not NewNodes.NONE:
+            packer.use_slots()
+            if new_nodes is NewNodes.AT_MOST_ONE:
+                packer.rent_one()
+            else:
+                packer.rent()
+            self._no_zone.update(packer.no_zone)
+        return packer.left
 
-    def _vacate(self, nodes: list[str], *, forced: bool = False, how: str = "cheapest") -> bool:
-        """Gives the nodes up if all their pods have somewhere else, and that saves money or is not a choice."""
-        lodging, state = self.lodging, self._state
-        if forced and how == "room" and not (lodging.holds_only_pods(nodes[0]) and self._may_go(nodes[0], again=True)):
-            return False
-        mark, on, before = state.mark(), dict(lodging.on), state.final_cost()
-        groups = [lodging.groups[each] for each in nodes]
-        running = [each for each in nodes if any(pod.node_name for pod in lodging.on[each])]
-        for node in running:  # Its name must not be given to the node that replaces it.
-            state.set_door(lodging.groups[node], node, NodePhase.LEAVING)
-        pods = self._seat_as_before(pod for each in nodes for pod in lodging.clear(each))
-        left = self._pack([each for each in pods if each.is_urgent], how)
-        self._pack([each for each in pods if not each.is_urgent], "room")
-        freed, saving = sum(each.cost for each in groups), before - state.final_cost()
-        least = max(self._settings.min_saving, 0.05 * freed) if running else 0
-        is_known = all(each.is_priced for each in groups) or saving > freed - _SLACK
-        if not left and (forced or (is_known and saving > _SLACK and saving >= least - _SLACK)):
-            self._disrupted.update(index for each in running for index in self._budgets_over(on[each]))
-            return True
-        state.undo(mark)
-        lodging.on = on
-        return False
-
-    def _budgets_over(self, pods: Iterable[Pod]) -> set[int]:
-        budgets, alike = self.lodging.cluster_pods.budgets, {each.needs for each in pods if each.node_name}
-        return {
-            index
-            for index, budget in enumerate(budgets)
-            for each in alike
-            if budget.namespace == each.rules.namespace and selects(budget.selector, each.labels)
-        }
-
-    def _may_go(self, node: str, *, again: bool = False) -> bool:
-        lodging = self.lodging
-        live = lodging.cluster_pods.nodes.get(lodging.node_names.get(node, ""))
-        if again and lodging.groups[node].draining:
-            return True
-        bound = (each for each in lodging.on[node] if each.node_name and each.is_urgent)
-        return not (live and live.do_not_disrupt) and all(each.is_evictable for each in bound)
-
-    def _candidates(self, *, save: bool) -> Iterator[tuple[float, str]]:
-        """Rented nodes, each with what it wastes. One that is only planned can be changed at no cost to anyone."""
-        lodging, settled = self.lodging, self._now - self._settings.settling_time
-        what_if, offering_index = self._state.supply.what_if, offering_index_for(lodging, list(lodging.everyone))
-        leaving = sum(NodePhase.LEAVING in each.doors.values() for each in set(lodging.groups.values())) and not what_if
-        values = {each: offering_index.value(offering_index.size_of(each)) for each in lodging.everyone}
-        for node, pods in lodging.on.items():
-            group = lodging.groups[node]
-            if group.frozen or node in group.doors or not group.is_rented(node):
-                continue
-            if group.stored and node in group.stored.spec.nodes:
-                is_quiet = what_if or all(
-                    e.node_name and e.is_urgent and (e.bound_since or settled) <= settled for e in pods
-                )
-                allowed = (
-                    lodging.cluster_pods.budgets[i].allowed > self._disrupted[i] for i in self._budgets_over(pods)
-                )
-                if not (save and not leaving and is_quiet and self._may_go(node) and all(allowed)):
-                    continue
-            yield group.cost - sum(values[each.needs] for each in pods), node
-
-    def _repack(self, *, save: bool) -> bool:
-        """Returns whether it found a saving."""
-        state, lodging = self._state, self.lodging
-        ranked = [node for _, node in sorted(self._candidates(save=save), key=lambda each: (-each[0], each[1]))]
-        reserved = state.supply.by_capacity_type.get("reserved", 0) & state.supply.by_cluster.get(lodging.cluster, 0)
-        running = [each for each in ranked if each in lodging.node_names]
-        nodes = list(
-            itertools.islice(filter(lodging.holds_only_pods, ranked), _SINGLE_TRIALS if running else _MERGED[0])
-        )
-        if reserved & (state.growable | state.occupied):  # Even a full node is worth moving there.
-            kinds = {(lodging.groups[each], lodging.on[each][0].needs): each for each in running if each not in nodes}
-            nodes += itertools.islice(filter(lodging.holds_only_pods, kinds.values()), _SINGLE_TRIALS)
-        trials = [([each], "cheapest") for each in nodes if running or each == nodes[0]]
-        trials += [(nodes[:count], "one") for count in _MERGED if count <= len(nodes)]
-        return any(self._vacate(chosen, how=how) for chosen, how in trials)
-
-    def _why_unplaced(self, needs: PodNeeds, has_no_zone: bool) -> str:
-        state, offering_index = self._state, offering_index_for(self.lodging, [needs])
+    def _why_no_node(self, needs: PodNeeds, has_no_zone: bool) -> str:
+        """Count the cluster's offerings by the first thing that rules each out for such a pod."""
+        state, cluster = self._state, self.nodes.cluster
+        index = offering_index_for(state.supply, cluster, [needs])
         untrusted = [
-            (~trusted, Refusal("resource not advertised", f"a node that was promised {name} never had it"))
-            for name, trusted in self.lodging.unadvertised.items()
+            (~trusted, Refusal(Reason.RESOURCE_NOT_ADVERTISED, f"a node that was promised {name} never had it"))
+            for name, trusted in self.nodes.unadvertised.items()
             if name in dict(needs.shape.resources)
         ]
-        zoneless = offering_index.sites.index.by_value(labels.ZONE).get(None, 0) if has_no_zone else 0
-        apart = [
-            (zoneless, Refusal("zone unknown", "the pool lists no zones")),
-            (state.growable, Refusal("zone ruled out by anti-affinity or spread")),
+        zoneless = index.filter.label_index.by_value(labels.ZONE).get(None, 0) if has_no_zone else 0
+        by_topology = [
+            (zoneless, Refusal(Reason.ZONE_UNKNOWN, "the pool lists no zones")),
+            (state.growable, Refusal(Reason.ZONE_RULED_OUT)),
         ]
-        found, remaining = list[tuple[Refusal, int]](), offering_index.everything
-        for mask, refusal in (*offering_index.refusals(needs), *untrusted, *state.closures(), *apart):
+        found, remaining = list[tuple[Refusal, int]](), index.everything
+        for mask, refusal in (*index.refusals(needs), *untrusted, *state.closures(), *by_topology):
             if mask & remaining:
                 found.append((refusal, (mask & remaining).bit_count()))
                 remaining &= ~mask
-        found += [(state.why_no_room(each, 1), 1) for each in state.supply.among(remaining)]
-        pools = (each for each in state.supply.pools.values() if each.cluster.name == self.lodging.cluster)
-        found += [(each.refusal, 1) for each in pools if not each.offerings]
+        found += [(state.why_no_room(offering, 1), 1) for offering in state.supply.among(remaining)]
+        pools = (pool for pool in state.supply.pools.values() if pool.cluster.name == cluster)
+        found += [(pool.refusal, 1) for pool in pools if not pool.offerings]
         if not found:
-            return f"No node for it: cluster {self.lodging.cluster} has no node pool."
+            return f"No node for it: cluster {cluster} has no node pool."
         return f"No node for it in {plural(sum(count for _, count in found), 'offering')}: {counted(found)}."
-
-
-def groups_by_cluster(groups: Iterable[Group]) -> dict[str, list[Group]]:
-    found: dict[str, list[Group]] = {}
-    for each in groups:
-        found.setdefault(each.cluster, []).append(each)
-    return found

@@ -1,4 +1,4 @@
-"""One attempt at placing the replicas that are wanted."""
+"""One attempt at placing the replicas that are pending."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from earmark.planner.state.fleet_state import FleetState
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PendingReplicas:
+    """A number of replicas of one deployment that need nodes."""
+
     demand: Demand
     replicas: int
     masks: tuple[int, ...]
@@ -21,6 +23,8 @@ class PendingReplicas:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Placed:
+    """Room that has been taken for one pending replica."""
+
     pending: PendingReplicas
     cluster: str
     assignments: tuple[Assignment, ...]
@@ -33,24 +37,28 @@ class Score(NamedTuple):
     """By priority, highest first."""
     cost: float
     crowding: int
+    """The sum of the squares of each deployment's replicas on each cluster, which is least when they are spread."""
     nodes: int
 
 
 class Attempt:
-    def __init__(self, state: FleetState, all_pending: list[PendingReplicas]) -> None:
-        self.state, self.all_pending = state, all_pending
+    """Keeps track of which pending replicas have been placed so far, and on which clusters."""
+
+    def __init__(self, state: FleetState, queue: list[PendingReplicas]) -> None:
+        self.state = state
         self.placed: dict[Placed, None] = {}
-        self.missing = {pending: pending.replicas for pending in all_pending}
-        self.clusters = {pending: dict(pending.clusters) for pending in all_pending}
+        self.missing = {pending: pending.replicas for pending in queue}
+        self.clusters = {pending: dict(pending.clusters) for pending in queue}
 
     def add(self, placed: Placed) -> None:
-        """Record a replica whose seats the ledger has given."""
+        """Record a replica for which the state has taken room."""
         self.placed[placed] = None
         self.missing[placed.pending] -= 1
         counts = self.clusters[placed.pending]
         counts[placed.cluster] = counts.get(placed.cluster, 0) + 1
 
     def withdraw(self, placed: Placed) -> None:
+        """Make a placed replica pending again, and release its room."""
         del self.placed[placed]
         self.missing[placed.pending] += 1
         counts = self.clusters[placed.pending]
@@ -72,14 +80,15 @@ class Attempt:
         cost, nodes = self.state.cost, self.state.pool_nodes.total()
         self.state.undo(mark)
         crowding = sum(count * count for counts in self.clusters.values() for count in counts.values())
-        return Score(tuple(unplaced[each] for each in sorted(unplaced, reverse=True)), round(cost, 6), crowding, nodes)
+        by_priority = tuple(unplaced[priority] for priority in sorted(unplaced, reverse=True))
+        return Score(by_priority, round(cost, 6), crowding, nodes)
 
 
 def barred(state: FleetState, demand: Demand, clusters: dict[str, int]) -> int:
-    """Offerings that the next replica must avoid, because all that remain are needed to reach `minClusters`."""
-    if (
-        demand.min_clusters <= len(clusters)
-        or sum(clusters.values()) - len(clusters) < demand.replicas - demand.min_clusters
-    ):
+    """Return the offerings that the next replica must avoid, because all that remain must go to new clusters."""
+    if demand.min_clusters <= len(clusters):
+        return 0
+    sharing_a_cluster = sum(clusters.values()) - len(clusters)
+    if sharing_a_cluster < demand.replicas - demand.min_clusters:
         return 0
     return sum(state.supply.by_cluster.get(name, 0) for name in clusters)

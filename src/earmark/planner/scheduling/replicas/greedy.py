@@ -1,5 +1,6 @@
-"""Placing one replica at a time, each in the best spot that is left."""
+"""Places one replica at a time, each in the best spot that is left."""
 
+import math
 from collections.abc import Iterable, Sequence
 from operator import add
 from typing import NamedTuple
@@ -22,32 +23,44 @@ class Quote(NamedTuple):
     devices_left: int
 
 
+class Spot(NamedTuple):
+    """Room that has been taken for all engines of one replica."""
+
+    quote: Quote
+    cluster: str
+    assignments: tuple[Assignment, ...]
+
+
 def quote(state: FleetState, offering: Offering, engine: EngineShape, crowding: int) -> Quote | None:
+    """Return what it would mean to put an engine on an offering, or None if there is no room. Changes nothing."""
     group, pool = state.group(offering), offering.pool
     capacity, needs = group.machine.capacity, group.machine.needs(engine)
     if engine.is_one_pod:
         node = group.tightest(needs[0])
         if node is None and not offering.bit & state.growable:
             return None
-        free = group.free[node] if node else capacity
-        added, opened, left = int(node is None), int(free == capacity), free[0] - needs[0][0]
+        free = node.free if node else capacity
+        added, opened, devices_left = int(node is None), int(free == capacity), free[0] - needs[0][0]
     else:
-        mark, before, idle = state.mark(), len(group.free), len(group.rooms.get(capacity, ()))
+        mark, nodes_before, idle_before = state.mark(), len(group.nodes), len(group.rooms.get(capacity, ()))
         if (assignment := state.assign(offering, engine)) is None:
             return None
-        added, left = len(group.free) - before, sum(group.free[node][0] for node in set(assignment.nodes))
-        opened = added + idle - len(group.rooms.get(capacity, ()))
+        added = len(group.nodes) - nodes_before
+        opened = added + idle_before - len(group.rooms.get(capacity, ()))
+        devices_left = sum(group.nodes[name].free[0] for name in set(assignment.nodes))
         state.undo(mark)
-    cost, owed = added * offering.cost, pool.minimum - state.pool_nodes[pool]
-    if added and owed > 0:  # The pool would pay for its cheapest node anyway.
+    cost, short_of_minimum = added * offering.cost, pool.minimum - state.pool_nodes[pool]
+    if added and short_of_minimum > 0:  # The pool would pay for its cheapest node anyway.
         cheapest = state.supply.first(state.supply.by_pool[pool] & state.growable)
-        cost -= min(added, owed) * cheapest.cost
-    return Quote(round(cost, 6), int(not offering.reservation and added > owed), crowding, opened, left)
+        cost -= min(added, short_of_minimum) * cheapest.cost
+    is_rented = not offering.reservation and added > short_of_minimum
+    return Quote(round(cost, 6), int(is_rented), crowding, opened, devices_left)
 
 
 def _best_offering(
     state: FleetState, engine: EngineShape, mask: int, clusters: dict[str, int], ceiling: float
 ) -> tuple[Quote, Offering] | None:
+    """Try what is paid for, and then new nodes from the cheapest up until none can beat the best so far."""
     supply = state.supply
     best: tuple[Quote, Offering] | None = None
 
@@ -61,13 +74,13 @@ def _best_offering(
     paid_for = mask & (state.with_room(engine.fewest_devices) | (state.below_minimum & state.growable))
     for offering in supply.among(paid_for):
         consider(offering)
-    fresh = mask & state.growable & ~paid_for
-    while fresh and (offering := supply.first(fresh)).cost <= ceiling:
-        tier = fresh & supply.by_tier[offering.tier]
+    untried = mask & state.growable & ~paid_for
+    while untried and (offering := supply.first(untried)).cost <= ceiling:
+        tier = untried & supply.by_tier[offering.tier]
         offering = supply.first(tier & (state.occupied | state.warm) or tier)  # The quota on groups is tight.
-        fresh ^= offering.bit
+        untried ^= offering.bit
         if found := consider(offering):  # The rest of its tier can only do better on a less crowded cluster.
-            fresh &= ~(tier & supply.by_cluster[offering.cluster] if found.crowding else tier)
+            untried &= ~(tier & supply.by_cluster[offering.cluster] if found.crowding else tier)
     return best
 
 
@@ -76,64 +89,64 @@ def assign_best(
     engines: Sequence[EngineShape],
     masks: Sequence[int],
     clusters: dict[str, int],
-    ceiling: float = float("inf"),
-) -> tuple[Quote, str, tuple[Assignment, ...]] | None:
-    """Seat a replica in the best spot that adds no more than the ceiling."""
-    if len(engines) > 1:
+    ceiling: float = math.inf,
+) -> Spot | None:
+    """Take room for a replica in the best spot that adds no more than the ceiling to the cost."""
+    if len(engines) > 1:  # They must share a cluster, so try each cluster in turn.
         trials = []
-        for name, within in state.supply.by_cluster.items():
-            if all(mask & within for mask in masks):
+        for name, in_cluster in state.supply.by_cluster.items():
+            if all(mask & in_cluster for mask in masks):
                 mark = state.mark()
-                if found := _seat_in_turn(state, engines, [mask & within for mask in masks], clusters, ceiling):
-                    trials.append((found[0], name))
-                    ceiling = min(ceiling, found[0].cost)
+                if spot := _assign_in_turn(state, engines, [mask & in_cluster for mask in masks], clusters, ceiling):
+                    trials.append((spot.quote, name))
+                    ceiling = min(ceiling, spot.quote.cost)
                 state.undo(mark)
-        within = state.supply.by_cluster[min(trials)[1]] if trials else 0
-        masks = [mask & within for mask in masks]
-    return _seat_in_turn(state, engines, masks, clusters, ceiling)
+        in_best_cluster = state.supply.by_cluster[min(trials)[1]] if trials else 0
+        masks = [mask & in_best_cluster for mask in masks]
+    return _assign_in_turn(state, engines, masks, clusters, ceiling)
 
 
-def _seat_in_turn(
+def _assign_in_turn(
     state: FleetState, engines: Sequence[EngineShape], masks: Sequence[int], clusters: dict[str, int], ceiling: float
-) -> tuple[Quote, str, tuple[Assignment, ...]] | None:
+) -> Spot | None:
+    """Take room for all the engines or none, beginning with the one that has the fewest choices."""
     mark, total, assignments, cluster = state.mark(), Quote(0, 0, 0, 0, 0), {}, ""
-    for index in sorted(range(len(engines)), key=lambda each: (masks[each].bit_count(), -engines[each].devices)):
-        found = _best_offering(state, engines[index], masks[index], clusters, ceiling - total.cost + 1e-9)
-        if found is None or (assignment := state.assign(found[1], engines[index])) is None:
+    for index in sorted(range(len(engines)), key=lambda index: (masks[index].bit_count(), -engines[index].devices)):
+        best = _best_offering(state, engines[index], masks[index], clusters, ceiling - total.cost + 1e-9)
+        if best is None or (assignment := state.assign(best[1], engines[index])) is None:
             state.undo(mark)
             return None
-        total, assignments[index], cluster = Quote(*map(add, total, found[0])), assignment, found[1].cluster
-    return total, cluster, tuple(assignments[index] for index in range(len(engines)))
+        total, assignments[index], cluster = Quote(*map(add, total, best[0])), assignment, best[1].cluster
+    return Spot(total, cluster, tuple(assignments[index] for index in range(len(engines))))
 
 
-def place_one(
-    attempt: Attempt, pending: PendingReplicas, within: int = -1, ceiling: float = float("inf")
-) -> Placed | None:
+def place_one(attempt: Attempt, pending: PendingReplicas, within: int = -1, ceiling: float = math.inf) -> Placed | None:
+    """Place one of the pending replicas on the offerings `within` a mask, for no more than the ceiling."""
     within &= ~attempt.barred(pending)
     masks = [mask & within for mask in pending.masks]
-    found = assign_best(attempt.state, pending.demand.engines, masks, attempt.clusters[pending], ceiling)
-    if found is None:
+    if (spot := assign_best(attempt.state, pending.demand.engines, masks, attempt.clusters[pending], ceiling)) is None:
         return None
-    attempt.add(placed := Placed(pending, found[1], found[2]))
+    attempt.add(placed := Placed(pending, spot.cluster, spot.assignments))
     return placed
 
 
-def hardest_first(all_pending: Iterable[PendingReplicas]) -> list[PendingReplicas]:
-    def rank(pending: PendingReplicas) -> tuple[object, ...]:
-        engines = pending.demand.engines
-        choices = min(mask.bit_count() for mask in pending.masks)
-        return -pending.demand.priority, -max(each.most_devices for each in engines), choices, pending.demand.key
+def hardest_first(queue: Iterable[PendingReplicas]) -> list[PendingReplicas]:
+    """Sort by priority, then with the largest pods first, and then those with the fewest offerings to choose from."""
 
-    return sorted(all_pending, key=rank)
+    def rank(pending: PendingReplicas) -> tuple[object, ...]:
+        demand = pending.demand
+        choices = min(mask.bit_count() for mask in pending.masks)
+        return -demand.priority, -max(engine.most_devices for engine in demand.engines), choices, demand.key
+
+    return sorted(queue, key=rank)
 
 
 def fill(attempt: Attempt) -> None:
-    """Place whatever still fits."""
+    """Place whatever still fits. Once one replica does not, no other of its shape is tried."""
     hopeless = set()
     for pending in hardest_first(pending for pending, missing in attempt.missing.items() if missing):
-        while (
-            attempt.missing[pending]
-            and (shape := (pending.demand.engines, pending.masks, attempt.barred(pending))) not in hopeless
-        ):
+        while attempt.missing[pending]:
+            if (shape := (pending.demand.engines, pending.masks, attempt.barred(pending))) in hopeless:
+                break
             if not place_one(attempt, pending):
                 hopeless.add(shape)

@@ -1,66 +1,69 @@
-"""Moves among the replicas just placed that add no cost: off rented nodes, and apart from each other."""
+"""Improves an attempt by moving the replicas that it has just placed, wherever that adds no cost."""
 
 from earmark.planner.scheduling.replicas.attempt import Attempt, Placed
 from earmark.planner.scheduling.replicas.greedy import place_one
 from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.supply.offerings import Offering
 
 
 def improve(attempt: Attempt) -> None:
+    """Move replicas from rented nodes to reserved ones, the dearest first, and then to less crowded clusters."""
     state, supply = attempt.state, attempt.state.supply
-    reserved = supply.by_capacity_type.get("reserved", 0)
     failed: set[object] = set()
-    for placed in sorted(attempt.placed, key=lambda each: -_dearest(state, each)):
+    for placed in sorted(attempt.placed, key=lambda placed: -_cost_per_device(state, placed)):
         if _is_rented(state, placed):
-            _try_move(attempt, placed, reserved, failed)
+            _try_move(attempt, placed, supply.reserved, failed)
     for placed in list(attempt.placed):
         counts = attempt.clusters[placed.pending]
         if (here := counts[placed.cluster]) > 1:
             crowded = sum(supply.by_cluster.get(name, 0) for name, count in counts.items() if count >= here - 1)
-            paid_for = -1 if _is_rented(state, placed) else reserved | state.below_minimum
-            _try_move(attempt, placed, paid_for & ~crowded, failed)
+            no_dearer = -1 if _is_rented(state, placed) else supply.reserved | state.below_minimum
+            _try_move(attempt, placed, no_dearer & ~crowded, failed)
 
 
-def _dearest(state: FleetState, placed: Placed) -> float:
-    offerings = (state.groups[assignment.group or ""].offering for assignment in placed.assignments)
-    return max(each.cost / each.machine.capacity[0] for each in offerings if each)
+def _offerings_of(state: FleetState, placed: Placed) -> list[Offering]:
+    groups = (state.groups[assignment.group or ""] for assignment in placed.assignments)
+    return [group.offering for group in groups if group.offering]
+
+
+def _cost_per_device(state: FleetState, placed: Placed) -> float:
+    return max(offering.cost / offering.machine.capacity[0] for offering in _offerings_of(state, placed))
 
 
 def _is_rented(state: FleetState, placed: Placed) -> bool:
-    offerings = (state.groups[assignment.group or ""].offering for assignment in placed.assignments)
-    return any(each and not each.reservation and state.pool_nodes[each.pool] > each.pool.minimum for each in offerings)
+    """Return whether any of its nodes is neither reserved nor part of its pool's minimum."""
+    return any(
+        not offering.reservation and state.pool_nodes[offering.pool] > offering.pool.minimum
+        for offering in _offerings_of(state, placed)
+    )
 
 
 def _try_move(attempt: Attempt, placed: Placed, within: int, failed: set[object]) -> None:
+    """Move a replica `within` a mask if that costs nothing. A move like one that has `failed` is not tried."""
     state, pending = attempt.state, placed.pending
+    engines, groups = pending.demand.engines, tuple(assignment.group for assignment in placed.assignments)
     # A reservation that clusters share can take the replica elsewhere in the very slot that it gives up.
-    own = sum(
-        state.supply.by_reservation[reservation_id]
-        for reservation_id in {state.groups[assignment.group or ""].reservation_id for assignment in placed.assignments}
-        if reservation_id
-    )
-    engines = pending.demand.engines
-    reachable = within & (state.growable | own | state.with_room(min(each.fewest_devices for each in engines)))
-    trial = (
-        engines,
-        tuple(mask & reachable for mask in pending.masks),
-        tuple(assignment.group for assignment in placed.assignments),
-    )
-    if not all(trial[1]) or trial in failed:
+    own_reservations = filter(None, {state.groups[name or ""].reservation_id for name in groups})
+    same_reservation = sum(state.supply.by_reservation[place] for place in own_reservations)
+    with_room = state.with_room(min(engine.fewest_devices for engine in engines))
+    reachable = within & (state.growable | same_reservation | with_room)
+    masks = tuple(mask & reachable for mask in pending.masks)
+    if not all(masks) or (engines, masks, groups) in failed:
         return
-    mark, before = state.mark(), _settled_cost(state)
+    mark, cost_before = state.mark(), _cost_with_minimums(state)
     attempt.withdraw(placed)
-    moved = place_one(attempt, pending, within, max(0.0, before - _settled_cost(state)) + 1e-6)
-    if moved is None:
+    freed = max(0.0, cost_before - _cost_with_minimums(state))
+    if place_one(attempt, pending, within, freed + 1e-6) is None:
         state.undo(mark)
         attempt.add(placed)
-        failed.add(trial)
+        failed.add((engines, masks, groups))
 
 
-def _settled_cost(state: FleetState) -> float:
-    """With the nodes that pools below their minimum will add."""
-    cost, owing = state.cost, state.below_minimum & state.growable
-    while owing:
-        cheapest = state.supply.first(owing)
+def _cost_with_minimums(state: FleetState) -> float:
+    """Estimate `FleetState.final_cost` without adding any node, which is quicker."""
+    cost, short = state.cost, state.below_minimum & state.growable
+    while short:
+        cheapest = state.supply.first(short)
         cost += cheapest.cost * (cheapest.pool.minimum - state.pool_nodes[cheapest.pool])
-        owing &= ~state.supply.by_pool[cheapest.pool]
+        short &= ~state.supply.by_pool[cheapest.pool]
     return cost

@@ -1,7 +1,6 @@
-"""Thousands of offerings, merged into the few lots that the wanted replicas can tell apart."""
+"""Merges thousands of offerings into the few classes that the pending replicas can tell apart."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -12,7 +11,7 @@ from earmark.planner.supply.offerings import Offering, Pool
 
 @dataclass(eq=False)
 class Source:
-    """Offerings of a lot that draw on the same limits."""
+    """The offerings of a class that draw on the same limits: a family of pools, and a reservation or none."""
 
     pools: tuple[Pool, ...]
     reservation_id: str | None
@@ -21,7 +20,7 @@ class Source:
 
 @dataclass(eq=False)
 class OfferingClass:
-    """Offerings of one machine at one price, which every wanted engine may use all of or none of."""
+    """Offerings of one machine at one price, of which every pending engine may use all or none."""
 
     machine: Machine
     cost: float
@@ -34,58 +33,55 @@ class OfferingClass:
     reservation_slots: list[float] = field(default_factory=list)
 
     def gangs(self, nodes: int) -> float:
-        """How many sets of this many new nodes the lot has, each set within one group."""
+        """Return how many sets of this many new nodes it has, each set within one group."""
         by_reservation = sum(slots // nodes if slots < math.inf else slots for slots in self.reservation_slots)
         return min(sum(headroom // nodes for headroom in self.pool_headrooms), by_reservation)
 
 
 def offering_classes_of(state: FleetState, masks: Iterable[int]) -> list[OfferingClass]:
-    supply, distinct = state.supply, sorted(set(masks))
-    growable, roomy = state.growable, state.with_room(1)
-    wanted = 0
-    for mask in distinct:
-        wanted |= mask
-    # A pool below its minimum pays for some node, even one that nothing wanted can use.
-    usable = (wanted | state.below_minimum) & (growable | roomy)
-    offering_classes = []
-    for (machine, cost, capacity_type), tier in supply.by_tier.items():
-        parts = [tier & usable] if tier & usable else []
-        for mask in {mask & tier for mask in distinct}:
-            parts = [piece for part in parts for piece in (part & mask, part & ~mask) if piece]
-        offering_classes += [OfferingClass(machine, cost, capacity_type == "reserved", part) for part in sorted(parts)]
-    offerings = {
-        offering_class: list(supply.among(offering_class.mask & growable)) for offering_class in offering_classes
-    }
-    families = _pool_families(state, offerings)
-    for offering_class in offering_classes:
+    """Split each tier of usable offerings by the engines' masks, and note each part's limits and free room."""
+    supply, growable, with_room = state.supply, state.growable, state.with_room(1)
+    classes = _split_tiers(state, sorted(set(masks)), growable | with_room)
+    members = {offering_class: list(supply.among(offering_class.mask & growable)) for offering_class in classes}
+    families = _pool_families(state, members)
+    for offering_class, offerings in members.items():
         sources: dict[Hashable, Source] = {}
-        for each in offerings[offering_class]:
-            family = families[each.pool]
-            key = family[0], each.reservation_id
-            if key not in sources:
-                sources[key] = Source(family, each.reservation_id)
-            sources[key].mask |= each.bit
+        for offering in offerings:
+            family = families[offering.pool]
+            if (key := (family[0], offering.reservation_id)) not in sources:
+                sources[key] = Source(family, offering.reservation_id)
+            sources[key].mask |= offering.bit
         offering_class.sources = list(sources.values())
-        offering_class.pool_headrooms = [
-            state.pool_headroom(pool) for pool in {each.pool for each in offerings[offering_class]}
-        ]
-        offering_class.reservation_slots = [
-            state.slots(each) for each in {each.reservation_id for each in offerings[offering_class]}
-        ]
-        for each in supply.among(offering_class.mask & roomy):
-            for free, nodes in state.group(each).rooms.items():
+        offering_class.pool_headrooms = list(map(state.pool_headroom, {offering.pool for offering in offerings}))
+        offering_class.reservation_slots = list(map(state.slots, {offering.reservation_id for offering in offerings}))
+        for offering in supply.among(offering_class.mask & with_room):
+            for free, nodes in state.group(offering).rooms.items():
                 offering_class.rooms.setdefault(free, []).append(len(nodes))
-    return offering_classes
+    return classes
 
 
-def _pool_families(state: FleetState, offerings: dict[OfferingClass, list[Offering]]) -> dict[Pool, tuple[Pool, ...]]:
-    """Pools that offer the same things are interchangeable, so their limits add up."""
-    menus: dict[Pool, Counter[Hashable]] = {}
-    for offering_class, members in offerings.items():
-        for each in members:
-            menus.setdefault(each.pool, Counter())[offering_class, each.reservation_id] = 1
+def _split_tiers(state: FleetState, masks: list[int], available: int) -> list[OfferingClass]:
+    # A pool below its minimum pays for some node, even one that nothing pending can use.
+    wanted = state.below_minimum
+    for mask in masks:
+        wanted |= mask
+    usable, classes = wanted & available, []
+    for (machine, cost, capacity_type), tier in state.supply.by_tier.items():
+        parts = [tier & usable] if tier & usable else []
+        for mask in {mask & tier for mask in masks}:
+            parts = [piece for part in parts for piece in (part & mask, part & ~mask) if piece]
+        classes += [OfferingClass(machine, cost, capacity_type == "reserved", part) for part in sorted(parts)]
+    return classes
+
+
+def _pool_families(state: FleetState, members: dict[OfferingClass, list[Offering]]) -> dict[Pool, tuple[Pool, ...]]:
+    """Group the pools that offer the same things. They are interchangeable, so their limits add up."""
+    offered: dict[Pool, set[Hashable]] = {}
+    for offering_class, offerings in members.items():
+        for offering in offerings:
+            offered.setdefault(offering.pool, set()).add((offering_class, offering.reservation_id))
     families: dict[Hashable, list[Pool]] = {}
-    for pool, menu in menus.items():
-        owes = state.pool_nodes[pool] < pool.minimum
-        families.setdefault((frozenset(menu), owes), []).append(pool)
+    for pool, what in offered.items():
+        is_below_minimum = state.pool_nodes[pool] < pool.minimum
+        families.setdefault((frozenset(what), is_below_minimum), []).append(pool)
     return {pool: family for family in map(tuple, families.values()) for pool in family}

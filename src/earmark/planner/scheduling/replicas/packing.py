@@ -1,4 +1,4 @@
-"""Turns an allocation into seats: the largest pods first, each deployment spread as far as the allocation allows."""
+"""Turns an allocation into nodes: the largest pods first, each deployment spread as far as the allocation allows."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -12,57 +12,57 @@ from earmark.planner.supply.offerings import Offering
 
 
 def pack(attempt: Attempt, allocation: Allocation, *, spread: bool) -> None:
+    """Place the allocation's replicas. Any that does not fit where it was allocated stays pending."""
     packer = _Packer(attempt, allocation, spread)
-    for pending, offering_classes in sorted(_dealt(allocation), key=lambda each: _size(each[0]), reverse=True):
-        packer.place(pending, offering_classes)
+    for pending, classes in sorted(_round_robin(allocation), key=lambda replica: _size(replica[0]), reverse=True):
+        packer.place(pending, classes)
 
 
 def _size(pending: PendingReplicas) -> tuple[object, ...]:
-    largest = max(pending.demand.engines, key=lambda each: each.most_devices)
+    largest = max(pending.demand.engines, key=lambda engine: engine.most_devices)
     return largest.most_devices, largest.devices, len(pending.demand.engines), largest.pods[-1].resources
 
 
-def _dealt(allocation: Allocation) -> Iterator[tuple[PendingReplicas, tuple[OfferingClass, ...]]]:
-    """Deals each shape's shares round its deployments, so that every one of them gets some of each lot."""
-    turns: dict[PendingReplicas, deque[tuple[PendingReplicas, int]]] = {}
-    for all_pending, offering_classes, count in allocation.shares:
-        if all_pending[0] not in turns:
-            turns[all_pending[0]] = deque((pending, pending.replicas) for pending in all_pending)
-        queue = turns[all_pending[0]]
-        for _ in range(min(count, sum(left for _, left in queue))):
-            pending, left = queue.popleft()
-            yield pending, offering_classes
+def _round_robin(allocation: Allocation) -> Iterator[tuple[PendingReplicas, tuple[OfferingClass, ...]]]:
+    """Hand each shape's shares to its deployments in turn, so that all of them get some of each offering class."""
+    turns_by_shape: dict[PendingReplicas, deque[tuple[PendingReplicas, int]]] = {}
+    for members, classes, count in allocation.shares:
+        if members[0] not in turns_by_shape:
+            turns_by_shape[members[0]] = deque((pending, pending.replicas) for pending in members)
+        turns = turns_by_shape[members[0]]
+        for _ in range(min(count, sum(left for _, left in turns))):
+            pending, left = turns.popleft()
+            yield pending, classes
             if left > 1:
-                queue.append((pending, left - 1))
+                turns.append((pending, left - 1))
 
 
 class _Packer:
+    """Finds nodes within the allocated offering classes, and adds no more new nodes than were allocated."""
+
     def __init__(self, attempt: Attempt, allocation: Allocation, spread: bool) -> None:
         self._attempt, self._state, self._supply = attempt, attempt.state, attempt.state.supply
         self._spread = spread
-        self._nodes = dict(allocation.nodes)
-        self._unspent = sum(source.mask for source, nodes in self._nodes.items() if nodes)
-        """Offerings whose source has nodes left."""
+        self._nodes_left = dict(allocation.nodes)
+        self._with_nodes_left = sum(source.mask for source, nodes in self._nodes_left.items() if nodes)
 
-    def place(self, pending: PendingReplicas, offering_classes: tuple[OfferingClass, ...]) -> None:
+    def place(self, pending: PendingReplicas, classes: tuple[OfferingClass, ...]) -> None:
         engines = pending.demand.engines
         for within in self._least_crowded_first(pending):
-            if len(offering_classes) == 1:
-                if found := self._assignment(offering_classes[0], within, engines[0]):
+            if len(classes) == 1:
+                if found := self._assign(classes[0], within, engines[0]):
                     self._attempt.add(Placed(pending, found[0].cluster, (found[1],)))
                     return
                 continue
-            roomy = self._state.with_room(engines[0].fewest_devices) & offering_classes[0].mask
-            for cluster, mask in sorted(self._supply.by_cluster.items(), key=lambda each: not each[1] & roomy):
-                if (
-                    mask & within
-                    and all(offering_class.mask & mask for offering_class in offering_classes)
-                    and (assignments := self._seat_all(offering_classes, mask, engines))
-                ):
+            with_room = self._state.with_room(engines[0].fewest_devices) & classes[0].mask
+            for cluster, mask in sorted(self._supply.by_cluster.items(), key=lambda item: not item[1] & with_room):
+                is_possible = mask & within and all(offering_class.mask & mask for offering_class in classes)
+                if is_possible and (assignments := self._assign_all(classes, mask, engines)):
                     self._attempt.add(Placed(pending, cluster, assignments))
                     return
 
     def _least_crowded_first(self, pending: PendingReplicas) -> Iterator[int]:
+        """Yield masks of clusters, beginning with those that have the fewest of the deployment's replicas."""
         counts, allowed = self._attempt.clusters[pending], ~self._attempt.barred(pending)
         if not self._spread or not counts:
             yield allowed
@@ -74,57 +74,58 @@ class _Packer:
         for count in sorted(by_count):
             yield allowed & by_count[count]
 
-    def _seat_all(
-        self, offering_classes: tuple[OfferingClass, ...], within: int, engines: tuple[EngineShape, ...]
+    def _assign_all(
+        self, classes: tuple[OfferingClass, ...], within: int, engines: tuple[EngineShape, ...]
     ) -> tuple[Assignment, ...] | None:
-        mark, nodes, unspent = (
-            self._state.mark(),
-            {s: self._nodes[s] for offering_class in offering_classes for s in offering_class.sources},
-            self._unspent,
-        )
+        """Take room for every engine of a replica, or for none."""
+        mark, with_nodes_left = self._state.mark(), self._with_nodes_left
+        sources = (source for offering_class in classes for source in offering_class.sources)
+        nodes_left = {source: self._nodes_left[source] for source in sources}
         assignments = []
-        for offering_class, engine in zip(offering_classes, engines, strict=True):
-            if (found := self._assignment(offering_class, within, engine)) is None:
+        for offering_class, engine in zip(classes, engines, strict=True):
+            if (found := self._assign(offering_class, within, engine)) is None:
                 self._state.undo(mark)
-                self._nodes.update(nodes)
-                self._unspent = unspent
+                self._nodes_left.update(nodes_left)
+                self._with_nodes_left = with_nodes_left
                 return None
             assignments.append(found[1])
         return tuple(assignments)
 
-    def _assignment(
+    def _assign(
         self, offering_class: OfferingClass, within: int, engine: EngineShape
     ) -> tuple[Offering, Assignment] | None:
+        """Take room for one engine: on nodes that exist if possible, and otherwise on new ones."""
         state, mask = self._state, offering_class.mask & within
         if not mask:
             return None
-        if roomy := mask & state.with_room(engine.fewest_devices):
-            for offering in self._supply.among(roomy):
+        if with_room := mask & state.with_room(engine.fewest_devices):
+            for offering in self._supply.among(with_room):
                 if assignment := state.assign(offering, engine, may_add=0):
                     return offering, assignment
-        if not offering_class.mask & self._unspent:
+        if not offering_class.mask & self._with_nodes_left:
             return None
         growable = mask & state.growable
-        planned = growable & self._unspent
-        # The allocation counts a lot's nodes by source, without knowing that a gang's must come from one.
-        unplanned = 0 if engine.is_one_pod else growable & ~planned
-        owing = planned & state.below_minimum
-        running = planned & (state.occupied | state.warm) & ~owing
-        for candidates in (owing, running, planned & ~running & ~owing, unplanned):
+        allocated = growable & self._with_nodes_left
+        # The allocation counts a class's nodes by source, without knowing that a gang's must come from one.
+        unallocated = 0 if engine.is_one_pod else growable & ~allocated
+        below_minimum = allocated & state.below_minimum
+        running = allocated & (state.occupied | state.warm) & ~below_minimum
+        for candidates in (below_minimum, running, allocated & ~running & ~below_minimum, unallocated):
             for offering in self._supply.among(candidates):
                 if assignment := self._grow(offering_class, offering, engine):
                     return offering, assignment
         return None
 
     def _grow(self, offering_class: OfferingClass, offering: Offering, engine: EngineShape) -> Assignment | None:
-        group = self._state.group(offering)
-        before = len(group.free)
-        may_add = 1 if engine.is_one_pod else sum(self._nodes[source] for source in offering_class.sources)
+        """Assign an engine with new nodes, and count those against the class's sources."""
+        group, sources = self._state.group(offering), offering_class.sources
+        nodes_before = len(group.nodes)
+        may_add = 1 if engine.is_one_pod else sum(self._nodes_left[source] for source in sources)
         assignment = self._state.assign(offering, engine, may_add)
-        for _ in range(len(group.free) - before):
-            unspent = [source for source in offering_class.sources if self._nodes[source]]
-            source = next((each for each in unspent if each.mask & offering.bit), unspent[0])
-            self._nodes[source] -= 1
-            if not self._nodes[source]:
-                self._unspent &= ~source.mask
+        for _ in range(len(group.nodes) - nodes_before):
+            unspent = [source for source in sources if self._nodes_left[source]]
+            source = next((source for source in unspent if source.mask & offering.bit), unspent[0])
+            self._nodes_left[source] -= 1
+            if not self._nodes_left[source]:
+                self._with_nodes_left &= ~source.mask
         return assignment

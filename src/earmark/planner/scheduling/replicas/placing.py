@@ -9,53 +9,53 @@ from earmark.planner.scheduling.replicas.quota import passed_over
 from earmark.planner.state.fleet_state import Change, FleetState
 
 _FEW_REPLICAS = 100
+"""Up to this many are first placed greedily, which is often enough."""
 
 
-def place(state: FleetState, all_pending: list[PendingReplicas]) -> list[Placed]:
-    all_pending = _possible(state, hardest_first(all_pending))
-    if not all_pending:
+def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
+    """Take room for as many of the pending replicas as fit, at the least cost that can be found."""
+    queue = _those_that_might_fit(state, hardest_first(queue))
+    if not queue:
         return []
-    attempts = _Attempts(state, all_pending)
-    replicas = sum(pending.replicas for pending in all_pending)
+    attempts = _Attempts(state, queue)
+    replicas = sum(pending.replicas for pending in queue)
     if replicas <= _FEW_REPLICAS:
         score = attempts.make(None)
-        if replicas == len(all_pending[0].masks) == 1 or (
-            not any(score.unplaced) and score.cost <= attempts.cost_before
-        ):
+        is_one_engine = replicas == len(queue[0].masks) == 1
+        if is_one_engine or (not any(score.unplaced) and score.cost <= attempts.cost_before):
             return attempts.keep_best()
         attempts.take_back()
     try:
-        allocation = allocate(state, all_pending)
+        allocation = allocate(state, queue)
     except TooLargeError:
-        return place(state, all_pending[: len(all_pending) // 2]) + place(state, all_pending[len(all_pending) // 2 :])
-    kept_promise = False
+        return place(state, queue[: len(queue) // 2]) + place(state, queue[len(queue) // 2 :])
+    is_as_allocated = False
     if allocation:
         unplaced = replicas - sum(count for _, _, count in allocation.shares)
         cost = (state.cost + allocation.cost) * 1.001 + 1e-6
         for spread in (True, False):
             score = attempts.make(allocation, spread=spread)
-            if kept_promise := sum(score.unplaced) <= unplaced and score.cost <= cost:
+            if is_as_allocated := sum(score.unplaced) <= unplaced and score.cost <= cost:
                 break
-    if replicas > _FEW_REPLICAS and (not kept_promise or any(score.unplaced)):
+    if replicas > _FEW_REPLICAS and (not is_as_allocated or any(score.unplaced)):
         attempts.make(None)
     if attempts.reached_quota:
         attempts.take_back()
-        state.withheld = passed_over(state, all_pending, attempts.reached_quota)
+        state.withheld = passed_over(state, queue, attempts.reached_quota)
         if state.withheld:
-            attempts.make(allocate(state, all_pending))
+            attempts.make(allocate(state, queue))
     return attempts.keep_best()
 
 
-def _possible(state: FleetState, all_pending: list[PendingReplicas]) -> list[PendingReplicas]:
-    """Demand that is waiting for capacity must not cost a solve each time anything changes."""
-    attempt, verdicts = Attempt(state, all_pending), {}
+def _those_that_might_fit(state: FleetState, queue: list[PendingReplicas]) -> list[PendingReplicas]:
+    """Leave out deployments with no room for even one replica, which would otherwise cost a solve in every plan."""
+    attempt, verdicts = Attempt(state, queue), {}
     possible = []
-    for pending in all_pending:
+    for pending in queue:
         engines, barred = pending.demand.engines, attempt.barred(pending)
         if (shape := (engines, pending.masks, barred)) not in verdicts:
-            verdicts[shape] = (
-                len(engines) == 1 and engines[0].is_one_pod and bool(pending.masks[0] & ~barred & state.growable)
-            )
+            is_one_pod = len(engines) == 1 and engines[0].is_one_pod
+            verdicts[shape] = is_one_pod and bool(pending.masks[0] & ~barred & state.growable)
             if not verdicts[shape]:
                 mark = state.mark()
                 verdicts[shape] = place_one(attempt, pending) is not None
@@ -66,19 +66,21 @@ def _possible(state: FleetState, all_pending: list[PendingReplicas]) -> list[Pen
 
 
 class _Attempts:
-    """The latest attempt stays in the ledger until the next one, since it is usually the one that is kept."""
+    """Makes attempts and remembers the best. The latest stays in the state, since it is usually the one kept."""
 
-    def __init__(self, state: FleetState, all_pending: list[PendingReplicas]) -> None:
-        self._state, self._all_pending, self._mark = state, all_pending, state.mark()
+    def __init__(self, state: FleetState, queue: list[PendingReplicas]) -> None:
+        self._state, self._queue, self._mark = state, queue, state.mark()
         self.cost_before = Attempt(state, []).score().cost
         self.reached_quota: set[str] = set()
+        """The clusters on which some attempt used every node group that is allowed."""
         self._best: tuple[Score, list[Placed]] | None = None
         self._best_changes: list[Change] | None = None
-        """None while the best attempt is the one in the ledger."""
+        """None while the best attempt is the one in the state."""
 
     def make(self, allocation: Allocation | None, *, spread: bool = True) -> Score:
+        """Pack as the allocation says, if there is one, and place the rest greedily."""
         self.take_back()
-        attempt = Attempt(self._state, self._all_pending)
+        attempt = Attempt(self._state, self._queue)
         if allocation:
             pack(attempt, allocation, spread=spread)
         fill(attempt)

@@ -19,6 +19,8 @@ _STAGES = 32
 
 
 class Program:
+    """A minimisation over whole-numbered columns, each between zero and its limit, subject to bounded rows."""
+
     def __init__(self) -> None:
         self._row_bounds: list[tuple[float, float]] = []
         self._costs: list[float] = []
@@ -29,10 +31,12 @@ class Program:
         """Columns that the search keeps even where the relaxation leaves them at zero."""
 
     def row(self, low: float, high: float) -> int:
+        """Add a row whose weighted sum must lie between the bounds, and return its index."""
         self._row_bounds.append((low, high))
         return len(self._row_bounds) - 1
 
     def column(self, cost: float, limit: float, rows: Iterable[int], values: Iterable[float]) -> int:
+        """Add a column with its weight in each of these rows, and return its index."""
         self._costs.append(cost)
         self._limits.append(limit)
         self._rows += rows
@@ -44,19 +48,19 @@ class Program:
         """Minimise the sum of each list of shortfall columns in turn, and then the cost."""
         costs, limits = np.array(self._costs), np.array(self._limits)
         everything = np.arange(len(costs))
-        small = len(costs) <= _SMALL_COLUMNS
-        relaxed = None if small else self._staged(everything, limits, shortfalls, integer=False)
+        is_small = len(costs) <= _SMALL_COLUMNS
+        relaxed = None if is_small else self._staged(everything, limits, shortfalls, integer=False)
         if relaxed is None:
-            return _whole(self._staged(everything, limits, shortfalls, integer=True)) if small else None
+            return _whole(self._staged(everything, limits, shortfalls, integer=True)) if is_small else None
 
         def rank(values: Vector | None) -> tuple[float, ...]:
-            return (
-                (INFINITY,) if values is None else (*(round(values[each].sum()) for each in shortfalls), costs @ values)
-            )
+            if values is None:
+                return (INFINITY,)
+            return *(round(values[tier].sum()) for tier in shortfalls), costs @ values
 
         # The relaxation uses a few hundred of many thousand columns, and whole numbers are quickly found among those.
         support = relaxed > 1e-6
-        support[[*self.essential, *(column for each in shortfalls for column in each)]] = True
+        support[[*self.essential, *(column for tier in shortfalls for column in tier)]] = True
         best = self._staged(everything[support], limits, shortfalls, integer=True)
         *missed, bound = rank(relaxed)
         if rank(best) > (*missed, bound * (1 + 3 * _NEAR) + _NEAR) and len(costs) <= _EXACT_COLUMNS:
@@ -66,17 +70,18 @@ class Program:
     def _staged(
         self, columns: Any, limits: Vector, shortfalls: list[list[int]], *, integer: bool, start: Vector | None = None
     ) -> Vector | None:
+        """Solve over some columns: with no shortfall if that is possible, and otherwise one tier of them at a time."""
         solver, costs = self._solver(columns, limits, integer), np.array(self._costs)[columns]
-        every = np.arange(len(columns), dtype=np.int32)
-        tiers = [np.searchsorted(columns, each).astype(np.int32) for each in shortfalls]
+        indexes = np.arange(len(columns), dtype=np.int32)
+        tiers = [np.searchsorted(columns, tier).astype(np.int32) for tier in shortfalls]
         slack = np.concatenate(tiers)
         zeros = np.zeros(len(slack))
 
         def run(objective: Vector, gap: float, known: Vector | None) -> Vector | None:
-            solver.changeColsCost(len(every), every, objective)
+            solver.changeColsCost(len(indexes), indexes, objective)
             solver.setOptionValue("mip_rel_gap", gap)
             if integer and known is not None:
-                solver.setSolution(len(every), every, known)
+                solver.setSolution(len(indexes), indexes, known)
             solver.run()
             found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
             return np.array(solver.getSolution().col_value) if found else None
@@ -87,7 +92,7 @@ class Program:
         if values is None:
             solver.changeColsBounds(len(slack), slack, zeros, limits[columns][slack])
             for tier in tiers[:_STAGES]:
-                objective = np.zeros(len(every))
+                objective = np.zeros(len(indexes))
                 objective[tier] = 1
                 if (values := run(objective, gap, values)) is None:
                     return None
@@ -126,4 +131,4 @@ class Program:
 
 
 def _whole(values: Vector | None) -> list[int] | None:
-    return None if values is None else [int(each) for each in np.rint(values).tolist()]
+    return None if values is None else [int(value) for value in np.rint(values).tolist()]

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.refusals import Refusal, counted, plural
+from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.scheduling.replicas.greedy import quote
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.supply import hard_rules
-from earmark.planner.supply.machines import SELECTOR_FAILED
 from earmark.planner.supply.offerings import Offering
 
 
 def refusals(
     state: FleetState, demand: Demand, engine: EngineShape, clusters: dict[str, int], among: int
 ) -> Iterator[tuple[int, Refusal]]:
-    """The first thing that rules out each offering. One that is not listed could take the engine."""
-    spread = Refusal("cluster already used", f"minClusters is {demand.min_clusters}, and {len(clusters)} in use")
+    """Yield the first thing that rules out each offering `among` a mask. One that is not listed could take it."""
+    spread = Refusal(Reason.CLUSTER_ALREADY_USED, f"minClusters is {demand.min_clusters}, and {len(clusters)} in use")
     rules = chain(
-        hard_rules.refusals(state.supply, demand.policy, engine),
+        hard_rules.refusals(state.supply, demand.constraints, engine),
         state.closures(),
         [(barred(state, demand, clusters), spread)],
     )
@@ -39,32 +39,29 @@ def _nodes_wanted(state: FleetState, offering: Offering, engine: EngineShape) ->
     return max(group.machine.fewest_nodes(engine) - idle, state.headroom(offering) + 1)
 
 
-def why_unplaced(state: FleetState, demand: Demand, clusters: dict[str, int], replicas: int) -> tuple[str, str]:
-    """A condition's reason and message."""
+def why_unplaced(state: FleetState, demand: Demand, clusters: dict[str, int], replicas: int) -> Problem:
+    """Say why this many of a deployment's replicas have no nodes, with the offerings counted by reason."""
     if demand.problem:
         return demand.problem
-    supply = state.supply
+    supply, no_room = state.supply, f"No room for {plural(replicas, 'replica')}"
     if not supply.pools:
-        return "NoClusters", f"No room for {plural(replicas, 'replica')}: no InferenceCluster has a node pool."
-    found = _by_replica(state, demand, clusters)
-    failures = [each for each, _ in found if each.rule == SELECTOR_FAILED]
-    machines_tried = [each for each, _ in found if each.rule != "clusterSelector not matched"]
-    if failures and len(failures) == len(machines_tried):
-        return "InvalidNodeSelector", f"The selector fails on every device; {failures[0].detail}"
+        return Problem(ConditionReason.NO_CLUSTERS, f"{no_room}: no InferenceCluster has a node pool.")
+    found = _refusals_of_replica(state, demand, clusters)
+    on_selected_clusters = [refusal for refusal, _ in found if refusal.reason is not Reason.CLUSTER_NOT_SELECTED]
+    if {refusal.reason for refusal in on_selected_clusters} == {Reason.SELECTOR_FAILED}:
+        message = f"The selector fails on every device; {on_selected_clusters[0].detail}"
+        return Problem(ConditionReason.INVALID_NODE_SELECTOR, message)
     for pool in supply.pools.values():
         if not pool.offerings:
-            chosen = set(demand.policy.cluster_labels) <= pool.cluster.metadata.labels.items()
-            found.append((pool.refusal if chosen else Refusal("clusterSelector not matched"), 1))
+            is_selected = set(demand.constraints.cluster_labels or ()) <= pool.cluster.metadata.labels.items()
+            found.append((pool.refusal if is_selected else Refusal(Reason.CLUSTER_NOT_SELECTED), 1))
     devices = plural(replicas * sum(engine.devices for engine in demand.engines), "device")
     offerings = plural(sum(count for _, count in found), "offering")
-    return (
-        "InsufficientCapacity",
-        f"No room for {plural(replicas, 'replica')} ({devices}) in {offerings}: {counted(found)}.",
-    )
+    return Problem(ConditionReason.INSUFFICIENT_CAPACITY, f"{no_room} ({devices}) in {offerings}: {counted(found)}.")
 
 
-def _by_replica(state: FleetState, demand: Demand, clusters: dict[str, int]) -> list[tuple[Refusal, int]]:
-    """On each cluster, the refusals of the first engine that has no place there."""
+def _refusals_of_replica(state: FleetState, demand: Demand, clusters: dict[str, int]) -> list[tuple[Refusal, int]]:
+    """Count, on each cluster, the refusals of the first engine that has no place there."""
     supply = state.supply
     found: list[tuple[int, Refusal]] = []
     remaining = supply.everything
@@ -75,5 +72,5 @@ def _by_replica(state: FleetState, demand: Demand, clusters: dict[str, int]) -> 
         found += [(mask & hopeless, refusal) for mask, refusal in refused if mask & hopeless]
         remaining &= ~hopeless
     if remaining:
-        found.append((remaining, Refusal("room for each engine but not for all together")))
+        found.append((remaining, Refusal(Reason.NO_ROOM_TOGETHER)))
     return [(refusal, mask.bit_count()) for mask, refusal in found]

@@ -1,0 +1,219 @@
+"""Tries a move out in the fleet's state, starts it if it is wanted, and in a what-if plays it to its end."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from earmark.planner.demand.replicas import Move, MoveReason, Replica
+from earmark.planner.disruption.blockers import Blockers
+from earmark.planner.disruption.budgets import Budgets
+from earmark.planner.disruption.rollout import Rollout
+from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
+from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
+from earmark.planner.scheduling.replicas.greedy import hardest_first, place_one
+from earmark.planner.scheduling.replicas.placing import place
+from earmark.planner.snapshot import Snapshot
+from earmark.planner.state.deployments import Deployments, DeploymentState
+from earmark.planner.state.disruption import MOVE_REASONS, Disruption
+from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.state.node import Node, NodePhase
+from earmark.planner.supply.reservations import drains_at
+
+SLACK = 1e-6
+"""Costs that differ by less are equal."""
+
+_LEAST_SHARE_SAVED = 0.05
+_SHORTEST_STAY = timedelta(minutes=30)
+"""Nothing is moved by choice onto a reservation that it would have to leave sooner."""
+
+
+class Trial(NamedTuple):
+    """A move that has been made in the state but not started. The caller either starts it or undoes it."""
+
+    disruption: Disruption
+    move_reason: MoveReason
+    placed: dict[Replica, Placed]
+    """The room that has been taken for each replica's replacement."""
+    saving: float
+    freed: float
+    """What the emptied nodes cost."""
+
+
+class Simulator:
+    """The one path by which replicas and pods move by choice, and by which pods leave a node that has to go."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        state: FleetState,
+        deployments: Deployments,
+        rollout: Rollout,
+        schedulers: dict[str, PodScheduler],
+        now: datetime,
+        between_steps: Callable[[], None],
+    ) -> None:
+        self.state, self.deployments, self.rollout, self.schedulers = state, deployments, rollout, schedulers
+        self.settings, self.between_steps = snapshot.settings, between_steps
+        self.budgets = Budgets(snapshot, sum(scheduler.nodes.running_pods for scheduler in schedulers.values()), now)
+        self.blockers = Blockers(state, deployments, self.budgets, snapshot.settings, now)
+        self.pod_moves: list[Disruption] = []
+        """The disruptions under way that evict pods. Those of replicas are in their deployments' states."""
+        self.lasting = state.open
+        """The offerings that work may move to by choice."""
+        for reservation in state.supply.reservations.values():
+            if (drains := drains_at(reservation, snapshot.settings.drain_lead)) and drains < now + _SHORTEST_STAY:
+                self.lasting &= ~state.supply.by_reservation.get(reservation.place, 0)
+        self._snapshot = snapshot
+        self._has_time_passed = False
+
+    def count_under_way(self) -> None:
+        """Bring the budgets up to date with the moves that the rollout has finished."""
+        of_replicas = (move for deployment in self.deployments.values() for move in deployment.leaving.values())
+        self.budgets.recount(dict.fromkeys((*of_replicas, *self.pod_moves)))
+
+    def masks(self, deployment: DeploymentState) -> tuple[int, ...]:
+        """Return the offerings that each of a deployment's engines may move to by choice."""
+        return tuple(mask & self.lasting for mask in self.rollout.masks(deployment))
+
+    def simulate(
+        self,
+        replicas: list[Replica],
+        emptied: list[Node],
+        *,
+        reason: MoveReason = "Cheaper",
+        ceiling: float | None = None,
+        new_nodes: NewNodes = NewNodes.CHEAPEST,
+    ) -> Trial | None:
+        """Find room elsewhere for the replicas, and for the ordinary pods of the nodes that are to be emptied.
+
+        The old replicas stay in place, since they serve until the new ones do. Replacements are placed by the
+        optimiser, or given a `ceiling`, one by one at no more than that each. None means that something found no
+        room, or that the saving cannot be known. The caller undoes the state's changes in that case too.
+        """
+        self.between_steps()
+        state, cost_before = self.state, self.state.final_cost()
+        disruption = Disruption(MOVE_REASONS[reason], forced=False, replicas=replicas)
+        for node in emptied:
+            if node.replicas or (node.is_stored and any(pod.node_name for pod in node.pods)):
+                state.set_phase(node, NodePhase.DRAINING)
+        if (placed := self._place_replacements(replicas, ceiling)) is None:
+            return None
+        disruption.destinations = {old: new.cluster for old, new in placed.items()}
+        for nodes in _by_cluster(node for node in emptied if node.pods):
+            if not self.move_pods(disruption, nodes, new_nodes):
+                if not replicas:
+                    return None
+                # A gang's other nodes may still be worth emptying.
+                emptied = [node for node in emptied if node not in nodes]
+                for node in nodes:
+                    state.set_phase(node, NodePhase.CLOSED)
+                disruption.nodes += nodes
+        saving, freed = cost_before - state.final_cost(), sum(node.group.cost for node in emptied)
+        # Against a price that nobody has stated, only a move that adds nothing is known to save.
+        if not all(node.group.is_priced for node in emptied) and saving < freed - SLACK:
+            return None
+        return Trial(disruption, reason, placed, saving, freed)
+
+    def move_pods(self, disruption: Disruption, nodes: list[Node], new_nodes: NewNodes) -> bool:
+        """Give all ordinary pods on some nodes of one cluster other nodes, or else change nothing and return False."""
+        state, scheduler, mark = self.state, self.schedulers[nodes[0].group.cluster], self.state.mark()
+        if not scheduler.is_managed:
+            return False
+        removed = {node: state.remove_pods(node) for node in nodes}
+        pods = [pod for own in removed.values() for pod in own]
+        is_by_choice = not disruption.forced and any(pod.node_name for pod in pods)
+        with state.open_only(self.lasting if is_by_choice else state.open):
+            if not scheduler.reschedule(pods, new_nodes):
+                state.undo(mark)
+                return False
+        for node, own in removed.items():
+            if node.is_stored and (running := tuple(pod for pod in own if pod.node_name)):
+                disruption.pods[node] = running
+        return True
+
+    def is_worth(self, trial: Trial) -> bool:
+        """Return whether a trial saves enough. One that disturbs nothing that runs only has to save something."""
+        if not (trial.disruption.replicas or trial.disruption.pods):
+            return trial.saving > SLACK
+        return trial.saving + SLACK >= max(self.settings.min_saving, _LEAST_SHARE_SAVED * trial.freed, 10 * SLACK)
+
+    def start(self, trial: Trial) -> bool:
+        """Start a trial's move, and return whether it is over already, as it is in a what-if."""
+        disruption = trial.disruption
+        for old, placed in trial.placed.items():
+            deployment = self.deployments[old.deployment_key]
+            new = disruption.replacements[old] = self.rollout.add(deployment, placed.cluster, placed.assignments)
+            new.move = Move(old.name, trial.move_reason)
+            deployment.begin_move(old, disruption)
+        if self._snapshot.to_the_end:
+            self._complete(disruption)
+            return True
+        self.budgets.add(disruption)
+        if disruption.pods:
+            self.pod_moves.append(disruption)
+        return False
+
+    def let_time_pass(self) -> bool:
+        """In a what-if, let all that has been started become ready and settled. Returns whether that is news."""
+        if not self._snapshot.to_the_end:
+            return False
+        settled, known_before = self.state.assumed_settled, len(self.state.assumed_settled)
+        if not self._has_time_passed:
+            self._has_time_passed = True
+            settled.update(self._snapshot.replicas, *(pods.pods for pods in self._snapshot.cluster_pods.values()))
+        for new in self.rollout.written.keys() - settled:
+            settled.add(new)
+            new.move = None
+        self.pod_moves.clear()
+        return len(settled) > known_before
+
+    def _complete(self, disruption: Disruption) -> None:
+        self.reopen(disruption.nodes)
+        for old, new in disruption.replacements.items():
+            self.state.assumed_settled.add(new)
+            new.move = None
+            self.rollout.remove(self.deployments[old.deployment_key], old)
+
+    def reopen(self, nodes: Iterable[Node]) -> None:
+        """Let nodes that were closed for the length of a move take work again."""
+        for node in nodes:
+            if node.phase is NodePhase.CLOSED:
+                self.state.set_phase(node, NodePhase.OPEN)
+
+    def _place_replacements(self, replicas: list[Replica], ceiling: float | None) -> dict[Replica, Placed] | None:
+        by_deployment: dict[DeploymentState, list[Replica]] = {}
+        for replica in replicas:
+            by_deployment.setdefault(self.deployments[replica.deployment_key], []).append(replica)
+        queue: dict[PendingReplicas, list[Replica]] = {}
+        for deployment, moving in by_deployment.items():
+            others = deployment.clusters - Counter(replica.cluster for replica in moving)
+            queue[PendingReplicas(deployment.demand, len(moving), self.masks(deployment), others)] = moving
+        if ceiling is None:
+            all_placed = place(self.state, list(queue))
+        else:
+            all_placed = list(_one_by_one(self.state, list(queue), ceiling))
+        if len(all_placed) < len(replicas):
+            return None
+        pairs: dict[Replica, Placed] = {}
+        for pending, moving in queue.items():  # Sorted alike, so that as many as possible stay on their cluster.
+            new = sorted((placed for placed in all_placed if placed.pending is pending), key=lambda new: new.cluster)
+            pairs.update(zip(sorted(moving, key=lambda old: old.cluster), new, strict=True))
+        return pairs
+
+
+def _one_by_one(state: FleetState, queue: list[PendingReplicas], ceiling: float) -> Iterator[Placed]:
+    """Place replicas greedily, and stop at the first that would cost more than the ceiling."""
+    attempt = Attempt(state, queue)
+    for pending in hardest_first(queue):
+        for _ in range(pending.replicas):
+            if (placed := place_one(attempt, pending, ceiling=ceiling)) is None:
+                return
+            yield placed
+
+
+def _by_cluster(nodes: Iterable[Node]) -> list[list[Node]]:
+    by_cluster: dict[str, list[Node]] = {}
+    for node in nodes:
+        by_cluster.setdefault(node.group.cluster, []).append(node)
+    return list(by_cluster.values())

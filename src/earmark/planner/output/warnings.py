@@ -1,0 +1,88 @@
+"""What a plan's reader should know, although it is no error."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from earmark.planner.demand.deployments import unsupported
+from earmark.planner.forecast import Stranded
+from earmark.planner.plan import Plan
+from earmark.planner.refusals import plural
+
+
+def warnings(plan: Plan, ending: list[Stranded]) -> Iterator[str]:
+    """Yield every warning. The same one may come more than once."""
+    yield from _about_pools(plan)
+    yield from _about_reservations(plan)
+    yield from (f"{'/'.join(replicas.deployment)}: {replicas}" for replicas in ending)
+    yield from _about_overlays(plan)
+    yield from _about_deployments(plan)
+    yield from _about_pods(plan)
+
+
+def _about_pools(plan: Plan) -> Iterator[str]:
+    for pool in plan.snapshot.supply.pools.values():
+        if pool.problem:
+            yield f"pool {pool.name}: {pool.problem.reason}: {pool.problem.message}"
+        elif (short := pool.minimum - plan.state.pool_nodes[pool]) > 0:
+            yield f"pool {pool.name} is {plural(short, 'node')} short of its minimum of {pool.minimum}"
+        if pool.spec.capacity_block:
+            yield f"pool {pool.name}: capacityBlock is an older spelling that still works; prefer reservationRef"
+        for offering in pool.offerings:
+            matters = pool.spec.class_name or offering.bit & plan.state.occupied
+            if offering.price is None and offering.instance_type and matters:
+                field = "spotPrice" if offering.capacity_type == "spot" else "price"
+                yield (
+                    f"{offering.instance_type} has no {offering.capacity_type} price, so it ranks last and is left out"
+                    f" of the added cost; set spec.{field} on an InstanceType of that name"
+                )
+
+
+def _about_reservations(plan: Plan) -> Iterator[str]:
+    for name, reservation in plan.snapshot.supply.reservations.items():
+        if plan.state.ceilings[reservation.place] == math.inf and reservation.status.state in (None, "Active"):
+            yield (
+                f"reservation {name} has no status.total or status.available: it is taken to be large enough for"
+                " pools that are reserved only, and other pools do not use it"
+            )
+    for group in plan.groups:
+        if group.lapsed and group.nodes:
+            yield f"{group.lapsed}: {plural(len(group.nodes), 'node')} of {group.name} now cost the on-demand price"
+        if group.backed_off:
+            yield str(group.backed_off)
+
+
+def _about_overlays(plan: Plan) -> Iterator[str]:
+    for name, outcome in sorted(plan.snapshot.supply.overlays.items()):
+        if not outcome.types:
+            yield f"NodeOverlay {name} matches no instance type"
+        elif outcome.conflict:
+            yield f"NodeOverlay {name} is dropped: Conflict: {outcome.conflict}"
+
+
+def _about_deployments(plan: Plan) -> Iterator[str]:
+    for deployment in plan.deployments.values():
+        demand = deployment.demand
+        if rollout := deployment.rollout:
+            yield f"{demand.name}: {rollout.message}"
+        if demand.problem and demand.key not in plan.unplaced:
+            yield f"{demand.name}: {demand.problem.message}"
+        if demand.source.spec.template.spec.placement.min_clusters > demand.replicas > 0:
+            yield f"{demand.name}: minClusters is more than its {plural(demand.replicas, 'replica')}"
+    templates = (demand.source.spec.template.spec for demand in plan.snapshot.demands)
+    for not_built, count in sorted(Counter(filter(None, map(unsupported, templates))).items()):
+        yield f"{plural(count, 'deployment')} can be planned but not yet run: {not_built}"
+    if plan.orphans:
+        yield f"{plural(len(plan.orphans), 'replica')} without a readable ModelDeployment stay where they are"
+
+
+def _about_pods(plan: Plan) -> Iterator[str]:
+    nodes = plan.nodes
+    stuck = Counter((node.group.name, node.must_go) for node in nodes if node.pods and node.must_go)
+    for (group, why), count in stuck.items():
+        yield f"{plural(count, 'node')} of {group} should go, but the pods there cannot move yet: {why}"
+    if unlisted := sum(node.has_unlisted_pods for node in nodes):
+        yield (
+            f"the input lacks the ordinary pods on {plural(unlisted, 'node')}: they keep the room that their NodeGroups"
+            " report, and are not moved"
+        )

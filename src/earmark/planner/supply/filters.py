@@ -1,0 +1,202 @@
+"""The one filter that applies `Constraints` to offerings and nodes.
+
+Each rule yields its own refusals, and the allowed set is whatever none of them refuses, so a plan and its
+explanation cannot disagree.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.engines import Toleration
+from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.model_deployment import CapacityPolicy
+from earmark.api.node_pool import Taint
+from earmark.matching.label_index import LabelIndex
+from earmark.matching.taints import first_untolerated
+from earmark.planner.demand.constraints import ANY_NODE, Constraints, NodeSelectorTerms
+from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.supply.offerings import Offering, Pool
+from earmark.planner.supply.reservations import is_reclaimed, namespaces_allowed
+
+Refused = Iterator[tuple[int, Refusal]]
+"""Bit masks, each with the reason that rules its members out. A member can appear under several reasons."""
+
+_Check = tuple[Callable[[Any], Refused], Hashable]
+"""A rule, and the part of the constraints that it reads."""
+
+K = TypeVar("K", bound=Hashable)
+
+
+class NodeTraits(NamedTuple):
+    """The labels and taints of a node, where they differ from what its offering promised."""
+
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+
+
+def selected_by(terms: NodeSelectorTerms, index: LabelIndex) -> int:
+    """Return the mask of the label sets that meet any of the terms."""
+    mask = 0
+    for term in terms:
+        mask |= index.meeting(term)
+    return mask
+
+
+class NodeFilter:
+    """Says which of a set of offerings or nodes some work may use. Each member is known by one bit of a mask.
+
+    Planning and the forecast share a filter from two threads, so a result is remembered only once it is complete.
+    """
+
+    def __init__(
+        self,
+        offerings: Mapping[int, Offering],
+        reservations: Mapping[str, CapacityReservation],
+        traits: Mapping[int, NodeTraits] | None = None,
+    ) -> None:
+        """A node is given as its offering, with its own `traits` if it has been launched."""
+        self._offerings, self._reservations, self._traits = offerings, reservations, traits or {}
+        self.everything = sum(offerings)
+        self._allowed: dict[tuple[Constraints, bool], int] = {}
+        self._refused: dict[_Check, int] = {}
+
+    def allowed(self, constraints: Constraints, *, running: bool = False) -> int:
+        """Return the mask of the members that no rule refuses."""
+        if (mask := self._allowed.get((constraints, running))) is None:
+            mask = self.everything
+            for check in self._checks(constraints, running):
+                mask &= ~self._refused_by(check)
+            self._allowed[constraints, running] = mask
+        return mask
+
+    def refusals(self, constraints: Constraints, *, running: bool = False) -> Refused:
+        """Yield every rule's refusals, the most telling rule first."""
+        for rule, argument in self._checks(constraints, running):
+            yield from rule(argument)
+
+    def _checks(self, constraints: Constraints, running: bool) -> Iterator[_Check]:
+        """Work that is `running` is past the rules that only keep new work away."""
+        if constraints.chooses_cluster:
+            yield self.cluster_selector, constraints.cluster_labels
+            yield self._cluster_taints, (constraints.tolerations, running)
+        if constraints.terms != ANY_NODE:
+            yield self._node_selector, constraints.terms
+        yield self._node_taints, (constraints.pod_tolerations, running, constraints.chooses_cluster)
+        if constraints.needs_cache and not running:
+            yield self._cache_storage, None
+        if constraints.reservation is not None:
+            yield self._pinned_reservation, constraints.reservation
+        yield self._capacity_policy, constraints.capacity
+        yield self._access, (constraints.namespace, constraints.chooses_cluster)
+
+    def _refused_by(self, check: _Check) -> int:
+        if (refused := self._refused.get(check)) is None:
+            rule, argument = check
+            refused = 0
+            for mask, _ in rule(argument):
+                refused |= mask
+            self._refused[check] = refused
+        return refused
+
+    def cluster_selector(self, wanted: tuple[tuple[str, str], ...]) -> Refused:
+        """Refuse the clusters that lack any of the labels."""
+        for cluster, mask in self._clusters:
+            present = cluster.metadata.labels
+            if missing := next((f"{key}={value}" for key, value in wanted if present.get(key) != value), None):
+                yield mask, Refusal(Reason.CLUSTER_NOT_SELECTED, f"needs {missing}")
+
+    def _cluster_taints(self, argument: tuple[tuple[Toleration, ...], bool]) -> Refused:
+        for cluster, mask in self._clusters:
+            if taint := _untolerated(cluster.spec.taints, *argument):
+                yield mask, Refusal(Reason.TAINT_NOT_TOLERATED, f"{taint} on cluster {cluster.name}")
+
+    def _node_selector(self, terms: NodeSelectorTerms) -> Refused:
+        unselected = self.everything & ~selected_by(terms, self.label_index)
+        for requirement in terms[0] if terms else ():
+            key, operator, values = requirement
+            refusal = Refusal(Reason.NODE_NOT_SELECTED, f"{key} {operator} {', '.join(values)}".strip())
+            yield unselected & ~self.label_index.meeting([requirement]), refusal
+        yield unselected, Refusal(Reason.NODE_NOT_SELECTED)
+
+    def _node_taints(self, argument: tuple[tuple[Toleration, ...], bool, bool]) -> Refused:
+        tolerations, running, names_pool = argument
+        for taints, pools in self._by_taints.items():
+            if taint := _untolerated(taints, tolerations, running):
+                for pool, mask in pools.items():
+                    detail = f"{taint} on pool {pool.name}" if names_pool else taint
+                    yield mask, Refusal(Reason.TAINT_NOT_TOLERATED, detail)
+
+    def _cache_storage(self, _: None) -> Refused:
+        for cluster, mask in self._clusters:
+            if not cluster.has_cache_storage:
+                yield mask, Refusal(Reason.NO_CACHE_STORAGE, f"cluster {cluster.name} needs cache.storageClassName")
+
+    def _pinned_reservation(self, name: str) -> Refused:
+        pinned = self._reservations.get(name)
+        mask = self._by_reservation.get(pinned.place, 0) if pinned else 0
+        detail = name if mask else f"{name}, which {'no pool offers' if pinned else 'does not exist'}"
+        yield self.everything & ~mask, Refusal(Reason.NOT_PINNED_RESERVATION, detail)
+
+    def _capacity_policy(self, policy: CapacityPolicy) -> Refused:
+        if policy == "RequireReserved":
+            refusal = Refusal(Reason.NOT_RESERVED, "placement.capacity is RequireReserved")
+            yield self._by_reservation.get(None, 0), refusal
+        if policy == "RequireOnDemand":
+            spot = self._masks(lambda offering: offering.capacity_type).get("spot", 0)
+            yield spot, Refusal(Reason.INTERRUPTIBLE, "spot")
+            for reservation in filter(is_reclaimed, self._reservations.values()):
+                refusal = Refusal(Reason.INTERRUPTIBLE, f"reservation {reservation.name} is reclaimed")
+                yield self._by_reservation.get(reservation.place, 0), refusal
+
+    def _access(self, argument: tuple[str, bool]) -> Refused:
+        namespace, names_reservation = argument
+        for name, mask, allowed in self._access_lists:
+            if namespace not in allowed:
+                detail = f"{name if names_reservation else 'it'} does not list namespace {namespace}"
+                yield mask, Refusal(Reason.NO_ACCESS, detail)
+
+    @cached_property
+    def label_index(self) -> LabelIndex:
+        return LabelIndex({bit: self._traits.get(bit, offering).labels for bit, offering in self._offerings.items()})
+
+    @cached_property
+    def _clusters(self) -> list[tuple[InferenceCluster, int]]:
+        masks = self._masks(lambda offering: offering.cluster).values()
+        return [(self._offerings[mask & -mask].pool.cluster, mask) for mask in masks]
+
+    @cached_property
+    def _by_reservation(self) -> dict[str | None, int]:
+        return self._masks(lambda offering: offering.reservation_id)
+
+    @cached_property
+    def _by_taints(self) -> dict[tuple[Taint, ...], dict[Pool, int]]:
+        masks: dict[tuple[Taint, ...], dict[Pool, int]] = {}
+        for bit, offering in self._offerings.items():
+            pools = masks.setdefault(self._traits.get(bit, offering).taints, {})
+            pools[offering.pool] = pools.get(offering.pool, 0) | bit
+        return masks
+
+    @cached_property
+    def _access_lists(self) -> list[tuple[str, int, set[str]]]:
+        """Each CapacityReservation that has an access list: its name, its members, and the namespaces on the list."""
+        return [
+            (name, self._by_reservation[reservation.place], allowed)
+            for name, reservation in self._reservations.items()
+            if reservation.place in self._by_reservation and (allowed := namespaces_allowed([reservation])) is not None
+        ]
+
+    def _masks(self, key_of: Callable[[Offering], K]) -> dict[K, int]:
+        masks: dict[K, int] = {}
+        for bit, offering in self._offerings.items():
+            key = key_of(offering)
+            masks[key] = masks.get(key, 0) | bit
+        return masks
+
+
+def _untolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...], running: bool) -> str | None:
+    """Name the first taint that keeps the work away. Only NoExecute applies to work that is running."""
+    applying = (taint for taint in taints if taint.effect == "NoExecute" or not running)
+    taint = first_untolerated(applying, tolerations)
+    return f"{taint.key}:{taint.effect}" if taint else None

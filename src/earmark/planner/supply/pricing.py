@@ -1,0 +1,114 @@
+"""What a node costs, and how much of a reservation is paid for and idle. Every command takes its figures from here."""
+
+from datetime import datetime
+from enum import Enum
+from typing import NamedTuple
+
+from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
+from earmark.api.node_group import NodeGroupSpec
+from earmark.planner.supply.offerings import Offering, node_labels
+from earmark.planner.supply.overlays import overlaid_price
+from earmark.planner.supply.reservations import ceiling, has_ended, has_lapsed
+from earmark.planner.supply.supply import Supply
+
+
+class PriceSource(Enum):
+    """Where the figure that a node adds to the bill comes from."""
+
+    RESERVATION = "it sits in a reservation, which is paid for in any case"
+    LIST = "the cloud's catalogue or an InstanceType"
+    OVERLAY = "a NodeOverlay"
+    UNKNOWN = "nobody has stated a price"
+
+
+class Price(NamedTuple):
+    """One node's price, in dollars an hour. None stands for unknown, and never for free."""
+
+    list_hourly: float | None
+    """What renting it would cost, before overlays."""
+    added_hourly: float | None
+    """What it adds to the bill."""
+    source: PriceSource
+
+
+class ReservationUse(NamedTuple):
+    """How a reservation's slots are divided."""
+
+    total: int | None
+    ours: int
+    others: int | None
+    """Slots that hold somebody else's machines. None if the total is unknown."""
+    idle: int
+    """Slots that are being paid for and hold no machine."""
+    billed: bool
+    slots: int | None
+    """The most nodes of ours that it can hold. None if nobody has said."""
+
+
+def node_price(supply: Supply, source: Offering | NodeGroupSpec, *, in_reservation: bool) -> Price:
+    """Return the price of a node of an offering or a stored group, by where its machine really sits.
+
+    A node of a reserved group that is outside its reservation, as when that has lapsed, costs what its on-demand twin
+    would, even if its pool never rents.
+    """
+    if isinstance(source, Offering):
+        cluster, pool = source.pool.cluster.name, source.pool.spec
+        pool_name, pool_labels, fabric, devices = pool.name, pool.labels, source.pool.fabric, source.devices
+    else:
+        cluster, pool_name, pool_labels, fabric = source.cluster_name, source.pool_name, source.labels, source.fabric
+        of_class = supply.classes.get(source.class_name or "")
+        devices = of_class.spec.devices if of_class else []
+    known_cluster = supply.clusters.get(cluster)
+    listed = supply.catalogue.listed(known_cluster, source.instance_type)
+    rented_as = "on-demand" if source.capacity_type == "reserved" else source.capacity_type
+    list_hourly = added_hourly = listed.spec.price_of(rented_as)
+    if in_reservation:
+        return Price(list_hourly, 0.0, PriceSource.RESERVATION)
+    if supply.overlays:
+        region = known_cluster.spec.cluster.region if known_cluster else None
+        stated = listed.spec.labels | pool_labels
+        labels = node_labels(stated, pool_name, rented_as, devices, region, source.zone, fabric)
+        added_hourly = overlaid_price(supply.overlays, labels, listed, rented_as)
+    if added_hourly is None:
+        return Price(list_hourly, None, PriceSource.UNKNOWN)
+    return Price(list_hourly, added_hourly, PriceSource.LIST if added_hourly == list_hourly else PriceSource.OVERLAY)
+
+
+def paying_reservation(supply: Supply, cloud_id: str | None, now: datetime) -> str | None:
+    """Return the place of the reservation that pays for a machine which the cloud last reported inside `cloud_id`.
+
+    There is none once the reservation has lapsed, even if the cloud has not been asked about the machine since.
+    """
+    if cloud_id is None:
+        return None
+    place = supply.places.get(cloud_id, cloud_id)
+    aliases = supply.aliases.get(place)
+    return None if aliases and has_lapsed(aliases[0], now) else place
+
+
+def is_billed(status: CapacityReservationStatus, now: datetime) -> bool:
+    """Return whether a reservation is being paid for. While the cloud cannot be read, its last answer stands."""
+    if has_ended(status, now):
+        return False
+    if status.state == "Scheduled":
+        return status.start_time is not None and status.start_time <= now
+    if status.state == "Unknown":
+        return status.start_time is None or status.start_time <= now
+    return status.state == "Active"
+
+
+def slots_for_us(supply: Supply, place: str, launched: int, now: datetime) -> int | None:
+    """Return the most nodes of ours that a reservation can hold, given how many are `launched` in it now."""
+    counts = (ceiling(alias, launched, now) for alias in supply.aliases[place])
+    return min((count for count in counts if count is not None), default=None)
+
+
+def reservation_use(
+    supply: Supply, reservation: CapacityReservation, now: datetime, *, launched: int, planned: int | None = None
+) -> ReservationUse:
+    """Divide a reservation's slots: as they are with our `launched` machines, or as they would be with `planned`."""
+    ours, total = launched if planned is None else planned, reservation.status.total
+    slots, billed = slots_for_us(supply, reservation.place, launched, now), is_billed(reservation.status, now)
+    idle = max(0, slots - ours) if billed and slots is not None else 0
+    others = None if total is None or slots is None else max(0, total - max(slots, ours)) * billed
+    return ReservationUse(total, ours, others, idle, billed, slots)
