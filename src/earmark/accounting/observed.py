@@ -12,8 +12,8 @@ from earmark.api.kinds import Stored, Unreadable, kind_of, only, parse
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import short_id
-from earmark.planner.supply.gpus import gpus_of_node, reservation_facts
-from earmark.planner.supply.reservations import phase_of
+from earmark.planner.supply.gpus import gpus_of_node, reservation_facts, reservation_note
+from earmark.planner.supply.pricing import node_price, paying_reservation, reservation_use
 from earmark.planner.supply.supply import Supply
 
 _NOTEWORTHY = (
@@ -30,89 +30,106 @@ _NOTEWORTHY = (
 
 
 def observed(objects: list[Stored], platform: Supply, drain_lead: timedelta, now: datetime) -> FleetView:
+    """Return the machines, replicas and pods that exist now, and how they use each reservation."""
     groups = only(NodeGroup, objects)
-    nodes = [node for group in groups for node in _nodes(group, platform)]
-    inside = Counter(
-        platform.reservations[e.reservation].place for e in nodes if e.reservation in platform.reservations
-    )
-    facts = [
-        _reservation(each, inside[each.place], platform, drain_lead, now) for each in platform.reservations.values()
+    nodes = [node for group in groups for node in _nodes(group, platform, now)]
+    known = platform.reservations
+    launched = Counter(known[node.reservation].place for node in nodes if node.reservation in known)
+    reservations = [
+        _reservation(reservation, launched[reservation.place], platform, drain_lead, now)
+        for reservation in known.values()
     ]
-    snapshot = parse(FleetView, {"nodes": [], "replicas": [], "reservations": facts})
-    snapshot.nodes = nodes
-    snapshot.replicas = [_replica(each, platform) for each in only(ModelReplica, objects)]
-    snapshot.pods = [
+    # The reservations are in the form that a plan prints, and so are parsed. The rest need no checking.
+    fleet = parse(FleetView, {"nodes": [], "replicas": [], "reservations": reservations})
+    fleet.nodes = nodes
+    fleet.replicas = [_replica(replica, platform) for replica in only(ModelReplica, objects)]
+    fleet.pods = [
         Pod(node.name, gpus, namespace)
         for group in groups
         for node in group.status.nodes
         for namespace, gpus in node.pod_gpus.items()
     ]
-    return snapshot
+    return fleet
 
 
-def _nodes(group: NodeGroup, platform: Supply) -> Iterator[Node]:
-    spec, offering = group.spec, platform.by_identity.get(group.spec.identity)
-    gpus = gpus_of_node(platform, spec.cluster_name, spec.class_name, spec.instance_type)
-    listed = platform.price(spec.cluster_name, spec.instance_type, spec.rented_as)
-    price = offering.price if offering and not offering.reservation else listed
-    for each in group.status.nodes:
-        name = _name_of(each.reservation_id, group, platform) if each.reservation_id else None
-        capacity_type, cost = ("reserved", 0.0) if name else (spec.rented_as, price)
+def _nodes(group: NodeGroup, supply: Supply, now: datetime) -> Iterator[Node]:
+    spec = group.spec
+    gpus = gpus_of_node(supply, spec.cluster_name, spec.class_name, spec.instance_type)
+    source = supply.by_identity.get(spec.identity) or spec
+    # All of a group's machines that sit in the same place have the same price.
+    cloud_ids = {node.reservation_id for node in group.status.nodes}
+    payers = {cloud_id: _paying_reservation_name(cloud_id, group, supply, now) for cloud_id in cloud_ids}
+    prices = {payer: node_price(supply, source, in_reservation=payer is not None) for payer in payers.values()}
+    for node in group.status.nodes:
+        payer = payers[node.reservation_id]
         yield Node(
-            each.name, spec.cluster_name, spec.pool_name, capacity_type, spec.instance_type, spec.zone, name, cost, gpus
+            name=node.name,
+            cluster=spec.cluster_name,
+            pool=spec.pool_name,
+            capacity_type="reserved" if payer else spec.rented_as,
+            instance_type=spec.instance_type,
+            zone=spec.zone,
+            reservation=payer,
+            added_hourly_cost=prices[payer].added_hourly,
+            gpus=gpus,
         )
 
 
-def _name_of(identity: str, group: NodeGroup, platform: Supply) -> str:
-    if (own := group.spec.reservation) and short_id(own.id) == short_id(identity):
-        return own.name
-    aliases = platform.aliases.get(platform.places.get(identity, identity))
-    return aliases[0].name if aliases else identity
+def _paying_reservation_name(cloud_id: str | None, group: NodeGroup, supply: Supply, now: datetime) -> str | None:
+    """Return the name of the reservation that pays for a machine, or its id if no object points at it."""
+    own = group.spec.reservation
+    if own and cloud_id and short_id(own.id) == short_id(cloud_id):
+        return own.name if paying_reservation(supply, own.id, now) else None
+    place = paying_reservation(supply, cloud_id, now)
+    aliases = supply.aliases.get(place or "")
+    return aliases[0].name if aliases else place
 
 
-def _replica(replica: ModelReplica, platform: Supply) -> Replica:
+def _replica(replica: ModelReplica, supply: Supply) -> Replica:
     pods = [
-        Pod(each.node, sum(count for name, count in each.devices.items() if name in platform.gpu_classes))
-        for each in replica.status.pods
+        Pod(pod.node, sum(count for device_class, count in pod.devices.items() if device_class in supply.gpu_classes))
+        for pod in replica.status.pods
     ]
     is_ready = replica.status.holds("Ready") and not replica.deleting
-    return Replica(
-        replica.namespace, replica.labels.get(labels.DEPLOYMENT, ""), replica.spec.cluster_name, pods, is_ready
-    )
+    deployment = replica.labels.get(labels.DEPLOYMENT, "")
+    return Replica(replica.namespace, deployment, replica.spec.cluster_name, pods, is_ready)
 
 
-def _reservation(each: CapacityReservation, used: int, platform: Supply, lead: timedelta, now: datetime) -> Json:
-    status, (_, refusal) = each.status, phase_of(each, now, lead, what_if=False)
-    # While the cloud cannot be read, the last that it said goes on counting.
-    is_billed = status.state in ("Active", "Unknown") and not (status.end_time and status.end_time <= now)
-    return reservation_facts(platform, each, lead) | {
-        "used": used,
-        "idle": max(0, (status.available or 0) + (used if status.used is None else status.used) - used) * is_billed,
-        "note": refusal.rule if refusal else None if each.place in platform.by_reservation else "no pool can use it",
-        "nowhereToGo": status.condition("CapacityAhead") is not None,
+def _reservation(
+    reservation: CapacityReservation, launched: int, supply: Supply, drain_lead: timedelta, now: datetime
+) -> Json:
+    use = reservation_use(supply, reservation, now, launched=launched)
+    return reservation_facts(supply, reservation, drain_lead) | {
+        "used": use.ours,
+        "idle": use.idle,
+        "note": reservation_note(supply, reservation, now, drain_lead),
+        "nowhereToGo": reservation.status.condition("CapacityAhead") is not None,
     }
 
 
 def waiting(objects: Iterable[Stored]) -> list[Json]:
+    """Return a row for each reason why an object is not ready, or needs attention."""
     return [
-        {"kind": kind_of(each).__name__, "namespace": each.namespace or None, "name": each.name}
+        {"kind": kind_of(stored).__name__, "namespace": stored.namespace or None, "name": stored.name}
         | {"reason": reason, "message": message}
-        for each in objects
-        for reason, message in _waits(each)
+        for stored in objects
+        for reason, message in _problems(stored)
     ]
 
 
-def _waits(stored: Stored) -> Iterator[tuple[str, str]]:
+def _problems(stored: Stored) -> Iterator[tuple[str, str]]:
     if isinstance(stored, Unreadable):
         yield "Invalid", stored.problem
         return
-    ready = stored.status.condition("Ready")
-    if isinstance(stored, ModelReplica) and not stored.deleting:  # Its deployment says it.
+    if isinstance(stored, ModelReplica) and not stored.deleting:  # Its deployment reports for it.
         return
+    ready = stored.status.condition("Ready")
     if ready is None or ready.observed_generation != stored.generation:
         yield "Pending", "no controller has acted on it yet"
     elif not ready.holds:
         yield ready.reason, ready.message
-    for each in stored.status.conditions:
-        if each.holds == (each.type == "Deleting") and each.type in _NOTEWORTHY:
-            yield each.reason, each.message
+    for condition in stored.status.conditions:
+        # Deleting needs attention when it holds, and every other condition when it does not.
+        is_bad = condition.holds if condition.type == "Deleting" else not condition.holds
+        if is_bad and condition.type in _NOTEWORTHY:
+            yield condition.reason, condition.message

@@ -1,5 +1,6 @@
 """An account's findings, as `earmark audit -o json` prints them."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -12,6 +13,7 @@ from earmark.inventory.account import Account, Machine, Reservation
 from earmark.inventory.ec2 import LINUX
 from earmark.planner.refusals import plural
 from earmark.planner.supply.gpus import time_text
+from earmark.planner.supply.pricing import is_billed
 from earmark.planner.supply.reservations import stamp
 
 ENDING_WITHIN_DAYS = 7
@@ -22,10 +24,11 @@ _MAX_NAMED = 3
 
 def audit(account: Account, prices: Prices, now: datetime, ending_within: timedelta) -> Json:
     """Return the account's idle slots with their causes and costs, its coming ends, and what could not be seen."""
-    idle = list(_idle(account, prices))
+    billed = _billed(account, now)
+    idle = list(_idle(Account(billed, account.machines), prices))
     findings = sorted([*idle, *_ending(account, now, ending_within)], key=_rank)
     unpriced = [finding for finding in idle if finding["hourlyCost"] is None]
-    unseen = [*account.unseen, *_unseen(account, now)]
+    unseen = [*account.unseen, *_unseen(account, billed, now)]
     if unpriced:
         types = ", ".join(sorted({finding["instanceType"] for finding in unpriced}))
         unseen.append(f"The price of {types}. Give --price TYPE=DOLLARS, or the output of `earmark catalog`.")
@@ -34,10 +37,17 @@ def audit(account: Account, prices: Prices, now: datetime, ending_within: timede
         **costs(sum(finding["hourlyCost"] or 0.0 for finding in idle)),
         "idleSlots": sum(finding["slots"] for finding in idle),
         "unpricedSlots": sum(finding["slots"] for finding in unpriced),
-        "activeReservations": len(account.reservations),
+        "activeReservations": len(billed),
         "runningInstances": len(account.machines),
         "unseen": unseen,
     }
+
+
+def _billed(account: Account, now: datetime) -> list[Reservation]:
+    """Return the reservations that are being paid for at this time, by the rule that a plan and a report use."""
+    # One that was listed before its start held no machine then, so it has started with every slot free.
+    empty = [dataclasses.replace(reservation, idle=reservation.total) for reservation in account.scheduled]
+    return [reservation for reservation in (*account.reservations, *empty) if is_billed(reservation.as_status(), now)]
 
 
 def _rank(finding: Json) -> tuple[int, float, str]:
@@ -112,20 +122,22 @@ def _has_surcharge(reservation: Reservation) -> bool:
     return reservation.traits.platform not in (None, LINUX) or reservation.traits.tenancy != "default"
 
 
-def _unseen(account: Account, now: datetime) -> Iterator[str]:
+def _unseen(account: Account, billed: list[Reservation], now: datetime) -> Iterator[str]:
     """Yield a note for each way in which the findings may be incomplete."""
     reservations = account.reservations
     occupied = {machine.inside for machine in account.machines if machine.inside}
-    if absent := sorted(occupied - {reservation.id for reservation in reservations}):
+    if absent := sorted(occupied - {reservation.id for reservation in (*reservations, *billed)}):
         yield f"Reservation {_some_of(absent)}, which instances sit in. Another account may own it."
     if ended := sum(reservation.end_time is not None and reservation.end_time <= now for reservation in reservations):
-        yield f"What became of {plural(ended, 'reservation')} whose end has passed. They are shown as they were listed."
-    if unknown := sorted(reservation.name for reservation in reservations if reservation.state == "Unknown"):
+        yield f"What became of {plural(ended, 'reservation')} whose end has passed. No slot there counts as idle."
+    if started := sorted(reservation.name for reservation in billed if reservation.state == "Scheduled"):
+        yield f"The use of {_some_of(started)}, which had not started when it was listed. Every slot counts as idle."
+    if unknown := sorted(reservation.name for reservation in billed if reservation.state == "Unknown"):
         yield f"Whether {_some_of(unknown)} is billed. Earmark does not know its state, and takes it to be."
     calendar = (reservation for reservation in reservations if reservation.market == "calendar reservation")
     if endless := sorted(reservation.name for reservation in calendar if not reservation.end_time):
         yield f"When calendar reservation {_some_of(endless)} ends. Add the project's future reservations."
-    idle = [reservation for reservation in reservations if reservation.idle]
+    idle = [reservation for reservation in billed if reservation.idle]
     if any(reservation.market for reservation in idle):
         yield "What Capacity Blocks, calendar and interruptible reservations cost. They are valued as on-demand."
     if any(map(_has_surcharge, idle)):

@@ -117,6 +117,8 @@ class Account:
     machines: list[Machine] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
     """One note for each thing that the records did not show."""
+    scheduled: list[Reservation] = field(default_factory=list)
+    """The reservations that had not started when they were listed."""
 
 
 class AwsRecord(BaseModel):

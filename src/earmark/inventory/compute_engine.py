@@ -415,6 +415,8 @@ def account_of(
     """Return the reservations and machines that an audit of these records looks at."""
     account = Account()
     for reservation in reservations_of(reservations, futures, now):
+        if reservation.state == "Scheduled" and reservation.instance_type:
+            account.scheduled.append(reservation)
         if reservation.state not in LIVE_STATES:
             continue
         if reservation.instance_type:

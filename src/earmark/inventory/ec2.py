@@ -277,6 +277,8 @@ def account_of(zones: list[Zone], reservations: list[CapacityReservation], insta
         if _state(record) in LIVE_STATES:
             zone_id = known_zones.id_of(record.owner_id, record)
             account.reservations.append(reservation_of(record, known_zones.names, zone_id))
+        elif _state(record) == "Scheduled":
+            account.scheduled.append(reservation_of(record, known_zones.names))
     reserved_groups = {reservation.traits.placement for reservation in account.reservations}
     account.machines = [
         _machine(instance, known_zones, reserved_groups) for instance in instances if _could_be_reserved(instance)

@@ -135,5 +135,9 @@ class Records:
         google = compute_engine.account_of(
             self._all(ComputeReservation), self._all(FutureReservation), self._all(ComputeInstance), now
         )
-        unseen = [*self.unseen, *self._missing_lists(), *aws.unseen, *google.unseen]
-        return Account(aws.reservations + google.reservations, aws.machines + google.machines, unseen)
+        return Account(
+            reservations=aws.reservations + google.reservations,
+            machines=aws.machines + google.machines,
+            unseen=[*self.unseen, *self._missing_lists(), *aws.unseen, *google.unseen],
+            scheduled=aws.scheduled + google.scheduled,
+        )
