@@ -123,6 +123,7 @@ MOVED = {
     "planner.packing": "planner.scheduling.replicas.packing",
     "planner.placing": "planner.scheduling.replicas.placing",
     "planner.platform": "planner.supply.supply",
+    "planner.platform:Daemons": "planner.demand.daemons:Daemons",
     "planner.platform:PLATFORM_KINDS": "planner.supply.supply:SUPPLY_KINDS",
     "planner.platform:Platform": "planner.supply.supply:Supply",
     "planner.pods": "planner.scheduling.pods",

@@ -24,6 +24,8 @@ _WORKLOADS = {
 
 @dataclass
 class Manifests:
+    """The objects that some files hold, with what was wrong with them or worth a warning."""
+
     objects: dict[tuple[str, str, str], Stored] = field(default_factory=dict)
     workloads: dict[tuple[str, str, str, str], tuple[str, Json]] = field(default_factory=dict)
     """What bears on ordinary pods, and where each was read. By kind, namespace, name and cluster."""
@@ -32,6 +34,7 @@ class Manifests:
     _sources: dict[tuple[str, str, str], tuple[str, Json]] = field(default_factory=dict)
 
     def add(self, where: str, content: Any, depth: int = 0) -> None:
+        """Add an object, or a list of them. `where` names its place in the input for messages."""
         if isinstance(content, dict) and str(content.get("kind")).endswith("List"):
             content = content.get("items", [])
         if isinstance(content, list) and depth < _MAX_LIST_DEPTH:
@@ -45,9 +48,11 @@ class Manifests:
             self._add_workload(where, content)
 
     def document(self, kind: str, namespace: str, name: str) -> Json:
+        """Return an object as it was written."""
         return self._sources[kind, namespace, name][1]
 
     def _kind(self, where: str, content: Json) -> type[Resource] | None:
+        """Return the object's kind if it is one of Earmark's, and report one that looks like a misspelling."""
         name, version = content["kind"], str(content.get("apiVersion", ""))
         kind, group = _BY_NAME.get(name), version.partition("/")[0].strip().lower()
         if kind in (InstanceType, NodeOverlay) and version == "karpenter.sh/v1alpha1":
@@ -58,7 +63,7 @@ class Manifests:
         if kind and (ours or "." not in group):
             self.errors.append(f"{where}: {_title(content)}: apiVersion: must be {kind.names.api_version}")
         elif ours and (close := difflib.get_close_matches(name[:100].lower(), map(str.lower, _BY_NAME), cutoff=0.85)):
-            meant = next(each for each in _BY_NAME if each.lower() == close[0])
+            meant = next(known for known in _BY_NAME if known.lower() == close[0])
             self.errors.append(f"{where}: {_title(content)}: kind: unknown; did you mean {meant}?")
         elif ours:
             self.warnings.append(f"{where}: {_title(content)} was skipped: Earmark has no such kind")
@@ -103,17 +108,18 @@ def _mapping(holder: Json, name: str) -> Json:
 
 def _title(content: Json) -> str:
     metadata = _mapping(content, "metadata")
-    name = "/".join(str(metadata[each])[:253] for each in ("namespace", "name") if metadata.get(each))
+    name = "/".join(str(metadata[key])[:253] for key in ("namespace", "name") if metadata.get(key))
     return f"{content['kind'][:100]} {name}".strip()
 
 
 def is_manifest(content: object) -> bool:
+    """Return whether a document looks like a Kubernetes object, or a list of them."""
     first = content[0] if isinstance(content, list) and content else content
     return isinstance(first, dict) and "apiVersion" in first
 
 
 def read_manifests(documents: Iterable[Document]) -> Manifests:
-    """What is invalid is listed in `errors`, and never hides the rest."""
+    """Parse every document. What is invalid is listed in `errors`, and never hides the rest."""
     manifests = Manifests()
     for document in documents:
         if document.problem:

@@ -10,30 +10,33 @@ from earmark.api.kinds import InvalidError
 from earmark.files.documents import Document, without_collecting
 from earmark.files.manifests import Manifests, read_manifests
 from earmark.planner.demand.cluster_pods import ClusterPods, daemon_of, is_ordinary, pod_of
+from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.output.report import report
 from earmark.planner.plan import Plan, plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
-from earmark.planner.supply.supply import Daemons
 
 
 class WhatIf(NamedTuple):
+    """A plan, with the manifests that it was made from and the time that it took."""
+
     given: Manifests
     plan: Plan
     seconds: float
 
     def report(self) -> Json:
+        """Return what `earmark plan -o json` prints."""
         data: Json = report(self.plan) | {"errors": self.given.errors, "solveSeconds": round(self.seconds, 6)}
-        is_empty = not self.given.objects and not self.given.errors
-        data["warnings"] = (
-            self.given.warnings + data["warnings"] + ["the input holds no object of Earmark's kinds"] * is_empty
-        )
+        data["warnings"] = self.given.warnings + data["warnings"]
+        if not (self.given.objects or self.given.errors):
+            data["warnings"].append("the input holds no object of Earmark's kinds")
         return data
 
 
 def what_if(documents: Iterable[Document], now: datetime, settings: Settings) -> WhatIf:
+    """Read the documents, and plan them to the end."""
     with without_collecting():
         given = read_manifests(documents)
         started = time.perf_counter()
@@ -42,9 +45,9 @@ def what_if(documents: Iterable[Document], now: datetime, settings: Settings) ->
 
 
 def read_pods(given: Manifests) -> tuple[dict[str, ClusterPods], Daemons]:
-    """What is invalid is added to the errors."""
-    claims = {key[:3]: each for key, (_, each) in given.workloads.items() if key[0].startswith("ResourceClaim")}
-    populations: dict[str, ClusterPods] = {}
+    """Digest the manifests' Pods, by cluster, and their DaemonSets. One that is invalid is added to their errors."""
+    claims = {key[:3]: claim for key, (_, claim) in given.workloads.items() if key[0].startswith("ResourceClaim")}
+    by_cluster: dict[str, ClusterPods] = {}
     daemons: list[tuple[str | None, PodNeeds]] = []
     unlabelled = 0
     for (kind, _, _, cluster), (where, document) in sorted(given.workloads.items()):
@@ -54,11 +57,11 @@ def read_pods(given: Manifests) -> tuple[dict[str, ClusterPods], Daemons]:
             elif kind == "Pod" and not cluster:
                 unlabelled += 1
             elif kind == "Pod" and is_ordinary(document):
-                populations.setdefault(cluster, ClusterPods()).pods.append(pod_of(document, claims, what_if=True))
+                by_cluster.setdefault(cluster, ClusterPods()).pods.append(pod_of(document, claims, what_if=True))
         except InvalidError as error:
             given.errors.append(f"{where}: {error}")
     if unlabelled:
         given.warnings.append(
             f"{plural(unlabelled, 'Pod')} skipped: label each modelplane.ai/cluster to say where it is"
         )
-    return populations, tuple(daemons)
+    return by_cluster, tuple(daemons)

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, kind_of, only
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.planner.demand.cluster_pods import ClusterPods
+from earmark.planner.demand.daemons import Daemons, with_recorded
 from earmark.planner.demand.deployments import Demand, demand_of
 from earmark.planner.demand.replicas import Replica, replica_of
 from earmark.planner.settings import Settings
-from earmark.planner.supply.supply import SUPPLY_KINDS, Daemons, Supply
+from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
 
 FLEET_KINDS = (*SUPPLY_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup)
 
@@ -62,7 +64,7 @@ class Snapshots:
             self._settings = dataclasses.replace(self._settings, budget=1.0)
         self._objects: dict[int, Stored] = {}
         self._supply = Supply([])
-        self._daemons: Daemons = ()
+        self._daemons: tuple[Daemons, list[InferenceCluster]] = (), []
         self._demands: dict[int, Demand] = {}
         self._replicas: dict[int, Replica] = {}
         self._others: dict[int, Stored] = {}
@@ -70,7 +72,10 @@ class Snapshots:
     def take(
         self, objects: Iterable[Stored], populations: Mapping[str, ClusterPods] | None = None, daemons: Daemons = ()
     ) -> Snapshot:
-        """Return a snapshot of the objects, with each cluster's ordinary pods and the DaemonSets."""
+        """Return a snapshot of the objects, with each cluster's ordinary pods and the DaemonSets.
+
+        For a cluster whose Nodes have not been read, as in a dump, the DaemonSets in its status count too.
+        """
         before, self._objects = self._objects, {id(stored): stored for stored in objects}
         gone = [before[key] for key in before.keys() - self._objects.keys()]
         new = [stored for key, stored in self._objects.items() if key not in before]
@@ -85,9 +90,13 @@ class Snapshots:
         by_type: dict[type, list[Any]] = {}
         for stored in self._others.values():
             by_type.setdefault(type(stored), []).append(stored)
-        if daemons != self._daemons or any(map(_shapes_supply, (*gone, *new))):
-            self._supply = Supply(filter(_shapes_supply, self._others.values()), daemons, what_if=self._what_if)
-            self._daemons = daemons
+        was_read = {name for name, cluster_pods in (populations or {}).items() if cluster_pods.nodes}
+        clusters: list[InferenceCluster] = by_type.get(InferenceCluster, [])
+        only_recorded = [cluster for cluster in clusters if cluster.status.daemon_sets and cluster.name not in was_read]
+        if (daemons, only_recorded) != self._daemons or any(map(_shapes_supply, (*gone, *new))):
+            declared = filter(_shapes_supply, self._others.values())
+            self._supply = Supply(declared, with_recorded(daemons, only_recorded), what_if=self._what_if)
+            self._daemons = daemons, only_recorded
         has_cache_changed = bool(only(ModelCache, (*gone, *new)))
         self._digest_deployments(self._objects.values() if has_cache_changed else new, by_type.get(ModelCache, []))
         return Snapshot(

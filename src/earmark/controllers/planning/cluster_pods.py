@@ -16,9 +16,9 @@ from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod, budget_of, daemon_of, is_ordinary, node_of, pod_of
+from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.plan import Plan
-from earmark.planner.supply.supply import Daemons
 
 log = logging.getLogger(__name__)
 

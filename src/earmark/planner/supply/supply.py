@@ -10,7 +10,7 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import Stored, Unreadable, only
 from earmark.api.node_pool import CapacityType
-from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.supply.assumptions import with_assumptions
 from earmark.planner.supply.catalogue import Catalogue
@@ -22,9 +22,6 @@ from earmark.planner.supply.pools import PoolBuilder
 from earmark.planner.supply.reservations import namespaces_allowed
 
 SUPPLY_KINDS = (InferenceClass, InferenceCluster, CapacityReservation, InstanceType, NodeOverlay)
-
-Daemons = tuple[tuple[str | None, PodNeeds], ...]
-"""What each DaemonSet's pod needs, with its cluster or None for all."""
 
 K = TypeVar("K", bound=Hashable)
 
