@@ -183,9 +183,15 @@ def _withdraw_unstarted(state: FleetState, deployment: DeploymentState, overcomm
 
 
 def _resume_move(state: FleetState, deployment: DeploymentState, old: Replica, new: Replica) -> None:
-    """Go on with a move that an earlier plan began, unless the old replica has since been marked do-not-disrupt."""
+    """Go on with a move that an earlier plan began, unless a do-not-disrupt annotation has since called it off.
+
+    One on an ordinary pod does so too, if the move was to save money and would now empty no node.
+    """
     assert new.move
-    if (old.do_not_disrupt or deployment.demand.do_not_disrupt) and is_movable(state, new):
+    is_marked = old.do_not_disrupt or deployment.demand.do_not_disrupt
+    rented = [node for node in state.nodes_of([old]) if node.is_rented]
+    is_pointless = bool(rented) and all(any(pod.do_not_disrupt for pod in node.pods) for node in rented)
+    if (is_marked or (is_pointless and new.move.reason == "Cheaper")) and is_movable(state, new):
         _withdraw(state, deployment, new)
     else:
         disruption = Disruption(MOVE_REASONS[new.move.reason], forced=False, replicas=[old], started=new.created)
