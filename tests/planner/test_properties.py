@@ -1,10 +1,12 @@
-"""Invariants over seeded random fleets that use every feature at once, with too little capacity as often as not."""
+"""Invariants over random fleets. Hypothesis makes the generators' choices, and shrinks a failure to a small fleet."""
 
 import itertools
 import random
 from collections import Counter
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from tests import builders as b
 from tests.planner.hard_rules import faults
@@ -18,33 +20,32 @@ def assert_settled(planned):
     assert (again.plan.written, again.plan.removed) == ({}, {})
 
 
-@pytest.mark.parametrize("seed", [*range(120), 10349])
-def test_a_plan_is_valid_settled_and_blind_to_input_order(seed):
-    rng = random.Random(seed)
+@given(st.randoms())
+@example(random.Random(10349))
+@settings(max_examples=120)
+def test_a_plan_is_valid_settled_and_blind_to_input_order(rng):
     planned = Planned(fleet := a_fleet(rng))
     assert (planned.errors, list(faults(planned))) == ([], [])
     assert Planned(rng.sample(fleet, len(fleet))).report == planned.report
     assert_settled(planned)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1060))
-def test_scaling_keeps_the_plan_valid_and_the_others_still(seed):
-    rng = random.Random(seed)
+@given(st.randoms())
+def test_scaling_keeps_the_plan_valid_and_the_others_still(rng):
     before = Planned(fleet := a_fleet(rng))
     scaled = fleet[-1] | {"spec": fleet[-1]["spec"] | {"replicas": rng.randint(0, 12)}}
     after = before.then(scaled, started=True, save=False)
     assert list(faults(after)) == []
     assert {each.deployment for each in after.plan.removed} <= {scaled["metadata"]["name"]}
     assert all(after.seats.get(key, pods) == pods for key, pods in before.seats.items())
-    given = list(after.given.values())
-    saving = Planned(given)
-    assert (list(faults(saving)), Planned(rng.sample(given, len(given))).report) == ([], saving.report)
+    documents = list(after.given.values())
+    saving = Planned(documents)
+    assert (list(faults(saving)), Planned(rng.sample(documents, len(documents))).report) == ([], saving.report)
     assert_settled(saving)
 
 
-@pytest.mark.parametrize("seed", range(3000, 3060))
-def test_moves_by_choice_lose_no_replica_save_money_and_end(seed):
-    rng = random.Random(seed)
+@given(st.randoms())
+def test_moves_by_choice_lose_no_replica_save_money_and_end(rng):
     fleet = [each for each in a_fleet(rng) if "endTime" not in each.get("status", {})]
     for each in (each for each in fleet if each["kind"] == "ModelDeployment"):
         each["spec"]["template"]["spec"]["engines"] = [b.engine(gpus=rng.choice([1, 1, 2, 4, 8]))]
@@ -64,18 +65,18 @@ def test_moves_by_choice_lose_no_replica_save_money_and_end(seed):
     assert step.cost <= before.cost or step.unplaced != before.unplaced
 
 
-@pytest.mark.parametrize("seed", [*range(2000, 2060), 7339, 7425])
-def test_any_change_settles_in_one_plan(seed):
-    rng = random.Random(seed)
+@given(st.randoms())
+@example(random.Random(7339))
+@example(random.Random(7425))
+def test_any_change_settles_in_one_plan(rng):
     before = Planned(a_fleet(rng))
     others = a_fleet(rng)
     assert_settled(before.then(rng.sample(others, len(others) // 3)))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_small_fleets_cost_exactly_the_least(seed):
+@given(st.randoms())
+def test_small_fleets_cost_exactly_the_least(rng):
     """Against trying every number of nodes of each machine."""
-    rng = random.Random(seed)
     prices = {gpus: round(gpus * rng.uniform(0.7, 1.3), 2) for gpus in (1, 2, 4, 8)}
     slots, sizes = rng.randint(0, 2), sorted(rng.choices([1, 1, 2, 4, 8], k=rng.randint(1, 6)), reverse=True)
 

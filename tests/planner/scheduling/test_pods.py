@@ -1,10 +1,11 @@
 """Nodes for ordinary pods."""
 
-import random
 from collections import Counter, defaultdict
 from datetime import timedelta
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from earmark.api import quantity
 from tests import builders as b
@@ -236,9 +237,9 @@ def faults(planned):
         yield "a node is idle, or the reservation overdrawn"
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_a_plan_is_valid_blind_to_input_order_and_comes_to_rest(seed):
-    rng = random.Random(seed)
+@given(st.randoms())
+@settings(max_examples=80)
+def test_a_plan_is_valid_blind_to_input_order_and_comes_to_rest(rng):
     fleet = [*mixed_pods.TYPES, mixed_pods.CLUSTER, bought(count=2), *mixed_pods.some_pods(rng, rng.randint(1, 12))]
     planned = Planned(fleet)
     assert (planned.errors, list(faults(planned))) == ([], [])
