@@ -14,18 +14,23 @@ from earmark.planner.refusals import plural
 
 
 def run(provider: str, region: str, project: str | None, patterns: list[str], output: str) -> None:
+    """Print the region's instance types that match any of the patterns, or all of them if there is none."""
     with asyncio.Runner() as runner:
-        catalogue = runner.run(runner.run(open_driver(provider)).catalogue(region, project))
+        driver = runner.run(open_driver(provider))
+        catalogue = runner.run(driver.catalogue(region, project))
     if not catalogue:
         raise BadInputError(f"--region: the cloud lists no instance type in {region!r}")
     for pattern in patterns:
         if not fnmatch.filter(catalogue, pattern):
             raise BadInputError(f"no instance type in {region} matches {pattern!r}")
     names = sorted({name for pattern in patterns or ["*"] for name in fnmatch.filter(catalogue, pattern)})
-    head = {"apiVersion": InstanceType.names.api_version, "kind": "InstanceType"}
     documents = [
-        head
-        | {"metadata": {"name": name, "annotations": {labels.FROM_CATALOGUE: "true"}}, "spec": catalogue[name].dump()}
+        {
+            "apiVersion": InstanceType.names.api_version,
+            "kind": "InstanceType",
+            "metadata": {"name": name, "annotations": {labels.FROM_CATALOGUE: "true"}},
+            "spec": catalogue[name].dump(),
+        }
         for name in names
     ]
     if output == "json":

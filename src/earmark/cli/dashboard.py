@@ -23,17 +23,21 @@ async def _serve(paths: list[Path], kubeconfig: Path | None, address: tuple[str,
         if kubeconfig or not paths:
             objects = Objects(await stack.enter_async_context(Client(config_of(kubeconfig))))
             sources.append(LiveFleet(objects, settings, is_local=kubeconfig is None))
-            await stack.enter_async_context(processes.background(*(each.run() for each in objects.informers.values())))
+            watches = [informer.run() for informer in objects.informers.values()]
+            await stack.enter_async_context(processes.background(*watches))
         if paths:
-            sources.append(files := SavedFiles(paths, settings))
-            if not (view := await files.view())["pages"]:
+            files = SavedFiles(paths, settings)
+            sources.append(files)
+            view = await files.view()
+            if not view["pages"]:
                 raise BadInputError("; ".join(view["problems"]) or "the files are empty")
-            for each in view["problems"]:
-                complain(each, "warning")
+            for problem in view["problems"]:
+                complain(problem, "warning")
         async with running_dashboard(sources, address):
             say(f"The dashboard is at http://{join_address(*address)}/ until you press Ctrl-C.")
             await asyncio.Future()
 
 
 def run(paths: list[Path], kubeconfig: Path | None, address: tuple[str, int], settings: Settings) -> None:
+    """Serve the dashboard until a signal comes. It shows the files, and a fleet if one is named or no file is."""
     processes.run_until_signalled(_serve(paths, kubeconfig, address, settings))

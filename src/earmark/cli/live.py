@@ -14,19 +14,26 @@ from earmark.local.lifecycle import control_plane
 
 
 def config_of(path: Path | None) -> kubeconfig.Kubeconfig:
+    """Return the kubeconfig at the path, or without a path the local fleet's."""
     return kubeconfig.load(path) if path else control_plane(Home.default())
 
 
 def read_objects(path: Path | None) -> list[Stored]:
-    async def read(config: kubeconfig.Kubeconfig) -> list[Stored]:
-        async with Client(config) as client:
-            return [parse_stored(kind, each) for kind in KINDS for each in (await client.list(api_of(kind)))[0]]
-
+    """Return every object of Earmark's kinds on the control plane."""
     try:
-        return asyncio.run(read(config_of(path)))
+        return asyncio.run(_list_all(config_of(path)))
     except ApiError as error:
         if error.code != 404:
             raise
         raise EarmarkError(
             "the CRDs are not installed; run `earmark crds | kubectl apply --server-side -f -`"
         ) from None
+
+
+async def _list_all(config: kubeconfig.Kubeconfig) -> list[Stored]:
+    objects: list[Stored] = []
+    async with Client(config) as client:
+        for kind in KINDS:
+            documents, _ = await client.list(api_of(kind))
+            objects += [parse_stored(kind, document) for document in documents]
+    return objects

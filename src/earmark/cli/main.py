@@ -35,7 +35,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# The headings under which `--help` lists the commands.
 _LOCAL, _LOOK, _MONEY = "The local fleet", "Looking", "Money"
+
+
+def _paths(files: list[Path] | None, more: list[Path] | None) -> list[Path]:
+    """Return the paths after `-f`, and those that the shell left as arguments when it expanded a pattern."""
+    return [*(files or []), *(more or [])]
 
 
 def _show_version(asked: bool) -> None:
@@ -107,7 +113,11 @@ def status(kubeconfig: Kubeconfig = None, output: Output = "text") -> None:
     from earmark.cli.live import read_objects
     from earmark.cli.status import print_status, summarise
 
-    (print_json if output == "json" else print_status)(summarise(read_objects(kubeconfig), local=kubeconfig is None))
+    summary = summarise(read_objects(kubeconfig), local=kubeconfig is None)
+    if output == "json":
+        print_json(summary)
+    else:
+        print_status(summary)
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -122,9 +132,11 @@ def plan(
     """Show what would run where, and what it would cost, from manifests alone."""
     from earmark.cli import plan
 
-    if not (paths := [*(files or []), *(more or [])]):
+    paths = _paths(files, more)
+    if not paths:
         raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
-    raise typer.Exit(plan.run(paths, at, Settings(timedelta(minutes=drain_lead), min_saving=min_saving), output))
+    settings = Settings(drain_lead=timedelta(minutes=drain_lead), min_saving=min_saving)
+    raise typer.Exit(plan.run(paths, at, settings, output))
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -143,8 +155,8 @@ def explain(
 
     if more and not files:
         raise BadInputError(f"unexpected argument {str(more[0])!r}; write KIND/NAME as one word, and files after -f")
-    paths = [*(files or []), *(more or [])]
-    settings = Settings(timedelta(minutes=drain_lead))
+    paths = _paths(files, more)
+    settings = Settings(drain_lead=timedelta(minutes=drain_lead))
     raise typer.Exit(explain.run(target, namespace, paths, kubeconfig, at, settings, output))
 
 
@@ -168,12 +180,16 @@ def audit(
     """Find the idle reservations of a cloud account, and say why each is idle. It only reads."""
     from earmark.cli import audit
 
-    if not (paths := [*(files or []), *(more or [])]) and not region and not project:
+    paths = _paths(files, more)
+    if not paths and not region and not project:
         raise BadInputError(
             "name an AWS region with --region, a Google project with --project, or saved output with -f"
         )
-    scopes, prices = (sorted(set(region or [])), sorted(set(project or []))), audit.parse_prices(price or [])
-    raise typer.Exit(audit.run(paths, *scopes, prices, parse_time(at), timedelta(ending_within), fail_above, output))
+    regions = sorted(set(region or []))
+    projects = sorted(set(project or []))
+    prices = audit.parse_prices(price or [])
+    horizon = timedelta(days=ending_within)
+    raise typer.Exit(audit.run(paths, regions, projects, prices, parse_time(at), horizon, fail_above, output))
 
 
 @app.command(rich_help_panel=_MONEY)
@@ -199,8 +215,8 @@ def dashboard(
     """Serve a read-only page about the running fleet, or about files."""
     from earmark.cli import dashboard
 
-    settings = Settings(timedelta(minutes=drain_lead))
-    dashboard.run([*(files or []), *(more or [])], kubeconfig, address("--listen", listen), settings)
+    settings = Settings(drain_lead=timedelta(minutes=drain_lead))
+    dashboard.run(_paths(files, more), kubeconfig, address("--listen", listen), settings)
 
 
 @app.command(rich_help_panel=_LOOK)
@@ -222,6 +238,7 @@ app.add_typer(production.app)
 
 
 def main() -> None:
+    """Run the command line. An expected failure prints one line, and exits with 2 for bad input or else with 1."""
     try:
         if sys.argv[1:2] == ["kubectl"]:  # Every argument is kubectl's, even --help and --.
             kubectl(sys.argv[2:])

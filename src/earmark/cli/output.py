@@ -14,18 +14,22 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 
 
 def plain(text: object) -> str:
+    """Return the text with its control characters spelt out as escapes, so that a terminal only shows them."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def say(text: object = "") -> None:
+    """Print one line to standard output."""
     print(plain(text), flush=True)
 
 
 def complain(text: object, label: str = "error") -> None:
+    """Print one labelled line to standard error."""
     print(f"{label}: {plain(text)}", file=sys.stderr, flush=True)
 
 
 def print_json(data: Json) -> None:
+    """Print the data as indented JSON."""
     try:
         sys.stdout.buffer.write(orjson.dumps(data, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     except orjson.JSONEncodeError:  # Half of a surrogate pair, quoted from a bad document.
@@ -33,28 +37,33 @@ def print_json(data: Json) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As kubectl prints them: nothing is cut or wrapped, so names can be copied."""
+    """Print a table as kubectl does: nothing is cut or wrapped, so names can be copied. No rows print nothing."""
     cells = [[plain("-" if cell in (None, "") else cell) for cell in row] for row in rows]
     if not cells:
         return
-    lines = [[each.upper() for each in headings], *cells]
+    lines = [[heading.upper() for heading in headings], *cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print("\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines), end="\n\n")
+    padded = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    print("\n".join(padded), end="\n\n")
 
 
 def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    def cell(value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))  # To a spreadsheet.
-        return "'" * is_formula + plain(value)
+    """Print CSV, with a quote before any text that a spreadsheet would run as a formula."""
+    csv.writer(sys.stdout, lineterminator="\n").writerows([headings, *(map(_csv_cell, row) for row in rows)])
 
-    csv.writer(sys.stdout, lineterminator="\n").writerows([headings, *(map(cell, row) for row in rows)])
+
+def _csv_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{plain(value)}" if is_formula else plain(value)
 
 
 def dollars(amount: float | None) -> str:
+    """Return an amount as dollars and cents, or the word unknown."""
     return "unknown" if amount is None else f"${amount:,.2f}"
 
 
 def capacity(capacity_type: str, reservation: str | None) -> str:
+    """Return a capacity type, followed by the name of its reservation if it has one."""
     return f"{capacity_type} ({reservation})" if reservation else capacity_type

@@ -17,15 +17,19 @@ from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
 
+_MAX_NAMES = 5
+
 
 def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:
+    """Plan the manifests at the paths, print the plan, and return the exit status."""
     planned = what_if(documents_in(paths), parse_time(at), settings)
-    given, result, data = planned.given, planned.plan, planned.report()
+    given = planned.given
+    data = planned.report()
     if output == "json":
         print_json(data)
     else:
         if output == "manifests":
-            _print_manifests(given, result)
+            _print_manifests(given, planned.plan)
         else:
             _print_tables(data)
         for warning in data["warnings"]:
@@ -36,33 +40,46 @@ def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> i
 
 
 def _print_manifests(given: Manifests, result: Plan) -> None:
+    """Print the plan's NodeGroups and ModelReplicas. A replica that the plan leaves alone is printed as given."""
     groups = [
-        manifests.node_group(each) | ({"status": each.stored.status.dump()} if each.stored else {})
-        for each in result.groups
+        manifests.node_group(group) | ({"status": group.stored.status.dump()} if group.stored else {})
+        for group in result.groups
     ]
     replicas = [
-        manifests.model_replica(result, each)
-        if each in result.written
-        else given.document("ModelReplica", each.namespace, each.name)
-        for each in result.replicas
+        manifests.model_replica(result, replica)
+        if replica in result.written
+        else given.document("ModelReplica", replica.namespace, replica.name)
+        for replica in result.replicas
     ]
-    print(
-        yaml.dump_all([*groups, *replicas], Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False),
-        end="",
-    )
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    print(yaml.dump_all([*groups, *replicas], Dumper=dumper, sort_keys=False), end="")
 
 
 def _print_tables(data: Json) -> None:
-    nodes = {each["name"]: each for each in data["nodes"]}
+    nodes = {node["name"]: node for node in data["nodes"]}
+    _print_replicas(data["replicas"], nodes)
+    _print_pods(data["pods"], nodes)
+    _print_nodes(data["nodes"])
+    _print_reservations(data["reservations"])
+    _print_unplaced(data["unplaced"])
+    _print_removed(data["removed"])
+    _print_cost(data)
+
+
+def _capacity_of(node: Json) -> str:
+    return capacity(node["capacityType"], node["reservation"])
+
+
+def _print_replicas(replicas: list[Json], nodes: dict[str, Json]) -> None:
     placed: Counter[tuple[str, ...]] = Counter()
     new: Counter[tuple[str, ...]] = Counter()
-    for replica in data["replicas"]:
-        homes = [nodes[pod["node"]] for pod in replica["pods"] if pod["node"] in nodes]
+    for replica in replicas:
+        its_nodes = [nodes[pod["node"]] for pod in replica["pods"] if pod["node"] in nodes]
         row = (
             f"{replica['namespace']}/{replica['deployment']}",
             replica["cluster"],
-            ", ".join(dict.fromkeys(each["pool"] for each in homes)),
-            ", ".join(dict.fromkeys(capacity(each["capacityType"], each["reservation"]) for each in homes)),
+            ", ".join(dict.fromkeys(node["pool"] for node in its_nodes)),
+            ", ".join(dict.fromkeys(map(_capacity_of, its_nodes))),
         )
         placed[row] += 1
         new[row] += replica["new"]
@@ -70,49 +87,73 @@ def _print_tables(data: Json) -> None:
         ("model", "cluster", "pool", "capacity", "replicas", "new"),
         ((*row, count, new[row]) for row, count in placed.items()),
     )
-    pods = Counter(
-        (each["cluster"], each["namespace"], *(nodes[each["node"]][f] for f in ("pool", "capacityType", "reservation")))
-        for each in data["pods"]
-    )
+
+
+def _print_pods(pods: list[Json], nodes: dict[str, Json]) -> None:
+    counts: Counter[tuple[str, ...]] = Counter()
+    for pod in pods:
+        node = nodes[pod["node"]]
+        counts[pod["namespace"], pod["cluster"], node["pool"], _capacity_of(node)] += 1
     print_table(
-        ("pods of namespace", "cluster", "pool", "capacity", "pods"),
-        ((namespace, cluster, pool, capacity(*on), count) for (cluster, namespace, pool, *on), count in pods.items()),
+        ("pods of namespace", "cluster", "pool", "capacity", "pods"), ((*row, count) for row, count in counts.items())
     )
-    alike = {(each["nodeGroup"], each["reservation"]): each for each in data["nodes"]}
-    sizes = Counter((each["nodeGroup"], each["reservation"]) for each in data["nodes"])
-    print_table(
-        ("cluster", "pool", "type", "zone", "capacity", "nodes", "added/h"),
+
+
+def _print_nodes(nodes: list[Json]) -> None:
+    """Print a row for each node group, with separate rows for its nodes that sit in different reservations."""
+    alike: dict[tuple[str, str | None], list[Json]] = {}
+    for node in nodes:
+        alike.setdefault((node["nodeGroup"], node["reservation"]), []).append(node)
+    rows = []
+    for group in alike.values():
+        node, size = group[-1], len(group)
+        cost = None if node["addedHourlyCost"] is None else node["addedHourlyCost"] * size
+        place = node["cluster"], node["pool"], node["instanceType"], node["zone"]
+        rows.append((*place, _capacity_of(node), size, dollars(cost)))
+    print_table(("cluster", "pool", "type", "zone", "capacity", "nodes", "added/h"), rows)
+
+
+def _print_reservations(reservations: list[Json]) -> None:
+    rows = (
         (
-            (
-                *(each[field] for field in ("cluster", "pool", "instanceType", "zone")),
-                capacity(each["capacityType"], each["reservation"]),
-                sizes[group],
-                dollars(each["addedHourlyCost"] and each["addedHourlyCost"] * sizes[group]),
-            )
-            for group, each in alike.items()
-        ),
+            reservation["name"],
+            reservation["instanceType"],
+            reservation["zone"],
+            _slots_used(reservation),
+            reservation["endTime"],
+            reservation["note"],
+        )
+        for reservation in reservations
     )
-    print_table(
-        ("reservation", "type", "zone", "used", "ends", "note"),
-        (
-            (each["name"], each["instanceType"], each["zone"], _use(each), each["endTime"], each["note"])
-            for each in data["reservations"]
-        ),
-    )
-    by_reason: dict[str, list[str]] = {}
-    for each in data["unplaced"]:
-        by_reason.setdefault(each["reason"], []).append(f"{each['namespace']}/{each['name']}")
-    for reason, names in by_reason.items():
-        say(f"Does not fit: {', '.join(names[:5])}{f' and {len(names) - 5} more' if names[5:] else ''}: {reason}")
-    removed = Counter((f"{each['namespace']}/{each['deployment']}", each["reason"]) for each in data["removed"])
-    for (model, reason), count in removed.items():
+    print_table(("reservation", "type", "zone", "used", "ends", "note"), rows)
+
+
+def _slots_used(reservation: Json) -> str:
+    used, slots, total = reservation["used"], reservation["slots"], reservation["total"]
+    if total is None:
+        return f"{used} of {'?' if slots is None else slots}"
+    if slots is not None and slots < total:
+        return f"{used} of {total} ({total - slots} not free for us)"
+    return f"{used} of {total}"
+
+
+def _print_unplaced(unplaced: list[Json]) -> None:
+    names_by_reason: dict[str, list[str]] = {}
+    for entry in unplaced:
+        names_by_reason.setdefault(entry["reason"], []).append(f"{entry['namespace']}/{entry['name']}")
+    for reason, names in names_by_reason.items():
+        more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+        say(f"Does not fit: {', '.join(names[:_MAX_NAMES])}{more}: {reason}")
+
+
+def _print_removed(removed: list[Json]) -> None:
+    counts = Counter((f"{replica['namespace']}/{replica['deployment']}", replica["reason"]) for replica in removed)
+    for (model, reason), count in counts.items():
         say(f"Goes: {plural(count, 'running replica')} of {model}: {reason}")
-    hourly, unpriced = data["addedHourlyCost"], sum(each["addedHourlyCost"] is None for each in data["nodes"])
+
+
+def _print_cost(data: Json) -> None:
+    hourly = data["addedHourlyCost"]
+    unpriced = sum(node["addedHourlyCost"] is None for node in data["nodes"])
     without = f", without {plural(unpriced, 'node')} of unknown price" if unpriced else ""
     say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} a month{without}.")
-
-
-def _use(reservation: Json) -> str:
-    used, slots, total = (reservation[each] for each in ("used", "slots", "total"))
-    others = f" ({total - slots} not free for us)" if total and slots is not None and slots < total else ""
-    return f"{used} of {next((each for each in (total, slots) if each is not None), '?')}{others}"

@@ -8,6 +8,7 @@ from typer import Option
 
 from earmark.cli.flags import DrainLead, LogFormat, MinSaving, PodKubeconfig, address
 from earmark.cli.output import print_json
+from earmark.options import DRAIN_LEAD_MINUTES
 from earmark.planner.settings import Settings
 
 app = typer.Typer()
@@ -19,7 +20,7 @@ _PRODUCTION = "Production"
 def controller(
     gateway_image: Annotated[str, Option(envvar="EARMARK_GATEWAY_IMAGE", help="An image with Earmark installed.")],
     kubeconfig: PodKubeconfig = None,
-    drain_lead: DrainLead = 30,
+    drain_lead: DrainLead = DRAIN_LEAD_MINUTES,
     min_saving: MinSaving = Settings.min_saving,
     settle: Annotated[
         int,
@@ -96,10 +97,11 @@ def gateway(
     from earmark.gateway.watcher import serve
     from earmark.kube.kubeconfig import load_or_in_cluster
 
-    addresses = address("--listen", listen), address("--metrics", metrics) if metrics else None
+    listen_address = address("--listen", listen)
+    metrics_address = address("--metrics", metrics) if metrics else None
     config = load_or_in_cluster(kubeconfig)
     logs.log_to_stderr(log_format)
-    processes.run_until_signalled(serve(role, config, *addresses, pod, workers))
+    processes.run_until_signalled(serve(role, config, listen_address, metrics_address, pod, workers))
 
 
 @app.command(hidden=True)
@@ -130,7 +132,8 @@ def crds(
 
     from earmark.api.crds import crds, warning_policies
 
-    documents = orjson.loads(orjson.dumps(crds() + (warning_policies() if warnings else [])))  # No YAML anchors.
+    documents = crds() + (warning_policies() if warnings else [])
+    documents = orjson.loads(orjson.dumps(documents))  # A copy shares no values, so its YAML has no anchors.
     if output == "json":
         print_json({"apiVersion": "v1", "kind": "List", "items": documents})
     else:

@@ -31,9 +31,9 @@ _REDUNDANT = [
 
 def _bytes_in(folder: Path) -> int:
     total = 0
-    for each in folder.glob("blobs/*"):
+    for blob in folder.glob("blobs/*"):
         with contextlib.suppress(OSError):  # It was renamed on completion.
-            total += each.stat().st_size
+            total += blob.stat().st_size
     return total
 
 
@@ -41,11 +41,11 @@ async def _stage(repo: str, revision: str, size_gib: int, report: "_Reporter") -
     from huggingface_hub import HfApi, constants, snapshot_download
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-    listed = (await asyncio.to_thread(HfApi().model_info, repo, revision=revision, files_metadata=True)).siblings or []
-    skipped = _REDUNDANT if any(each.rfilename.endswith(".safetensors") for each in listed) else []
-    total = sum(
-        each.size or 0 for each in filter_repo_objects(listed, ignore_patterns=skipped, key=lambda e: e.rfilename)
-    )
+    model = await asyncio.to_thread(HfApi().model_info, repo, revision=revision, files_metadata=True)
+    files = model.siblings or []
+    skipped = _REDUNDANT if any(file.rfilename.endswith(".safetensors") for file in files) else []
+    wanted = filter_repo_objects(files, ignore_patterns=skipped, key=lambda file: file.rfilename)
+    total = sum(file.size or 0 for file in wanted)
     if total > size_gib * 2**30:
         raise BadInputError(f"{repo} takes {total / 2**30:.1f} GiB, and sizeGiB is {size_gib}")
     folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
@@ -55,12 +55,17 @@ async def _stage(repo: str, revision: str, size_gib: int, report: "_Reporter") -
     while not download.done():
         await report(f"{min(_bytes_in(folder), total) / 2**20:,.0f} of {total / 2**20:,.0f} MiB")
         await asyncio.wait([download], timeout=_REPORT_SECONDS)
-    await report(f"{total / 2**20:,.0f} MiB at commit {Path(await download).name[:12]}")
+    commit = Path(await download).name
+    await report(f"{total / 2**20:,.0f} MiB at commit {commit[:12]}")
 
 
 class _Reporter:
+    """Notes a line of progress on the Job. A failure to do so does not stop the download."""
+
     def __init__(self, client: Client, job: str) -> None:
-        self._client, self._key = client, job.partition("/")[::2]
+        namespace, _, name = job.partition("/")
+        self._client = client
+        self._key = namespace, name
 
     async def __call__(self, text: str) -> None:
         with contextlib.suppress(KubeError):
@@ -68,6 +73,7 @@ class _Reporter:
 
 
 async def run(repo: str, revision: str, size_gib: int, job: str, config: Kubeconfig) -> None:
+    """Download the repository. Raise BadInputError if another try would not help, which ends the Job."""
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     async with Client(config) as client:
         try:

@@ -1,6 +1,6 @@
 """`earmark status`: the fleet at a glance."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from earmark.accounting.observed import waiting
 from earmark.api import labels
@@ -17,119 +17,122 @@ from earmark.cli.output import capacity, print_table, say
 
 
 def summarise(objects: list[Stored], *, local: bool) -> Json:
-    capacities: dict[tuple[str, str], Counter[str]] = {}
-    for replica in only(ModelReplica, objects):
-        if replica.status.capacity_type and not replica.deleting:
-            key = replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")
-            capacities.setdefault(key, Counter())[replica.status.capacity_type] += 1
-    facts = ("state", "instanceType", "zone", "used", "available", "total", "endTime")
+    """Return what `earmark status -o json` prints for a control plane's objects."""
+    capacity_types = _capacity_types_by_deployment(only(ModelReplica, objects))
     return {
-        "simulated": local or any(each.status.simulated for each in only(InferenceCluster, objects)),
-        "reservations": [
-            {"name": each.name} | {fact: each.status.dump().get(fact) for fact in facts}
-            for each in only(CapacityReservation, objects)
-        ],
-        "nodeGroups": [
-            {
-                "name": each.name,
-                "cluster": each.spec.cluster_name,
-                "pool": each.spec.pool_name,
-                "instanceType": each.spec.instance_type,
-                "zone": each.spec.zone,
-                "capacityType": each.spec.capacity_type,
-                "reservation": each.spec.reservation and each.spec.reservation.name,
-                "inReservations": sum(bool(node.reservation_id) for node in each.status.nodes),
-                "size": each.spec.size,
-                "ready": each.status.ready,
-            }
-            for each in only(NodeGroup, objects)
-        ],
+        "simulated": local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects)),
+        "reservations": [_reservation_summary(reservation) for reservation in only(CapacityReservation, objects)],
+        "nodeGroups": [_group_summary(group) for group in only(NodeGroup, objects)],
         "models": [
-            {
-                "namespace": each.namespace,
-                "name": each.name,
-                "desired": each.spec.replicas,
-                "placed": each.status.replicas.total,
-                "ready": each.status.replicas.ready,
-                "capacityTypes": dict(capacities.get(each.key, Counter()).most_common()),
-            }
-            for each in only(ModelDeployment, objects)
+            _model_summary(deployment, capacity_types[deployment.key]) for deployment in only(ModelDeployment, objects)
         ],
         "services": [
-            {"model": each.model, "ready": each.status.holds("Ready")} for each in only(ModelService, objects)
+            {"model": service.model, "ready": service.status.holds("Ready")} for service in only(ModelService, objects)
         ],
-        "gateways": [
-            {
-                "name": each.name,
-                "url": each.status.endpoints and each.status.endpoints.open_ai,
-                "ready": each.status.holds("Ready"),
-            }
-            for each in only(InferenceGateway, objects)
-        ],
+        "gateways": [_gateway_summary(gateway) for gateway in only(InferenceGateway, objects)],
         "waiting": waiting(objects),
     }
 
 
+def _capacity_types_by_deployment(replicas: list[ModelReplica]) -> defaultdict[tuple[str, str], Counter[str]]:
+    counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for replica in replicas:
+        if replica.status.capacity_type and not replica.deleting:
+            deployment = replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")
+            counts[deployment][replica.status.capacity_type] += 1
+    return counts
+
+
+def _reservation_summary(reservation: CapacityReservation) -> Json:
+    status = reservation.status.dump()
+    fields = ("state", "instanceType", "zone", "used", "available", "total", "endTime")
+    return {"name": reservation.name} | {field: status.get(field) for field in fields}
+
+
+def _group_summary(group: NodeGroup) -> Json:
+    return {
+        "name": group.name,
+        "cluster": group.spec.cluster_name,
+        "pool": group.spec.pool_name,
+        "instanceType": group.spec.instance_type,
+        "zone": group.spec.zone,
+        "capacityType": group.spec.capacity_type,
+        "reservation": group.spec.reservation and group.spec.reservation.name,
+        "inReservations": sum(bool(node.reservation_id) for node in group.status.nodes),
+        "size": group.spec.size,
+        "ready": group.status.ready,
+    }
+
+
+def _model_summary(deployment: ModelDeployment, capacity_types: Counter[str]) -> Json:
+    return {
+        "namespace": deployment.namespace,
+        "name": deployment.name,
+        "desired": deployment.spec.replicas,
+        "placed": deployment.status.replicas.total,
+        "ready": deployment.status.replicas.ready,
+        "capacityTypes": dict(capacity_types.most_common()),
+    }
+
+
+def _gateway_summary(gateway: InferenceGateway) -> Json:
+    return {
+        "name": gateway.name,
+        "url": gateway.status.endpoints and gateway.status.endpoints.open_ai,
+        "ready": gateway.status.holds("Ready"),
+    }
+
+
 def print_status(data: Json) -> None:
+    """Print a summary from `summarise` as tables."""
     if data["simulated"]:
         say("The cloud and its machines are simulated.")
         say()
-    print_table(
-        ("reservation", "state", "type", "zone", "used", "ends"),
-        (
-            (
-                e["name"],
-                e["state"],
-                e["instanceType"],
-                e["zone"],
-                None if e["total"] is None else f"{e['used']} of {e['total']}",
-                e["endTime"] or ("never" if e["total"] is not None else None),
-            )
-            for e in data["reservations"]
-        ),
-    )
-    print_table(
-        ("node group", "cluster", "type", "zone", "capacity", "ready"),
-        (
-            (
-                e["name"],
-                e["cluster"],
-                e["instanceType"],
-                e["zone"],
-                capacity(e["capacityType"], e["reservation"]) + _strays(e),
-                f"{e['ready']} of {e['size']}",
-            )
-            for e in data["nodeGroups"]
-        ),
-    )
-    print_table(
-        ("model", "ready", "replicas"),
-        (
-            (
-                f"{e['namespace']}/{e['name']}",
-                f"{e['ready']} of {e['desired']}",
-                ", ".join(f"{count} {on}" for on, count in e["capacityTypes"].items()),
-            )
-            for e in data["models"]
-        ),
-    )
-    print_table(("gateway", "url"), ((each["name"], each["url"]) for each in data["gateways"]))
-    print_table(
-        ("waiting", "reason", "message"), ((title(each), each["reason"], each["message"]) for each in data["waiting"])
-    )
-    if not data["waiting"]:
-        say(
-            "Nothing is waiting."
-            if data["nodeGroups"] or data["models"]
-            else "Nothing runs yet. `earmark demo` deploys an example."
-        )
+    print_table(("reservation", "state", "type", "zone", "used", "ends"), map(_reservation_row, data["reservations"]))
+    print_table(("node group", "cluster", "type", "zone", "capacity", "ready"), map(_group_row, data["nodeGroups"]))
+    print_table(("model", "ready", "replicas"), map(_model_row, data["models"]))
+    print_table(("gateway", "url"), ((gateway["name"], gateway["url"]) for gateway in data["gateways"]))
+    waiting_rows = [(title(entry), entry["reason"], entry["message"]) for entry in data["waiting"]]
+    if waiting_rows:
+        print_table(("waiting", "reason", "message"), waiting_rows)
+    elif data["nodeGroups"] or data["models"]:
+        say("Nothing is waiting.")
+    else:
+        say("Nothing runs yet. `earmark demo` deploys an example.")
 
 
-def _strays(group: Json) -> str:
+def _reservation_row(reservation: Json) -> list[object]:
+    is_known = reservation["total"] is not None
+    used = f"{reservation['used']} of {reservation['total']}" if is_known else None
+    ends = reservation["endTime"] or ("never" if is_known else None)
+    return [reservation["name"], reservation["state"], reservation["instanceType"], reservation["zone"], used, ends]
+
+
+def _group_row(group: Json) -> list[object]:
+    return [
+        group["name"],
+        group["cluster"],
+        group["instanceType"],
+        group["zone"],
+        capacity(group["capacityType"], group["reservation"]) + _capacity_note(group),
+        f"{group['ready']} of {group['size']}",
+    ]
+
+
+def _model_row(model: Json) -> list[object]:
+    replicas = ", ".join(f"{count} {capacity_type}" for capacity_type, count in model["capacityTypes"].items())
+    return [f"{model['namespace']}/{model['name']}", f"{model['ready']} of {model['desired']}", replicas]
+
+
+def _capacity_note(group: Json) -> str:
+    """Return a note about the group's nodes that are not of its capacity type, or nothing if all of them are."""
     if group["reservation"]:
-        return f", {outside} now on-demand" if (outside := group["ready"] - group["inReservations"]) > 0 else ""
+        outside = group["ready"] - group["inReservations"]
+        return f", {outside} now on-demand" if outside > 0 else ""
     return f", {group['inReservations']} in open reservations" if group["inReservations"] else ""
 
 
 def title(entry: Json) -> str:
-    return f"{entry['kind']} {'/'.join(filter(None, (entry['namespace'], entry['name'])))}"
+    """Return an object's kind and name, with its namespace if it has one."""
+    namespace = f"{entry['namespace']}/" if entry["namespace"] else ""
+    return f"{entry['kind']} {namespace}{entry['name']}"
