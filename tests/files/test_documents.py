@@ -97,3 +97,9 @@ def test_a_misspelt_object_is_not_skipped_as_unrelated(change, words):
     manifests = Manifests()
     manifests.add("f", b.deployment() | change)
     assert words in manifests.errors[0]
+
+
+def test_tabs_are_not_blamed_for_a_markdown_fence():
+    (document,) = read("```yaml\na: 1\n```\n")
+    assert "cannot start any token" in document.problem
+    assert "tabs" not in document.problem

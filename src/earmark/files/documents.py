@@ -202,6 +202,7 @@ class _YamlReader:
 
     def __init__(self, name: str, text: str) -> None:
         self._name = name
+        self._text = text
         # Files joined with `cat` can have a byte-order mark at the start of any line.
         self._events: Iterator[Any] = yaml.parse(text.replace("\n\ufeff", "\n"), _LOADER)
         self._anchors: dict[str, tuple[Any, int]] = {}
@@ -227,10 +228,14 @@ class _YamlReader:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else self._line
             problem = " ".join(filter(None, (error.problem, error.context)))
-            hint = " (indent with spaces, not tabs)" if "cannot start any token" in problem else ""
+            is_tab = "cannot start any token" in problem and self._has_tab(line)
+            hint = " (indent with spaces, not tabs)" if is_tab else ""
             yield Document(f"{self._name}:{line}", problem=f"{problem}{hint}; the rest of the file was not read")
         except yaml.YAMLError as error:
             yield Document(self._name, problem=f"not YAML or JSON: {str(error).splitlines()[0]}")
+
+    def _has_tab(self, line: int) -> bool:
+        return any("\t" in text for text in self._text.splitlines()[line - 1 : line])
 
     def _note_flaw(self, problem: str) -> None:
         self._flaw = self._flaw or Document(f"{self._name}:{self._line}", problem=problem)
