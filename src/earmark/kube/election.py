@@ -120,13 +120,16 @@ class Election:
                 if led and _holder(lease := await self._client.get(apis.LEASES, self._key)) == self.identity:
                     await self._write(lease, 1)
 
-    def _note(self, lease: Json | None) -> None:
-        """Record a reading of the Lease, and from when it may be taken."""
+    async def _read(self) -> Json | None:
+        """Read the Lease, and work out from when it may be taken."""
+        asked = time.monotonic()
+        lease = await self._client.get(apis.LEASES, self._key)
         now, previous = time.monotonic(), self._seen
-        after_gap = previous is not None and now - self._seen_at > self._seconds * _LONGEST_GAP
+        # A slow answer is no gap, since a restore would have broken its connection.
+        after_gap = previous is not None and asked - self._seen_at > self._seconds * _LONGEST_GAP
         self._seen, self._seen_at = lease, now
         if lease == previous and not after_gap:
-            return
+            return lease
         went_back = _version(lease) < _version(previous)
         last = lease or previous  # Its holder may not know yet that it was deleted.
         is_our_last_write = _spec(last).get("renewTime") == self._last_renew_time and not (after_gap or went_back)
@@ -135,16 +138,17 @@ class Election:
         else:
             stated = _spec(last).get("leaseDurationSeconds", self._seconds)
             self._free_at = now + (max(stated, self._seconds) if after_gap or went_back else stated)
+        return lease
 
     async def _claim(self) -> bool:
         """Take or renew the Lease if it is free, and return whether that worked."""
-        lease = await self._client.get(apis.LEASES, self._key)
-        self._note(lease)
+        lease = await self._read()
         if (asked := time.monotonic()) < self._free_at:
             self._term_ends = 0.0
             return False
         try:
             self._seen = await self._write(lease, self._seconds)
+            self._seen_at = time.monotonic()
         except ApiError as error:
             if error.is_conflict:
                 return False
