@@ -26,6 +26,7 @@ _NOTEWORTHY = (
     "ResourcesAdvertised",
     "NodesHealthy",
     "NodesDrained",
+    "ResourcesTracked",
 )
 
 

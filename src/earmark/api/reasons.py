@@ -33,6 +33,7 @@ class ConditionReason(StrEnum):
     INVALID_NODE_GROUP = "InvalidNodeGroup"
     INVALID_NODE_SELECTOR = "InvalidNodeSelector"
     INVALID_URL = "InvalidURL"
+    LEFT_OVER = "LeftOver"
     MACHINES_NOT_LISTED = "MachinesNotListed"
     MODEL_CACHE_UNRESOLVED = "ModelCacheUnresolved"
     MODEL_STARTING = "ModelStarting"

@@ -15,7 +15,7 @@ from earmark.workloads.device_drivers import NAMESPACE
 NAME = "reservation-access.earmark.dev"
 
 # Where clouds and Earmark keep the agents that every node needs.
-_SYSTEM = f"^(kube-system|{labels.SYSTEM_NAMESPACE}|{NAMESPACE}|(gke|gmp|amazon|aws)-.*)$"
+SYSTEM_NAMESPACES = f"^(kube-system|{labels.SYSTEM_NAMESPACE}|{NAMESPACE}|(gke|gmp|amazon|aws)-.*)$"
 
 
 def _literal(names: set[str]) -> str:
@@ -42,7 +42,7 @@ def access_policy(restricted: Mapping[str, tuple[set[str], set[str]]]) -> list[J
             "resourceRules": [admission.on_create("pods", "pods/binding", "bindings")],
             "namespaceSelector": {"matchExpressions": [{"key": labels.NODE_AGENTS, "operator": "DoesNotExist"}]},
         },
-        "matchConditions": [{"name": "not-system", "expression": f"!request.namespace.matches('{_SYSTEM}')"}],
+        "matchConditions": [{"name": "not-system", "expression": f"!request.namespace.matches('{SYSTEM_NAMESPACES}')"}],
         "variables": [{"name": "node", "expression": node}],
         "validations": validations,
     }

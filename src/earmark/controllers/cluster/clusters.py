@@ -19,6 +19,7 @@ from earmark.controllers.capacity.catalogues import Catalogues
 from earmark.controllers.capacity.discovery import discover
 from earmark.controllers.cluster.access import PING_SECONDS, cloud_if_usable, connect
 from earmark.controllers.cluster.device_drivers import DeviceDrivers
+from earmark.controllers.cluster.leftovers import left_over, pods_in_the_way
 from earmark.controllers.cluster.policies import ensure_runtime_policy
 from earmark.controllers.cluster.pool_status import describe_pools
 from earmark.controllers.cluster.teardown import uninstall
@@ -166,6 +167,7 @@ class Clusters(Controller):
             if cloud and not cloud.simulated:
                 installed.append(await self._drivers.ensure(connection.client, cluster, classes))
             notes += sorted(connection.policy_conditions.values(), key=lambda policy: policy.type)
+            notes += filter(None, [left_over(self.store, connection)])
             if address := connection.proxy_address("edge"):
                 changes["gateway"] = EdgeStatus(address=join_address(*address))
 
@@ -209,13 +211,18 @@ class Clusters(Controller):
     async def _tear_down(self, cluster: InferenceCluster) -> Problem | None:
         """Remove what Earmark made on the cluster and then in its cloud. Return what that waits for, if anything."""
         cloud = None if cluster.unsupported else await self.clouds.of_cluster(cluster)
-        if not (cloud and cloud.simulated):
-            await connect(self.store, self.connections, self.clouds, cluster, make=False)
-            if connection := self.connections.get(cluster.name):
-                if waiting_for := await uninstall(connection, self.proxy_settings):
-                    return waiting_for
-                if cluster.adopts:
-                    await self._drivers.remove(connection.client, cluster)
+        running = await connect(self.store, self.connections, self.clouds, cluster, make=False)
+        connection = self.connections.get(cluster.name)
+        has_machines = cloud and running.reason != ConditionReason.PROVISIONING  # Or the cloud says that it is gone.
+        if has_machines and (
+            waiting_for := await pods_in_the_way(self.store, cluster.name, connection, self.store.clock.now())
+        ):
+            return waiting_for
+        if connection and not (cloud and cloud.simulated):
+            if waiting_for := await uninstall(connection, self.proxy_settings):
+                return waiting_for
+            if cluster.adopts:
+                await self._drivers.remove(connection.client, cluster)
         await self.connections.close(cluster.name)
         if cloud and not await cloud.delete_cluster(cluster):
             return Problem(ConditionReason.DELETING, "the cloud is removing what Earmark made")
