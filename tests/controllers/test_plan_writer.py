@@ -1,9 +1,12 @@
 """No write of a plan goes ahead when one that it depends on has failed, and no other write is held up."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
+from earmark.controllers.planning.write_order import ApplyGroup, write_order
 from earmark.kube import apis
 from earmark.planner.state import fleet_state
 from tests import builders as b
@@ -151,3 +154,15 @@ async def test_a_group_that_cannot_be_written_holds_up_only_the_replicas_on_its_
     world.fails = refusing("nodegroups")
     await world.plan()
     assert {name.partition("-")[0] for name in replicas(world)} == {"first", "beside"}
+
+
+def test_a_group_that_swaps_one_node_for_another_waits_for_a_slot_too():
+    def group(stored, planned):
+        return Mock(reservation_id="full", offering=None, nodes=planned, **{"stored.spec.nodes": stored})
+
+    shrinking, swapping = group(["a-0"], []), group(["b-0"], ["b-1"])
+    shrinking.stored.status.nodes = swapping.stored.status.nodes = []
+    state = Mock(ceilings={"full": 2}, slots=lambda _: 0)
+    order = write_order(Mock(state=state, groups=[], written={}, removed={}, nominated={}), [shrinking, swapping], [])
+    (barrier,) = order[ApplyGroup(swapping)]
+    assert order[barrier] == {ApplyGroup(shrinking)}

@@ -7,12 +7,17 @@ import pytest
 
 from earmark.accounting.observed import waiting
 from earmark.api import labels
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import CloudError, Instance
+from earmark.controllers.cluster.clusters import Clusters
+from earmark.controllers.model.replicas import Replicas
 from earmark.controllers.nodegroup.node_groups import NodeGroups
 from earmark.kube import apis
+from earmark.kube.client import Client
+from earmark.kube.errors import ApiError, UnreachableError
 from earmark.planner.settings import Settings
 from tests import builders as b
 
@@ -137,7 +142,8 @@ async def test_a_cordoned_machine_that_is_needed_again_is_kept(world, cordoned_b
     assert (entry(world, spare).ready, entry(world, spare).draining_since) == (True, None)
 
 
-async def test_an_ordinary_pod_is_evicted_only_once_its_next_node_is_ready(world):
+@pytest.mark.parametrize("is_cut_off", [False, True], ids=["healthy", "in a shared fault"])
+async def test_an_ordinary_pod_is_evicted_only_once_its_next_node_is_ready(world, is_cut_off):
     await world.start(b.sized("small", 4, 8), b.cluster("east", b.choosing("a", minNodeCount=1)))
     (old,) = world.machines
     await world.run_pod("web", old, terminationGracePeriodSeconds=A_DAY)
@@ -148,9 +154,13 @@ async def test_an_ordinary_pod_is_evicted_only_once_its_next_node_is_ready(world
         await world.reconcile_groups()
     assert (await cordoned(world), await evicted(world)) == ({old}, set())
     await world.join(*world.machines - {old})
+    if is_cut_off:
+        await world.add_node("another-tools")
+        for name in (old, "another-tools"):
+            await world.set_status(apis.NODES, name, world.ready("Unknown"))
     for _ in range(2):
         await world.reconcile_groups()
-    assert (await evicted(world), old in world.machines) == ({old}, True)
+    assert (await evicted(world), old in world.machines) == (set() if is_cut_off else {old}, True)
 
 
 @pytest.mark.parametrize("unseen", ["pod", "uncordon", "silence"])
@@ -189,6 +199,21 @@ async def test_a_termination_that_fails_is_tried_again(world, monkeypatch):
     assert spare not in world.machines
 
 
+async def test_a_node_that_cannot_be_uncordoned_is_not_ready_and_holds_up_no_other(world):
+    first, second = await start(world, 2)
+    await world.apply(b.deployment(replicas=0))
+    await world.plan()
+    await world.reconcile_groups()
+    await finish_pods(world, second)
+    await world.apply(b.deployment(replicas=1))
+    await world.plan()
+    await world.patch(NodeGroup, group(world).key, {"spec": {"nodes": ["a-new-name"]}})
+    world.fails = lambda method, path: path.endswith(f"/nodes/{first}")
+    with pytest.raises(ApiError):
+        await world.reconcile_groups()
+    assert (world.machines, entry(world, first).name, entry(world, first).ready) == ({first}, "a-new-name", False)
+
+
 # Machines that never join
 
 
@@ -206,6 +231,17 @@ async def test_machines_that_never_join_are_all_a_failed_launch(world):
     assert (len(world.machines), says(world)) == (3, None)
     await world.reconcile_groups(minutes=2)
     assert (world.machines, says(world, "Ready")) == (set(), "NodeNotReady")
+
+
+async def test_machines_that_ran_pods_without_ever_having_devices_are_not_a_failed_launch(world):
+    await launch_without_joining(world, 2)
+    for name in (machines := sorted(world.machines)):
+        await world.add_node(name)
+        await world.run_pod(f"web-{name}", name)
+    await lose_kubelets(world, *machines)
+    await world.reconcile_groups()
+    await world.reconcile_groups(minutes=21)
+    assert (world.machines, says(world)) == (set(machines), "SharedFault")
 
 
 async def test_a_machine_that_is_given_up_before_it_joins_goes_at_once(world):
@@ -239,7 +275,7 @@ async def test_a_busy_machine_is_cordoned_then_replaced_then_evicted_then_termin
         await world.reconcile_groups(minutes=minutes)
     (replacement,) = world.machines - {sick, well}
     assert (await cordoned(world), await evicted(world), says(world)) == ({sick}, set(), "Repairing")
-    assert not (await world.plan()).removed
+    assert (entry(world, sick).name, (await world.plan()).removed) == (planned, {})
 
     await world.restart()  # The status is all that a new leader needs to carry on.
     await world.join(replacement)
@@ -258,6 +294,17 @@ async def test_a_repair_is_called_off_when_the_machine_recovers(world):
     await world.publish_devices(machines[0])
     await world.reconcile_groups()
     assert (world.machines, await cordoned(world), says(world)) == (set(machines), set(), None)
+
+
+async def test_do_not_disrupt_keeps_a_dead_machine_even_once_it_has_been_replaced(world):
+    (sick, _), replacement = await begin_a_repair(world)
+    await world.join(replacement)
+    await world.reconcile_groups()
+    await world.patch(apis.NODES, sick, {"metadata": {"annotations": {"earmark.dev/do-not-disrupt": "true"}}})
+    await finish_pods(world, sick)
+    await lose_kubelets(world, sick)
+    await outlast_the_repair_time(world)
+    assert (sick in world.machines, says(world)) == (True, "RepairBlocked")
 
 
 async def test_a_disruption_budget_holds_the_eviction_and_a_late_recovery_calls_it_off(world):
@@ -481,6 +528,17 @@ async def test_machines_that_the_cloud_fails_to_list_keep_their_nodes(world, mon
     assert (world.machines, group(world).status.nodes, says(world)) == (set(machines), before, None)
 
 
+async def test_no_repair_starts_while_the_clouds_list_is_partial(world, monkeypatch):
+    async def only_the_dead(*_):
+        return [Instance(dead, dead)]
+
+    dead, _ = machines = await start(world, 2)
+    await lose_kubelets(world, dead)
+    monkeypatch.setattr(world.cloud, "instances", only_the_dead)
+    await outlast_the_repair_time(world)
+    assert (world.machines, await cordoned(world)) == (set(machines), set())
+
+
 async def test_a_machine_that_the_cloud_took_is_replaced_while_its_node_still_looks_ready(world):
     taken, _ = await start(world, 2)
     planned = entry(world, taken).name
@@ -555,6 +613,17 @@ async def test_machines_that_neither_a_restored_status_nor_a_restored_cluster_kn
     assert (world.machines, says(world)) == (set(machines), "SharedFault")
 
 
+async def test_silent_machines_that_a_restored_status_lacks_are_not_taken_for_new_ones(world):
+    machines = await start(world, 2)
+    await lose_kubelets(world, *machines)
+    await finish_pods(world, *machines)
+    await world.set_status(NodeGroup, group(world).key, {"nodes": []})
+    await world.reconcile_groups()
+    await world.join(*world.machines - set(machines))
+    await outlast_the_repair_time(world)
+    assert (world.machines > set(machines), says(world)) == (True, "SharedFault")
+
+
 async def test_the_repair_time_is_a_setting(world):
     await world.restart(Settings(repair_time=timedelta(minutes=3)))
     dead, _ = await start(world, 2)
@@ -562,3 +631,43 @@ async def test_the_repair_time_is_a_setting(world):
     for minutes in (0, 4):
         await world.reconcile_groups(minutes=minutes)
     assert dead not in world.machines
+
+
+# Whole clusters
+
+
+async def test_a_cluster_says_which_machines_and_workloads_the_control_plane_has_lost(world):
+    async def report():
+        await world.reconcile(Clusters, "east")
+        return await world.condition(InferenceCluster, "east", "ResourcesTracked")
+
+    await start(world, 1)
+    (replica,) = world.store.all(ModelReplica)
+    await world.reconcile(Replicas, replica.key)
+    name = group(world).name
+    assert await report() is None
+    await forget(world, ModelDeployment, ModelReplica, NodeGroup)
+    assert (await report())["message"].endswith(f"the machines of node group {name}; the workloads of 1 replica")
+
+
+@pytest.mark.parametrize("is_reachable", [True, False])
+async def test_deleting_a_cluster_waits_for_the_pods_on_its_machines(world, monkeypatch, is_reachable):
+    async def unanswered(_):
+        raise UnreachableError("no answer")
+
+    await world.start(b.sized("small", 4, 8), b.cluster("east", b.choosing(minNodeCount=1)))
+    (machine,) = world.machines
+    await world.run_pod("agent", machine, namespace="gke-agents")
+    pod = await world.run_pod("web", machine)
+    await world.reconcile_groups()
+    await world.reconcile(Clusters, "east")
+    await world.delete(InferenceCluster, "east")
+    with monkeypatch.context() as patch:
+        if not is_reachable:
+            patch.setattr(Client, "ping", unanswered)
+        await world.reconcile(Clusters, "east")
+    waits = await world.condition(InferenceCluster, "east", "Deleting")
+    assert (world.machines, waits["reason"]) == ({machine}, "InUse")
+    await world.delete(apis.PODS, pod)
+    await world.reconcile(Clusters, "east")
+    assert (world.machines, await world.get(InferenceCluster, "east")) == (set(), None)

@@ -65,7 +65,7 @@ class Member:
     drivers: frozenset[str] = frozenset()
     """The DRA drivers that should publish its devices."""
     is_joining: bool = False
-    """It has never been healthy, so it says nothing about the others."""
+    """It is still starting, so it says nothing about the others."""
 
 
 def members_of(
@@ -78,7 +78,8 @@ def members_of(
         for node in group.status.nodes:
             listed.add(node.node_name)
             health = cluster.health_in(group, node.node_name)
-            is_joining = bool(node.joining) and health is not Health.HEALTHY
+            fell_silent_under_pods = bool(node.has_pods) and not health.kubelet_answers
+            is_joining = bool(node.joining) and not fell_silent_under_pods and health is not Health.HEALTHY
             zone = cluster.zone(node.node_name) or group.spec.zone
             yield Member(node.node_name, health, zone, group.name, drivers, is_joining)
     for name, document in cluster.nodes.items():

@@ -30,6 +30,7 @@ from earmark.controllers.runtime.latest import Latest
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
+from earmark.kube.errors import ApiError
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
@@ -51,6 +52,8 @@ class _Outcome:
     trouble: Condition | None = None
     """Takes the place of the `Ready` condition."""
     launch_problem: str | None = None
+    refusal: ApiError | None = None
+    """A write to one machine's Node or pods that failed. It is raised once the others are dealt with."""
 
 
 class NodeGroups(Controller):
@@ -166,6 +169,8 @@ class NodeGroups(Controller):
             message = "it is deleted from the cloud once none of its Nodes runs a pod"
             outcome.trouble = unmet("Ready", ConditionReason.DELETING, message)
         await self._report(group, terminator.connection, outcome, terminator.now)
+        if outcome.refusal:
+            raise outcome.refusal
         is_steady = len(roster.duties) == group.spec.size and not any(duty.is_cordoned for duty in roster.duties)
         return cloud.poll_seconds * (_SETTLED_POLLS if is_steady and not group.deleting else 1)
 
@@ -241,6 +246,9 @@ class NodeGroups(Controller):
             except CloudError as error:  # It stays in the status, and holds up no other machine.
                 outcome.trouble = unmet_by_cloud("Ready", error)
                 continue
+            except ApiError as error:
+                outcome.refusal = error
+                continue
             if cause:
                 roster.duties.remove(duty)
             if cause is Cause.FAILED_LAUNCH:
@@ -290,12 +298,14 @@ class NodeGroups(Controller):
     async def _report(self, group: NodeGroup, connection: Connection, outcome: _Outcome, now: datetime) -> None:
         roster, failure = outcome.roster, outcome.failure
         statuses = self._node_statuses(group, connection, roster, now)
+        usable = nodes.usable(connection, group, {node.node_name for node in statuses})
+        # A machine that could not be uncordoned would take none of the pods that wait for it.
+        statuses = [node.model_copy(update={"ready": node.ready and node.node_name in usable}) for node in statuses]
         ready = sum(node.ready for node in statuses)
         fields: Json = {"nodes": [node.dump() for node in statuses], "ready": ready}
         has_a_new_node = ready > group.status.ready  # That ends the run of failures.
         if failure and (now < failure.retry_time or not has_a_new_node):
             fields["launchFailure"] = failure.dump()
-        usable = nodes.usable(connection, group, {node.node_name for node in statuses})
         lacking = nodes.lacking(connection, group, usable, now - self.settings.settling_time)
         if unadvertised := unadvertised_after(group.status.unadvertised, lacking, now):
             fields["unadvertised"] = unadvertised.dump()
