@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
+import orjson
 import platformdirs
 
 from earmark.api.base import Model
@@ -83,6 +84,20 @@ def load(model: type[M], path: Path) -> M:
 def load_or_empty(model: type[M], path: Path) -> M:
     """Read the file as `load` does, or return the model's defaults if there is no such file."""
     return load(model, path) if path.exists() else model()
+
+
+def load_saved(model: type[M], path: Path) -> M:
+    """Read back exactly what `save` wrote, or return the model's defaults if there is no such file.
+
+    `load` reads a user's file as the API server would, and so drops every entry whose value is null. In the simulated
+    cloud's books, those entries are the machines that sit in no reservation.
+    """
+    if not path.exists():
+        return model()
+    try:
+        return parse(model, orjson.loads(path.read_bytes()))
+    except (InvalidError, orjson.JSONDecodeError) as error:
+        raise BadInputError(f"{path}: {error}") from None
 
 
 def save(path: Path, content: Model) -> None:

@@ -28,7 +28,7 @@ from earmark.local import kubernetes
 from earmark.local.accounts import as_controller
 from earmark.local.containers import EARMARK_IMAGE
 from earmark.local.datacenter import CONTROL_PLANE, LocalDatacenter
-from earmark.local.home import Home, load_or_empty, save
+from earmark.local.home import Home, load_or_empty, load_saved, save
 from earmark.local.kubernetes import Site
 from earmark.planner.settings import Settings
 from earmark.web.live import LiveFleet
@@ -65,7 +65,7 @@ async def supervise(home: Home, binaries: Path) -> None:
     def purchases() -> Purchases:  # `up --cloud` replaces the file while the fleet runs.
         return purchases_at(home.purchases.stat().st_mtime_ns if home.purchases.exists() else 0)
 
-    books = load_or_empty(Books, home.books)
+    books = load_saved(Books, home.books)
     site = Site(binaries, home.fleet / CONTROL_PLANE, home.logs / CONTROL_PLANE)
     async with contextlib.AsyncExitStack() as stack:
         etcd = await stack.enter_async_context(kubernetes.running_etcd(Site(binaries, home.fleet / "etcd", home.logs)))
