@@ -49,6 +49,8 @@ class Engine:
     def __init__(self, name):
         self.name, self.port, self.status, self.delay = name, free_port(), 200, 0
         self.may_finish, self.seen, self.chunks, self.aborted = asyncio.Event(), [], None, asyncio.Event()
+        self.may_answer = asyncio.Event()
+        self.may_answer.set()
 
     async def handle(self, request):
         headers = {key.lower(): value for key, value in request.headers.items()}
@@ -57,6 +59,7 @@ class Engine:
         )
         seen = self.seen[-1]
         await asyncio.sleep(self.delay)
+        await self.may_answer.wait()
         if "stream" not in request.query and not self.chunks:
             return web.json_response(seen, status=self.status)
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})

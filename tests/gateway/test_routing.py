@@ -171,7 +171,7 @@ async def test_health_checks_find_a_lost_replica_with_no_request_spent(path):
 
 async def test_a_silent_backend_is_given_up_for_another_and_a_request_has_a_deadline(path):
     path.engines["a"].delay = 60
-    await path.route(path.entry("a"), path.entry("b", priority=1), idle_timeout_ms=200)
+    await path.route(path.entry("a"), path.entry("b", priority=1), idle_timeout_ms=2000)
     assert (await path.post())[1]["engine"] == "b"
     await path.route(path.entry("a"), request_timeout_ms=200)
     status, reply = await path.post()
@@ -217,12 +217,16 @@ async def test_the_edge_keeps_a_prefix_on_one_pod_until_that_pod_is_crowded(path
 
     homes = [{await ask(topic, turn) for turn in range(4)} for topic in range(30)]
     assert ({len(each) for each in homes}, set.union(*homes)) == ({1}, {"a", "b", "c"})
-    for each in path.engines.values():
-        each.delay = 4
+    for engine in path.engines.values():
+        engine.seen.clear()
+        engine.may_answer.clear()
     asked = []
     for turn in range(32):  # Envoy counts a request against a pod only once it has a connection.
         asked.append(asyncio.create_task(ask("hot", turn)))
-        await asyncio.sleep(0.05)
+        while sum(len(engine.seen) for engine in path.engines.values()) < len(asked):
+            await asyncio.sleep(0.01)
+    for engine in path.engines.values():
+        engine.may_answer.set()
     assert max(Counter(await asyncio.gather(*asked)).values()) <= 16
 
 
