@@ -1,9 +1,11 @@
 """Each cloud behind the same few words, so that one test can run against all three."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
+import botocore.loaders
 import pytest
 
 from earmark.api.capacity_reservation import CapacityReservationSpec
@@ -213,6 +215,10 @@ class SimulatedRig(Rig):
         return group.template.labels, {each["key"] for each in group.template.taints}
 
 
+_shared_loader = functools.cache(botocore.loaders.create_loader)
+"""Each session of AWS's SDK would otherwise parse the same API models again, which takes most of a second."""
+
+
 @contextlib.contextmanager
 def rig_for(cloud, folder):
     if cloud == "simulated":
@@ -224,5 +230,6 @@ def rig_for(cloud, folder):
             mock.patch("botocore.endpoint.time", mock.Mock()),
             mock.patch("googleapiclient.http.random.random", return_value=0),
         )
-        with mock.patch.dict(os.environ, server.environment), waits[0], waits[1]:
+        models = mock.patch("botocore.session.create_loader", _shared_loader)
+        with mock.patch.dict(os.environ, server.environment), waits[0], waits[1], models:
             yield (AwsRig if cloud == "aws" else GoogleRig)(server)
