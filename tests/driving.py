@@ -1,8 +1,11 @@
 """Drives the product from outside, as a user does."""
 
 import asyncio
+import contextlib
+import difflib
 import json
 import os
+import pprint
 import subprocess
 import sys
 import time
@@ -11,10 +14,14 @@ from pathlib import Path
 import psutil
 
 from tests.builders import flattened
+from tests.reading import ClusterReader, parse_query
+
+PATIENCE_SECONDS = 240
+"""How long any wait lasts. It only ends a test that would otherwise hang, so it allows for a very busy machine."""
 
 
-def earmark(*args, home=None, input=None, check=True):
-    env = os.environ | ({"EARMARK_HOME": str(home)} if home else {})
+def earmark(*args, home=None, input=None, check=True, env=None):
+    env = os.environ | (env or {}) | ({"EARMARK_HOME": str(home)} if home else {})
     command = [sys.executable, "-m", "earmark", *map(str, args)]
     run = subprocess.run(command, input=input, capture_output=True, text=True, env=env, timeout=900)
     assert "Traceback" not in run.stderr, run.stderr
@@ -26,19 +33,31 @@ def as_list(*documents):
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": list(flattened(documents))})
 
 
-def eventually(check, seconds=90):
-    """Returns the first true result. The limit only ends a test that would otherwise hang."""
+def eventually(check, seconds=PATIENCE_SECONDS, pause=0.25):
+    """Call `check` until its result is true, and return that result. Give a costly check a longer pause."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, (
             f"never became true: {check.__code__.co_filename}:{check.__code__.co_firstlineno}"
         )
-        time.sleep(0.25)
+        time.sleep(pause)
     return result
 
 
+def becomes(read, expected, seconds=PATIENCE_SECONDS):
+    """Wait until `read` returns what is expected. If it never does, fail by showing the difference."""
+    deadline = time.monotonic() + seconds
+    while (found := read()) != expected:
+        assert time.monotonic() < deadline, "\n".join(difflib.ndiff(_lines(expected), _lines(found)))
+        time.sleep(0.25)
+
+
+def _lines(value):
+    return pprint.pformat(value, width=120).splitlines()
+
+
 async def until(read, check):
-    for _ in range(1200):
+    for _ in range(PATIENCE_SECONDS * 10):
         if check(found := await read()):
             return found
         await asyncio.sleep(0.1)
@@ -46,21 +65,26 @@ async def until(read, check):
 
 
 def condition(document, type="Ready"):
-    found = (each for each in (document or {}).get("status", {}).get("conditions", []) if each["type"] == type)
-    current = (each for each in found if each.get("observedGeneration") == document["metadata"].get("generation"))
-    return next(current, {"status": "", "reason": "", "message": ""})
+    """Return the condition of this type if it describes the object's current generation, or else an empty one."""
+    for found in (document or {}).get("status", {}).get("conditions", []):
+        if found["type"] == type and found.get("observedGeneration") == document["metadata"].get("generation"):
+            return found
+    return {"status": "", "reason": "", "message": ""}
 
 
 class LocalFleet:
+    """The local fleet that keeps its state in `home`."""
+
     def __init__(self, home: Path):
         self.home = home
         self._bought = {}
+        self._readers = {}
 
     def run(self, *args, **options):
         return earmark(*args, home=self.home, **options)
 
     def buy(self, *purchases, failing=(), missing=()):
-        self._bought |= {each["id"]: each for each in purchases}
+        self._bought |= {purchase["id"]: purchase for purchase in purchases}
         cloud = {"reservations": self.bought, "launchFailures": failing, "missingResources": missing}
         (self.home / "bought.json").write_text(json.dumps(cloud))
         self.run("up", "--cloud", self.home / "bought.json")
@@ -76,8 +100,10 @@ class LocalFleet:
             state / "binaries/kubectl",
             f"--kubeconfig={state / 'kubeconfig'}",
             f"--cache-dir={state / 'kubectl-cache'}",
+            f"--request-timeout={PATIENCE_SECONDS}s",
+            *map(str, args),
         ]
-        run = subprocess.run([*command, *map(str, args)], input=input, capture_output=True, text=True, timeout=120)
+        run = subprocess.run(command, input=input, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
         assert not (check and run.returncode), run.stderr
         return run
 
@@ -85,13 +111,15 @@ class LocalFleet:
         return self.kubectl("apply", "-f", "-", input=as_list(*documents))
 
     def get(self, *args):
-        output = self.kubectl("get", *args, "--ignore-not-found", "-o", "json").stdout
-        return json.loads(output) if output else None
+        """Return what `kubectl get` finds with these arguments, or None."""
+        query = parse_query(*args)
+        folder = self.home / "fleet" / (f"clusters/{query.context}" if query.context else "control-plane")
+        return self._readers.setdefault(folder, ClusterReader(folder)).get(query)
 
     def items(self, *args):
         return (self.get(*args) or {"items": []})["items"]
 
-    def until(self, *args, type="Ready", status="True", reason=None, seconds=90):
+    def until(self, *args, type="Ready", status="True", reason=None, seconds=PATIENCE_SECONDS):
         """Waits for a condition, and returns it."""
         seen = []
 
@@ -108,10 +136,17 @@ class LocalFleet:
     def supervisor(self):
         return psutil.Process(int((self.home / "fleet/supervisor.lock").read_text()))
 
+    def processes(self, *words):
+        """Return the supervisor's descendants whose command lines hold all the words."""
+        found = []
+        for child in self.supervisor().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if all(word in " ".join(child.cmdline()) for word in words):
+                    found.append(child)
+        return found
+
     def process(self, *words):
-        """The one descendant whose command line holds all the words."""
-        children = self.supervisor().children(recursive=True)
-        (found,) = (each for each in children if all(word in " ".join(each.cmdline()) for word in words))
+        (found,) = self.processes(*words)
         return found
 
     def log(self):

@@ -11,6 +11,7 @@ import openai
 import psutil
 import pytest
 
+from earmark.processes import free_port
 from tests.driving import eventually
 
 pytestmark = pytest.mark.fleet
@@ -130,9 +131,10 @@ def test_no_orphan_is_left_and_state_survives(fleet, client, how):
     else:
         fleet.supervisor().send_signal(signal.SIGKILL)
     eventually(lambda: all(map(is_gone, family)))
+    free_port(client.base_url.port)  # Claims the gateway's port, so that no other test takes it meanwhile.
     assert "not running" in fleet.run("status", check=False).stderr
 
     fleet.run("up")
-    eventually(lambda: not status(fleet)["waiting"])
+    eventually(lambda: not status(fleet)["waiting"], pause=2)
     assert placements(fleet) == before
     assert "Paris" in client.chat.completions.create(**QUESTION).choices[0].message.content

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def url(fleet):
     started = fleet.run("up", "--cloud", EXAMPLES / "cloud.yaml")
     fleet.kubectl("apply", "-f", EXAMPLES / "fleet")
-    eventually(lambda: not json.loads(fleet.run("status", "-o", "json").stdout)["waiting"], 240)
+    eventually(lambda: not json.loads(fleet.run("status", "-o", "json").stdout)["waiting"], seconds=400, pause=3)
     return re.search(r"http://\S+", started.stdout)[0]
 
 

@@ -154,7 +154,7 @@ def test_failed_launches_fall_back_and_keep_node_counts_bounded(fleet):
     eventually(lambda: settles_at({("east", "on-demand"): 3}))
     assert "the simulated cloud fails to launch" in fleet.run("status").stdout
     fleet.buy()
-    eventually(lambda: settles_at({("east", "reserved"): 2, ("east", "on-demand"): 1}), 180)
+    eventually(lambda: settles_at({("east", "reserved"): 2, ("east", "on-demand"): 1}))
 
 
 def test_an_access_list_holds_on_the_nodes(fleet):

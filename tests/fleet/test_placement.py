@@ -9,6 +9,7 @@ import pytest
 
 from tests import builders as b
 from tests.driving import condition, eventually
+from tests.reading import ClusterReader, parse_query
 
 pytestmark = pytest.mark.fleet
 
@@ -138,7 +139,7 @@ def test_an_existing_cluster_by_kubeconfig(fleet, other_cluster):
 
     serve(fleet, b.deployment(replicas=2, on={"site": "mine"}))
     assert "simulated" in ask(fleet)
-    pods = fleet.items(f"--kubeconfig={other_cluster}", "pods", "-A", "-l", "modelplane.ai/serving")
+    pods = ClusterReader(other_cluster.parent).get(parse_query("pods", "-A", "-l", "modelplane.ai/serving"))["items"]
     assert sorted(each["spec"]["nodeName"] for each in pods) == ["mine-0", "mine-1"]
 
     broken = secret | {"data": {"kubeconfig": base64.b64encode(b"token: hunter2: [").decode()}}

@@ -4,7 +4,6 @@ import http.server
 import json
 import ssl
 import threading
-import time
 import urllib.request
 from pathlib import Path
 
@@ -84,8 +83,7 @@ def serve(fleet, deployment):
 
 def engines(fleet):
     """The environment of each engine's process."""
-    running = (each for each in fleet.supervisor().children(recursive=True) if "stand_in" in " ".join(each.cmdline()))
-    return {each: each.environ() for each in running}
+    return {process: process.environ() for process in fleet.processes("stand_in")}
 
 
 def test_a_gang_serves_and_restarts_together_when_its_worker_is_killed(fleet):
@@ -114,9 +112,10 @@ def test_a_cluster_with_leader_worker_sets_gets_those(fleet):
         pytest.skip("the LeaderWorkerSet CRD is not beside this checkout")
     fleet.kubectl(EAST, "apply", "--server-side", "-f", crd)
     try:
-        eventually(lambda: "Established" in json.dumps(fleet.get(EAST, "-f", crd)))
-        fleet.kubectl("annotate", "ic/east", "look=again")
-        time.sleep(2)  # For the controller to look at the cluster again.
+        eventually(lambda: "leaderworkersets" in fleet.kubectl(EAST, "api-resources", check=False).stdout)
+        # The controller has looked at the cluster again once it reports on a changed spec.
+        fleet.apply(b.cluster("east", b.pool("big", most=11)))
+        fleet.until("ic/east")
         fleet.apply(b.deployment(gpus=8, pods=3))
         (made,) = eventually(lambda: fleet.items(*ON_EAST, "leaderworkersets"))
         assert (made["spec"]["leaderWorkerTemplate"]["size"], fleet.items(*ON_EAST, "statefulsets")) == (3, [])
