@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint faults generate golden lock
+# The tests start Python hundreds of times, and without bytecode each start would compile Earmark again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo check test lint faults generate golden lock
 
 install: .venv/installed
 
@@ -15,8 +18,12 @@ install: .venv/installed
 demo: install
 	@$(BIN)/earmark demo
 
+check: lint
+	$(BIN)/pytest --numprocesses $(or $(WORKERS),3) -m "not fleet and not faults"
+
+# There are more workers than a small machine has cores, because the fleet's tests spend most of their time waiting.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(or $(WORKERS),5)
 
 lint: install
 	$(BIN)/ruff check .

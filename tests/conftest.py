@@ -7,7 +7,8 @@ import hypothesis
 import pytest
 
 from earmark.local import packages
-from tests.driving import LocalFleet
+from tests import scheduling
+from tests.driving import PATIENCE_SECONDS, LocalFleet
 
 # Before any SDK is imported: no test may find real credentials, or ask a metadata service for them.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "GCLOUD_", "CLOUDSDK_"))]:
@@ -25,6 +26,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return scheduling.SharedFixtureScheduling(config, log)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=scheduling.start_order)
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +70,7 @@ def page():
 
     if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
         pytest.skip("Chromium is not on the PATH")
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         page, mishaps = playwright.chromium.launch(executable_path=program, args=flags).new_page(), []

@@ -32,7 +32,7 @@ from tests import builders as b
 from tests.clouds.standins.server import StandIn
 from tests.driving import until
 
-pytestmark = pytest.mark.clouds
+pytestmark = [pytest.mark.clouds, pytest.mark.fleet]
 
 CHART = {
     "Chart.yaml": "{apiVersion: v2, name: stand-in, version: 1.0.0}",
