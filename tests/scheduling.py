@@ -9,6 +9,7 @@ LONGEST_FIRST = (
     "tests/fleet/test_pods.py",
     "tests/fleet/test_placement.py",
     "tests/fleet/test_serving.py",
+    "tests/fleet/test_money.py",
     "tests/clouds/test_faults.py",
     "tests/fleet/",
     "tests/compatibility/test_upgrade.py",
