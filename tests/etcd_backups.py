@@ -26,14 +26,18 @@ def _children_with(*flags):
                 yield child
 
 
-async def restore(site, etcd):
-    """Roll etcd back to the snapshot. It and its API servers are killed, and their Sites start them again."""
+async def restore(site, etcd, *kubeconfigs):
+    """Roll etcd back to the snapshot.
+
+    It is killed with its API servers and the components that use these kubeconfigs. Their Sites start them again.
+    """
     data, restored = site.folder / "data", site.folder / "restored"
     peers = f"https://127.0.0.1:{(site.folder / 'peer.port').read_text()}"
     membership = f"--initial-cluster=default={peers}", f"--initial-advertise-peer-urls={peers}"
     await _etcdctl(site, "snapshot", "restore", site.folder / "backup", f"--data-dir={restored}", *membership)
-    # Nothing is awaited from here on, so neither program is started again before the data is in place.
-    for child in list(_children_with(f"--etcd-servers={etcd.url}", f"--data-dir={data}")):
+    # Nothing is awaited from here on, so no program is started again before the data is in place.
+    components = (f"--kubeconfig={path}" for path in kubeconfigs)
+    for child in list(_children_with(f"--etcd-servers={etcd.url}", f"--data-dir={data}", *components)):
         child.kill()
     shutil.rmtree(site.folder / "lost", ignore_errors=True)
     data.rename(site.folder / "lost")

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import signal
+from types import SimpleNamespace
 
+from earmark.api import labels
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -13,10 +15,27 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import Instance
+from earmark.kube import apis
 from earmark.kube.apis import api_of, key_of
 from tests import builders as b
+from tests import etcd_backups
+from tests.driving import condition
+from tests.faults.invariants import converged, steady_parts
 from tests.faults.wires import CLOUD, CONTROL
-from tests.faults.world import CLUSTERS, FUTURE_FIELD, LEASE_SECONDS, TENANTS, persistently
+from tests.faults.world import (
+    CLUSTERS,
+    FUTURE_FIELD,
+    GPUS,
+    LEASE_SECONDS,
+    REPAIR_SECONDS,
+    TENANTS,
+    WORKLOADS,
+    persistently,
+    until,
+)
+
+_IDLE_POLL_SECONDS = 4
+"""How often a controller looks at a NodeGroup in which nothing changes."""
 
 
 async def change(world):
@@ -155,6 +174,137 @@ async def store_an_unreadable_object(world):
     await persistently(lambda: world.client.patch(api_of(kind), key, {"spec": {FUTURE_FIELD: None}}))
 
 
+@contextlib.asynccontextmanager
+async def fail_writes_to_one_object(world):
+    """The object is that of the next write to some kind. Every other write goes through."""
+    kind, chosen = world.rng.choice(["/nodegroups/", "/nodegroups/", "/modelreplicas/"]), []
+
+    def refuses(path):
+        if not chosen and kind in path and not path.endswith("/status"):
+            chosen.append(path)
+        world.tally["single writes refused"] += path in chosen
+        return path in chosen
+
+    world.wires.refuses_write = refuses
+    await _resize_a_deployment(world)
+    yield
+    world.wires.refuses_write = lambda path: False
+
+
+async def _resize_a_deployment(world):
+    """Make a change that is sure to launch or remove a machine."""
+    namespace, name = world.rng.choice(sorted(TENANTS.items()))
+    stored = world.informers[ModelDeployment].objects.get((namespace, name))
+    is_large = stored and stored["spec"]["replicas"] > 1
+    await world.apply(b.deployment(name, 0 if is_large else 3, namespace, gpus=GPUS))
+
+
+@contextlib.asynccontextmanager
+async def _without_devices(world, targets):
+    """The targets are clusters or machines. Their ResourceSlices vanish, and their pods run on."""
+    world.without_devices |= targets
+    world.cloud.resume()
+    for machine, (cluster, _) in world.machines().items():
+        if {machine, cluster} & targets:
+            key = "", f"{machine}-0"
+            await world.on_cluster(cluster, lambda client, key=key: client.delete(apis.RESOURCE_SLICES, key))
+    yield
+    world.without_devices -= targets
+    world.cloud.resume()
+
+
+def _reasons(world, kind, type):
+    return {condition(document, type)["reason"] for document in world.objects(kind)}
+
+
+@contextlib.asynccontextmanager
+async def stop_the_dra_driver(world):
+    """In every cluster. Once a controller has seen the outage, it lasts for longer than the repair time."""
+
+    async def unnoticed():
+        return "SharedFault" not in _reasons(world, NodeGroup, "NodesHealthy") and "no NodeGroup reports the outage"
+
+    async with _without_devices(world, set(CLUSTERS)):
+        yield
+        await until(unnoticed)
+        await asyncio.sleep(REPAIR_SECONDS + _IDLE_POLL_SECONDS + 1)
+
+
+@contextlib.asynccontextmanager
+async def break_one_nodes_devices(world):
+    """Until the machine is replaced, or its group says why it is not."""
+    steady = {node for *_, node in await steady_parts(world)}
+    if not world.machines().keys() - steady:
+        await world.apply(b.deployment(TENANTS["alpha"], 1, "alpha", gpus=GPUS))
+        await converged(world)
+    machine = world.rng.choice(sorted(world.machines().keys() - steady))
+
+    async def undecided():
+        is_held = {"SharedFault", "RepairBlocked"} & _reasons(world, NodeGroup, "NodesHealthy")
+        return machine in world.machines() and not is_held and f"{machine} is not repaired"
+
+    async with _without_devices(world, {machine}):
+        yield
+        await until(undecided)
+
+
+async def _remove_what_is_left_over(world):
+    """Do what the manual tells an operator to, but only on a cluster whose status asks for it."""
+    for stored in world.objects(InferenceCluster):
+        if condition(stored, "ResourcesTracked")["reason"] != "LeftOver":
+            continue
+        cluster = stored["metadata"]["name"]
+        replicas = {replica["metadata"]["name"] for replica in world.objects(ModelReplica)}
+        workloads, _ = await world.on_cluster(
+            cluster, lambda client: client.list(apis.DEPLOYMENTS, labelSelector=labels.MODEL_REPLICA)
+        )
+        for key in [
+            key_of(each) for each in workloads if each["metadata"]["annotations"][labels.OWNER] not in replicas
+        ]:
+            world.tally["workloads left over"] += 1
+            await world.on_cluster(cluster, lambda client, key=key: client.delete(apis.DEPLOYMENTS, key))
+
+
+async def _delete_forgotten_groups(world):
+    """As the operator again. An empty group in the cloud costs nothing, so nothing reports it."""
+    for cluster, groups in world.books.clusters.items():
+        stored = world.informers[InferenceCluster].objects["", cluster]
+        for name, group in list(groups.items()):
+            is_reported = f"node group {name}" in condition(stored, "ResourcesTracked")["message"]
+            if ("", name) not in world.informers[NodeGroup].objects and (is_reported or not group.machines):
+                world.tally["machines left over"] += len(group.machines)
+                await world.cloud.delete_group(SimpleNamespace(name=cluster), SimpleNamespace(name=name))
+
+
+@contextlib.asynccontextmanager
+async def _restoring(world, etcd_name, targets):
+    """The backup lacks at least one whole change of the fleet."""
+    await etcd_backups.back_up(*world.etcds[etcd_name])
+    await _resize_a_deployment(world)
+    await converged(world)
+    yield
+    kubeconfigs = [world.site_folder(target) / "kubeconfig" for target in targets]
+    await etcd_backups.restore(*world.etcds[etcd_name], *kubeconfigs)
+
+
+@contextlib.asynccontextmanager
+async def restore_the_control_plane(world):
+    async def tidy_up(world):
+        await _remove_what_is_left_over(world)
+        await _delete_forgotten_groups(world)
+
+    async with _restoring(world, CONTROL, [CONTROL]):
+        yield
+    await converged(world, tidy_up)
+
+
+def restore_the_workload_clusters(world):
+    return _restoring(world, WORKLOADS, CLUSTERS)
+
+
+OUTERMOST = [restore_the_control_plane, restore_the_workload_clusters, break_one_nodes_devices, stop_the_dra_driver]
+"""These wait for the controllers, so one runs at a time. It starts before the faults beside it, and ends after them."""
+
 FAULTS = {
     kill_the_leader: 3,
     freeze_the_leader: 1,
@@ -169,5 +319,10 @@ FAULTS = {
     run_out_of_machines: 1,
     kill_a_node: 2,
     store_an_unreadable_object: 4,
+    fail_writes_to_one_object: 3,
+    stop_the_dra_driver: 1.5,
+    break_one_nodes_devices: 1.5,
+    restore_the_control_plane: 1.5,
+    restore_the_workload_clusters: 1,
 }
 """With how often each is drawn."""

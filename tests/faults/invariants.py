@@ -1,5 +1,6 @@
 """What must hold, read straight from the API servers and the cloud's books. Each yields what is wrong."""
 
+import asyncio
 from collections import Counter
 
 from earmark.api import labels
@@ -13,7 +14,7 @@ from earmark.kube import apis
 from earmark.kube.apis import api_of, key_of
 from earmark.kube.client import Client
 from tests.driving import condition
-from tests.faults.world import CLUSTERS, GPUS, POOL_SIZE, persistently
+from tests.faults.world import CLUSTERS, GPUS, POOL_SIZE, persistently, until
 
 
 async def listed(world, kind):
@@ -44,7 +45,7 @@ async def always(world):
             yield f"cluster {name} has {machines} machines"
     if world.books.clusters.keys() != set(CLUSTERS):
         yield f"the cloud has clusters {sorted(world.books.clusters)}"
-    for each in (*world.leaks, *world.wires.usurped):
+    for each in (*world.leaks, *world.wires.usurped, *world.destroyed):
         yield each
 
 
@@ -84,3 +85,20 @@ async def once_converged(world):
         yield f"{len(replicas)} replicas have {len(workloads)} Deployments and {len(pods)} pods"
     if not {each["spec"].get("nodeName") for each in pods} <= set().union(*machines.values()):
         yield "a pod is on a machine that is gone"
+
+
+async def check_always(world):
+    assert not (broken := [problem async for problem in always(world)]), broken
+
+
+async def converged(world, meanwhile=None):
+    async def problem():
+        await check_always(world)
+        if not all(informer.synced.is_set() for informer in world.informers.values()):
+            return "the control plane is away"
+        if meanwhile:
+            await meanwhile(world)
+        return await anext(once_converged(world), None)
+
+    await asyncio.sleep(0.3)
+    await until(problem)

@@ -1,6 +1,7 @@
 """Seeded faults under two running controllers. EARMARK_FAULTS and EARMARK_SEED make a longer or another run.
 
 The seed fixes which faults and changes come in which order. How they interleave is the machine's.
+On a machine too busy for a leader to keep a lease of three seconds, EARMARK_LEASE sets a longer one.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import time
 from collections import Counter
 
@@ -23,32 +25,14 @@ from earmark.api.model_replica import ModelReplica
 from tests import builders as b
 from tests.driving import condition
 from tests.faults import invariants
-from tests.faults.faults import FAULTS, change
+from tests.faults.faults import FAULTS, OUTERMOST, change
+from tests.faults.invariants import converged
 from tests.faults.wires import CLOUD
-from tests.faults.world import World
+from tests.faults.world import World, until
 
 pytestmark = [pytest.mark.faults, pytest.mark.asyncio(loop_scope="module")]
 
 SEED, COUNT = int(os.environ.get("EARMARK_SEED", 1)), int(os.environ.get("EARMARK_FAULTS", len(FAULTS)))
-
-
-async def until(problem, seconds=180):
-    """The limit only ends a run that would otherwise hang."""
-    deadline = time.monotonic() + seconds
-    while found := await problem():
-        assert time.monotonic() < deadline, found
-        await asyncio.sleep(0.2)
-
-
-async def converged(world):
-    async def problem():
-        assert not (broken := [each async for each in invariants.always(world)]), broken
-        if not all(each.synced.is_set() for each in world.informers.values()):
-            return "the control plane is away"
-        return await anext(invariants.once_converged(world), None)
-
-    await asyncio.sleep(0.3)
-    await until(problem)
 
 
 async def fetched(port, path):
@@ -142,8 +126,11 @@ def schedule(rng):
     drawn = [*rng.sample(list(FAULTS), len(FAULTS)), *rng.choices(list(FAULTS), FAULTS.values(), k=COUNT)][:COUNT]
     while drawn:
         together = list(dict.fromkeys(drawn[: rng.randint(1, 3)]))
-        for each in together:
-            drawn.remove(each)
+        together = [fault for fault in together if fault in OUTERMOST][:1] + [
+            fault for fault in together if fault not in OUTERMOST
+        ]
+        for fault in together:
+            drawn.remove(fault)
         yield together
 
 
@@ -158,6 +145,7 @@ async def test_no_fault_breaks_an_invariant(world):
                 await stack.enter_async_context(each(world))
             await change(world)
             await asyncio.sleep(1.5)
+            await invariants.check_always(world)
         await converged(world)
         failed = world.traffic.total() - world.traffic[200] - failed
         if any(node in world.killed for *_, node in before):
@@ -169,4 +157,7 @@ async def test_no_fault_breaks_an_invariant(world):
         print(f"{injected.total()}: {', '.join(names)} in {time.monotonic() - started:.1f} s", flush=True)
     print(dict(injected), f"requests: {dict(world.traffic)}, of which {lost_with_a_node} failed with their node")
     print(f"writes that a frozen leader was already sending: {world.wires.late}")
-    assert (injected.total(), world.traffic[200] > COUNT) == (COUNT, True)
+    logs = (log.read_text() for log in (world.folder / "controllers").iterdir())
+    causes = Counter(cause for text in logs for cause in re.findall(r"cause\W+([\w-]+)", text))
+    print(f"terminations checked: {world.terminations}, by cause: {dict(causes)}; {dict(world.tally)}")
+    assert (injected.total(), world.traffic[200] > COUNT, world.terminations > 0) == (COUNT, True, True)

@@ -21,12 +21,14 @@ _EXPIRED = json.dumps({"type": "ERROR", "object": {"code": 410, "message": "too 
 
 
 class Wires:
-    def __init__(self, rng, cloud):
-        self.rng, self.cloud, self.configs = rng, cloud, {}
+    def __init__(self, rng, call_cloud):
+        self.rng, self._reach_cloud, self.configs = rng, call_cloud, {}
         self.refusing, self.hanging, self.flaky, self.deaf = set(), set(), set(), set()
         """Targets that refuse connections, never answer, fail half of all calls, and lose watch events."""
         self.on_write = None
         """Called with the caller before a write is passed on, and again before its answer is."""
+        self.refuses_write = lambda path: False
+        """Chooses single writes to an API server, which fail without taking effect."""
         self.holder, self.writes, self.usurped = None, Counter(), []
         self.frozen, self.late = Counter(), 0
         self._watches = defaultdict(dict)
@@ -61,7 +63,7 @@ class Wires:
         if method not in READS:
             self._writing(caller, method, counts=method not in _IDEMPOTENT)
         fails, takes_effect = await self._spoil(CLOUD)
-        result = await getattr(self.cloud, method)(*args) if takes_effect else None
+        result = await self._reach_cloud(method, args) if takes_effect else None
         if method not in READS:
             self._interrupt(caller)
         if fails:
@@ -73,6 +75,8 @@ class Wires:
         is_lease, is_write, body = "/leases" in f"/{path}", request.method != "GET", await request.read()
         if is_write and not is_lease:
             self._writing(caller, f"{request.method} {path}")
+            if self.refuses_write(path):
+                return web.json_response({"message": "etcdserver: request timed out"}, status=500)
         fails, takes_effect = await self._spoil(
             None if is_lease and target not in self.hanging | self.refusing else target
         )
