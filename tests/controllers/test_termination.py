@@ -240,6 +240,7 @@ async def test_machines_that_ran_pods_without_ever_having_devices_are_not_a_fail
         await world.run_pod(f"web-{name}", name)
     await lose_kubelets(world, *machines)
     await world.reconcile_groups()
+    await world.patch(NodeGroup, group(world).key, {"spec": {"size": 0, "nodes": []}})
     await world.reconcile_groups(minutes=21)
     assert (world.machines, says(world)) == (set(machines), "SharedFault")
 
