@@ -285,17 +285,16 @@ async def _restoring(world, etcd_name, targets):
     yield
     kubeconfigs = [world.site_folder(target) / "kubeconfig" for target in targets]
     await etcd_backups.restore(*world.etcds[etcd_name], *kubeconfigs)
+    await converged(world, _tidy_up)
 
 
-@contextlib.asynccontextmanager
-async def restore_the_control_plane(world):
-    async def tidy_up(world):
-        await _remove_what_is_left_over(world)
-        await _delete_forgotten_groups(world)
+async def _tidy_up(world):
+    await _remove_what_is_left_over(world)
+    await _delete_forgotten_groups(world)
 
-    async with _restoring(world, CONTROL, [CONTROL]):
-        yield
-    await converged(world, tidy_up)
+
+def restore_the_control_plane(world):
+    return _restoring(world, CONTROL, [CONTROL])
 
 
 def restore_the_workload_clusters(world):
