@@ -18,6 +18,7 @@ from earmark.clouds.ownership import cluster_name
 from earmark.controllers.capacity.catalogues import Catalogues
 from earmark.controllers.capacity.discovery import discover
 from earmark.controllers.cluster.access import PING_SECONDS, cloud_if_usable, connect
+from earmark.controllers.cluster.daemon_sets import daemon_sets_of
 from earmark.controllers.cluster.device_drivers import DeviceDrivers
 from earmark.controllers.cluster.leftovers import left_over, pods_in_the_way
 from earmark.controllers.cluster.policies import ensure_runtime_policy
@@ -38,6 +39,7 @@ from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import KubeError
 from earmark.kube.helm import HelmError
+from earmark.planner.demand.daemons import daemon_record
 from earmark.planner.plan import Plan
 from earmark.workloads import proxies
 from earmark.workloads.caches import STORAGE_CLASS
@@ -170,6 +172,7 @@ class Clusters(Controller):
             notes += filter(None, [left_over(self.store, connection)])
             if address := connection.proxy_address("edge"):
                 changes["gateway"] = EdgeStatus(address=join_address(*address))
+            changes["daemon_sets"] = {name: daemon_record(needs) for name, needs in daemon_sets_of(connection).items()}
 
         if blocking_users:
             notes.append(deletion_blocked(blocking_users))

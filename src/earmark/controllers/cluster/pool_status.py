@@ -41,8 +41,7 @@ def _problems(cluster: InferenceCluster, plan: Plan | None) -> dict[str, Problem
         if planned is None or planned.cluster.spec != cluster.spec:
             problems[pool.name] = Problem(ConditionReason.PLANNING, "not planned yet")
         elif planned.problem:
-            reason, message = planned.problem
-            problems[pool.name] = Problem(ConditionReason(reason), message)
+            problems[pool.name] = planned.problem
     return problems
 
 

@@ -73,12 +73,12 @@ class Deployments(Controller):
 
     def _notes(self, deployment: ModelDeployment, planned: DeploymentState) -> Iterator[Condition]:
         """Yield the conditions that do not count towards `Ready`."""
-        if rollout := _typed(planned.rollout):
+        if rollout := planned.rollout:
             yield unmet("ReplicasCurrent", *rollout)
         else:
             yield met("ReplicasCurrent", "Current")
         if deployment.spec.template.spec.model_cache_ref:
-            problem = _typed(planned.demand.problem)
+            problem = planned.demand.problem
             if problem and problem.reason is ConditionReason.MODEL_CACHE_UNRESOLVED:
                 yield unmet("ModelCacheResolved", *problem)
             else:
@@ -92,13 +92,9 @@ def _version(deployment: ModelDeployment) -> object:
     return deployment.uid, deployment.generation, deployment.spec
 
 
-def _typed(problem: tuple[str, str] | None) -> Problem | None:
-    return Problem(ConditionReason(problem[0]), problem[1]) if problem else None
-
-
 def _scheduling_problem(plan: Plan, planned: DeploymentState) -> Problem | None:
     unplaced = plan.unplaced.get(planned.demand.key)
-    return _typed((unplaced.reason, unplaced.message) if unplaced else planned.demand.problem)
+    return Problem(unplaced.reason, unplaced.message) if unplaced else planned.demand.problem
 
 
 def _readiness(desired: int, replicas: Sequence[Stored], scheduling_problem: Problem | None) -> list[Condition]:

@@ -1,6 +1,5 @@
 """Reads each cluster's ordinary pods, Nodes and DaemonSets into the planner's types."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,11 +10,12 @@ from earmark.api.base import Json
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError
+from earmark.controllers.cluster.daemon_sets import daemon_sets_of
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
-from earmark.planner.demand.cluster_pods import ClusterPods, Pod, budget_of, daemon_of, is_ordinary, node_of, pod_of
+from earmark.planner.demand.cluster_pods import ClusterPods, Pod, budget_of, is_ordinary, node_of, pod_of
 from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.plan import Plan
@@ -93,7 +93,7 @@ class ClusterPodsReader:
         nodes = {node["metadata"]["name"]: node_of(node) for node in connection.all(apis.NODES)}
         budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]
         cluster_pods = ClusterPods([pod for _, pod in parsed_pods.values()], nodes, budgets)
-        return _Reading(cluster_pods, _parse_daemons(connection), parsed_pods, connection.id)
+        return _Reading(cluster_pods, list(daemon_sets_of(connection).values()), parsed_pods, connection.id)
 
 
 def _parse_pods(cluster: str, connection: Connection, last: _ParsedPods) -> _ParsedPods:
@@ -110,11 +110,3 @@ def _parse_pods(cluster: str, connection: Connection, last: _ParsedPods) -> _Par
         except InvalidError as error:
             log.debug("pod is left out cluster=%s name=%s problem=%s", cluster, "/".join(key), error)
     return parsed
-
-
-def _parse_daemons(connection: Connection) -> list[PodNeeds]:
-    daemons = []
-    for daemon_set in sorted(connection.all(apis.DAEMON_SETS), key=key_of):
-        with contextlib.suppress(InvalidError):
-            daemons.append(daemon_of(daemon_set))
-    return daemons
