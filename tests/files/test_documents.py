@@ -29,7 +29,7 @@ def test_encodings_line_ends_and_empty_documents(mark, encoding, text):
         pytest.param("a: 1\nb: é".encode("cp1252"), "f:2", "not UTF-8 text", id="Windows-1252"),
         pytest.param(b"\xef\xbb\xbfa: 1\n\xe9: 2", "f:2", "not UTF-8 text", id="a mark that lies"),
         pytest.param("\ufeffa: 1\nb: 2".encode("utf-16-le")[:-1], "f:2", "not UTF-16-LE text", id="cut short"),
-        pytest.param(b"\x0e\xfe\xffa: 1", "f", "scsu", id="a mark without a codec"),
+        pytest.param(b"\x0e\xfe\xffa: 1", "f:1", "not UTF-8 text", id="a mark without a codec"),
     ],
 )
 def test_what_cannot_be_decoded_is_refused_with_its_place_and_cause(data, where, cause):

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import sniffbom
 import yaml
 
 from earmark.errors import BadInputError
@@ -132,12 +131,10 @@ def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Do
     if len(data) > limit:
         return _too_large(name, limit)
     try:
-        text = sniffbom.decode(data)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         return [Document(f"{name}:{line}", problem=f"not {error.encoding.upper()} text; save the file as UTF-8")]
-    except sniffbom.UnsupportedBomError as error:
-        return [Document(name, problem=f"{error}; save the file as UTF-8")]
     return _parse(name, text, may_be_yaml=len(data) <= MAX_BYTES)
 
 
