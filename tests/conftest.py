@@ -5,6 +5,8 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from earmark.local import packages
 from tests import scheduling
@@ -26,6 +28,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+# Hypothesis also draws constants from the modules that are loaded, and those depend on which tests a worker ran before.
+providers.HypothesisProvider._local_constants = Constants()
 
 
 def pytest_xdist_make_scheduler(config, log):
