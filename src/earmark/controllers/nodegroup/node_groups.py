@@ -1,6 +1,6 @@
 """NodeGroups: one machine for each node that the plan names, and no machine removed from under a pod."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -31,10 +31,10 @@ from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError
+from earmark.planner.output.pod_totals import PodTotals, pod_totals
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
-from earmark.planner.supply.gpus import gpus_of_pod
 from earmark.workloads.nodes import plain_class
 
 _NOT_ABOUT_THE_LAUNCH = (ConditionReason.NO_CREDENTIALS, ConditionReason.DRIVER_NOT_INSTALLED)
@@ -273,25 +273,23 @@ class NodeGroups(Controller):
 
         return has_somewhere
 
-    def _pod_gpus(self, cluster: str) -> dict[str, Counter[str]]:
-        """Return the GPUs that ordinary pods hold, by Node and then by namespace."""
-        held: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        if (plan := self.latest_plan.value) and (cluster_pods := plan.snapshot.cluster_pods.get(cluster)):
-            for pod in cluster_pods.pods:
-                held[pod.node_name or ""][pod.namespace] += gpus_of_pod(plan.snapshot.supply, pod.needs.shape)
-        return held
-
     def _node_statuses(
         self, group: NodeGroup, connection: Connection, roster: Roster, now: datetime
     ) -> list[NodeStatus]:
         """Return the machines' entries: those of the planned nodes in the spec's order, and then the others."""
-        with_pods = nodes.with_ordinary_pods(connection)
-        pod_gpus = self._pod_gpus(group.spec.cluster_name) if with_pods else {}
+        with_pods, plan = nodes.with_ordinary_pods(connection), self.latest_plan.value
+        totals = pod_totals(plan.snapshot, group.spec.cluster_name) if plan and with_pods else {}
         position = {name: index for index, name in enumerate(group.spec.nodes)}
         statuses = []
         for duty in sorted(roster.duties, key=lambda duty: position.get(duty.name, len(position))):
             node_name = duty.machine.node_name
-            of_pods = {"has_pods": node_name in with_pods or None, "pod_gpus": dict(pod_gpus.get(node_name, {}))}
+            held = totals.get(node_name, PodTotals())
+            of_pods = {
+                "has_pods": node_name in with_pods or None,
+                "pod_gpus": dict(held.gpus),
+                "pod_requests": dict(held.requests),
+                "pod_devices": dict(held.devices),
+            }
             statuses.append(status.node_status(duty, now).model_copy(update=of_pods))
         return statuses
 
