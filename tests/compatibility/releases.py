@@ -17,7 +17,7 @@ _ROOT = Path(__file__).parents[2]
 
 def unpack(commit, folder):
     """Put a release in a folder, and return the environment in which Python imports it in place of this checkout."""
-    archive = subprocess.run(["git", "-C", _ROOT, "archive", commit, "src", "requirements.lock"], capture_output=True)
+    archive = subprocess.run(["git", "-C", _ROOT, "archive", commit], capture_output=True)
     assert archive.returncode == 0, (
         f"this test needs commit {commit}; in a shallow clone, run `git fetch --unshallow`: {archive.stderr.decode()}"
     )
