@@ -86,6 +86,7 @@ MOVED = {
     "controllers.services": "controllers.routing.services",
     "controllers.services:Services": "controllers._released:Services",
     "controllers.store": "controllers.runtime.store",
+    "controllers.store:Store": "controllers._released:Store",
     "controllers.trimming": "controllers.runtime.trimming",
     "planner.catalogue": "planner.supply.catalogue",
     "planner.demand": "planner.demand.deployments",

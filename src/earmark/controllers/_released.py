@@ -1,4 +1,4 @@
-"""The calls of an earlier release that took a whole Context. Only the old import paths, in `_moved`, lead here."""
+"""The controllers' calls as an earlier release had them. Only the old import paths, in `_moved`, lead here."""
 
 from collections.abc import Awaitable, Callable, Hashable
 from types import SimpleNamespace
@@ -18,12 +18,20 @@ from earmark.controllers.model import draining
 from earmark.controllers.planning.cluster_pods import ClusterPodsReader
 from earmark.controllers.routing import backends
 from earmark.controllers.runtime import context as current
+from earmark.controllers.runtime import store as current_store
 from earmark.controllers.runtime.clouds import OpenCloud
 from earmark.controllers.runtime.connections import Connection
 from earmark.controllers.runtime.controller import Controller, resync_seconds
 from earmark.controllers.runtime.latest import on_each_change
 from earmark.kube.apis import Key
 from earmark.planner.plan import Plan
+
+
+class Store(current_store.Store):
+    """A Store with the earlier names of its finalizer methods."""
+
+    hold = current_store.Store.add_finalizer
+    let_go = current_store.Store.remove_finalizer
 
 
 class Context(current.Context):

@@ -73,6 +73,11 @@ class PodNeeds:
     order: bytes
     """The JSON that it was digested from, which also gives kinds of pod a stable order."""
 
+    @property
+    def rules(self) -> Constraints:
+        """The name that `constraints` had in release 0.1."""
+        return self.constraints
+
 
 def unsupported_feature(what: str) -> Problem:
     return Problem(ConditionReason.UNSUPPORTED, f"Unsupported: the planner cannot model {what}")
