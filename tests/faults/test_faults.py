@@ -1,7 +1,7 @@
 """Seeded faults under two running controllers. EARMARK_FAULTS and EARMARK_SEED make a longer or another run.
 
 The seed fixes which faults and changes come in which order. How they interleave is the machine's.
-On a machine too busy for a leader to keep a lease of three seconds, EARMARK_LEASE sets a longer one.
+On a machine too busy for a leader to keep a lease of six seconds, EARMARK_LEASE sets a longer one.
 """
 
 import asyncio
@@ -95,10 +95,22 @@ async def test_at_rest_nothing_is_written_and_an_observer_would_do_nothing(world
         await asyncio.sleep(6)
         return world.wires.writes.total() - before
 
-    await until(busy)
-    before = world.wires.writes.total()
-    await observed(world, lambda plan: plan["actions"] == [] and len(plan["replicas"]) == 4)
-    assert (await busy(), world.wires.writes.total()) == (0, before)
+    def elections():
+        return sum(log.read_text().count('"leading"') for log in (world.folder / "controllers").iterdir())
+
+    async def was_interrupted():
+        """A leader on a busy machine can lose its lease, and the next one installs the clusters' policies again."""
+        earlier_elections = elections()
+        await until(busy)
+        before = world.wires.writes.total()
+        await observed(world, lambda plan: plan["actions"] == [] and len(plan["replicas"]) == 4)
+        await busy()
+        if elections() > earlier_elections:
+            return "the leader changed"
+        assert world.wires.writes.total() == before
+        return None
+
+    await until(was_interrupted, 300)
 
 
 async def test_a_cluster_and_a_cloud_that_hang_delay_no_other_work(world):

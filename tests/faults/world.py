@@ -37,7 +37,7 @@ TENANTS = {"alpha": "aardvark", "beta": "bumblebee"}
 """Each namespace, and its deployment that keeps changing."""
 ZONES = ["us-east-1a", "us-east-1b"]
 FUTURE_FIELD = "fromALaterVersion"
-LEASE_SECONDS, REPAIR_SECONDS = int(os.environ.get("EARMARK_LEASE", 3)), 8
+LEASE_SECONDS, REPAIR_SECONDS = int(os.environ.get("EARMARK_LEASE", 6)), 8
 WORKLOADS = "workloads"
 """The etcd that the workload clusters share. The control plane has its own."""
 

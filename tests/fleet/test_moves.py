@@ -147,7 +147,9 @@ def test_failed_launches_fall_back_and_keep_node_counts_bounded(fleet):
 
     def settles_at(expected):
         groups = fleet.items("nodegroups")
-        assert sum(each["spec"]["size"] for each in groups) <= 4
+        # A group that cannot launch gives up its nodes just after their replacements have been written.
+        launching = [group for group in groups if "launchFailure" not in group.get("status", {})]
+        assert sum(group["spec"]["size"] for group in launching) <= 4
         assert sum(each["spec"]["size"] for each in groups if "reservation" in each["spec"]) <= 2
         return where(fleet) == expected
 
@@ -158,6 +160,7 @@ def test_failed_launches_fall_back_and_keep_node_counts_bounded(fleet):
 
 
 def test_an_access_list_holds_on_the_nodes(fleet):
+    fleet.kubectl("-n", "team", "delete", "md", "--all")  # A rented replica would move onto the new reservation.
     fleet.buy(b.purchase("ours", 1, zone="us-west-2a"), b.purchase("open", 1, instanceMatchCriteria="open", of="other"))
     ours = b.reservation("ours", None, region="us-west-2", namespaces=["team"])
     fleet.apply(ours, b.reservation("open", None, namespaces=["team"]))

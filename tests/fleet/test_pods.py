@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from tests import builders as b
-from tests.driving import as_list, eventually
+from tests.driving import as_list, becomes, eventually
 from tests.planner import mixed_pods
 
 pytestmark = pytest.mark.fleet
@@ -157,9 +157,11 @@ def test_the_scheduler_binds_the_pods_for_which_nodes_were_launched(fleet, seed)
 
     create(fleet, pods)
     expected = apps(each["name"] for each in planned["pods"])
-    eventually(
-        lambda: apps(name for name, kind in hosts(fleet, CAPACITY_TYPE).items() if kind != "Pending") == expected
-    )
+    try:
+        becomes(lambda: apps(name for name, kind in hosts(fleet, CAPACITY_TYPE).items() if kind != "Pending"), expected)
+    except AssertionError:
+        print(fleet.kubectl(EAST, "-n", "team", "get", "nodes,pods,events", "-o", "wide").stdout, fleet.log())
+        raise
     waiting = [name for name, kind in hosts(fleet, CAPACITY_TYPE).items() if kind == "Pending"]
     eventually(lambda: all(told(fleet, each) for each in waiting))
     eventually(
