@@ -20,6 +20,12 @@ async def outlast_the_repair_time(world):
         await world.reconcile_groups(minutes=minutes)
 
 
+async def outlast_the_cordon(world):
+    """Reconcile, and again once no binding can still be on its way to a Node that the first reconcile cordoned."""
+    for seconds in (0, 5):
+        await world.reconcile_groups(seconds=seconds)
+
+
 async def lose_devices(world, *names):
     for name in names:
         await world.delete(apis.RESOURCE_SLICES, name)

@@ -16,6 +16,7 @@ from tests.controllers.machine_steps import (
     lose_devices,
     lose_kubelets,
     lose_nodes,
+    outlast_the_cordon,
     outlast_the_repair_time,
     says,
     start,
@@ -150,7 +151,7 @@ async def test_a_group_is_not_deleted_from_the_cloud_while_an_unlisted_machine_r
     await world.set_status(NodeGroup, key, {"nodes": []})
     await world.delete(NodeGroup, key)
     list_nothing(world, monkeypatch)
-    await world.reconcile_groups()
+    await outlast_the_cordon(world)
     assert (world.machines, says(world, "Ready")) == (set(machines), "Deleting")
     await finish_pods(world, *machines)
     await world.reconcile_groups()

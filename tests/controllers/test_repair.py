@@ -22,6 +22,7 @@ from tests.controllers.machine_steps import (
     group,
     lose_devices,
     lose_kubelets,
+    outlast_the_cordon,
     outlast_the_repair_time,
     protect_with_a_budget,
     remove_a_replica,
@@ -46,7 +47,7 @@ async def test_a_busy_machine_is_cordoned_then_replaced_then_evicted_then_termin
 
     await world.restart()  # The status is all that a new leader needs to carry on.
     await world.join(replacement)
-    await world.reconcile_groups()
+    await outlast_the_cordon(world)
     assert (await evicted(world), len(world.machines)) == ({sick}, 3)
     assert (entry(world, replacement).name, entry(world, sick).name) == (planned, sick)
     assert not (await world.plan()).removed
@@ -81,7 +82,7 @@ async def test_a_disruption_budget_holds_the_eviction_and_a_late_recovery_calls_
     await outlast_the_repair_time(world)
     assert (len(world.machines), await evicted(world), says(world, "NodesDrained")) == (3, set(), "DrainBlocked")
     await world.publish_devices(machines[0])
-    await world.reconcile_groups()
+    await outlast_the_cordon(world)
     assert (world.machines, machines[0] in await cordoned(world)) == (set(machines), False)
 
 

@@ -19,6 +19,7 @@ from tests.controllers.machine_steps import (
     finish_pods,
     group,
     lose_kubelets,
+    outlast_the_cordon,
     outlast_the_repair_time,
     remove_a_replica,
     says,
@@ -39,6 +40,22 @@ async def test_a_machine_that_the_plan_gives_up_is_cordoned_and_goes_once_it_is_
     await finish_pods(world, spare)
     await world.reconcile_groups()
     assert world.machines == set(machines) - {spare}
+
+
+@pytest.mark.parametrize("binds_late", [False, True])
+async def test_an_empty_machine_waits_for_a_binding_that_was_decided_before_its_cordon(world, binds_late):
+    """The scheduler works from a cache, and the API server accepts a binding to a cordoned Node."""
+    await start(world, 2)
+    spare = await remove_a_replica(world, 1)
+    await finish_pods(world, spare)
+    for seconds in (0, 4):
+        await world.reconcile_groups(seconds=seconds)
+    assert (spare in world.machines, await cordoned(world)) == (True, {spare})
+    if binds_late:
+        await world.run_pod("late", spare)
+    await world.restart()
+    await world.reconcile_groups(seconds=2)
+    assert (spare in world.machines) == binds_late
 
 
 @pytest.mark.parametrize("cordoned_by", ["earmark", "the first release", "kubectl"])
@@ -90,7 +107,7 @@ async def test_an_ordinary_pod_is_evicted_only_once_its_next_node_is_ready(world
 async def test_the_api_server_has_the_last_word_over_a_stale_cache(world, unseen):
     await start(world, 2)
     spare = await remove_a_replica(world, 1)
-    await world.reconcile_groups()
+    await outlast_the_cordon(world)
     await finish_pods(world, spare)
     await world.sync()
     world.stale = {apis.PODS, apis.NODES}
@@ -104,6 +121,8 @@ async def test_the_api_server_has_the_last_word_over_a_stale_cache(world, unseen
     assert spare in world.machines
     world.stale = set()
     await world.reconcile_groups()
+    assert spare in world.machines  # One that was uncordoned waits again.
+    await world.reconcile_groups(seconds=5)
     assert (spare in world.machines) == (unseen != "uncordon")
 
 
@@ -116,7 +135,7 @@ async def test_a_termination_that_fails_is_tried_again(world, monkeypatch):
     await finish_pods(world, spare)
     with monkeypatch.context() as patch:
         patch.setattr(world.cloud, "remove_instance", throttled)
-        await world.reconcile_groups()
+        await outlast_the_cordon(world)
     assert (says(world, "Ready"), entry(world, spare).ready) == ("Throttled", False)
     await world.reconcile_groups()
     assert spare not in world.machines
@@ -126,7 +145,7 @@ async def test_a_node_that_cannot_be_uncordoned_is_not_ready_and_holds_up_no_oth
     first, second = await start(world, 2)
     await world.apply(b.deployment(replicas=0))
     await world.plan()
-    await world.reconcile_groups()
+    await outlast_the_cordon(world)
     await finish_pods(world, second)
     await world.apply(b.deployment(replicas=1))
     await world.plan()

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from earmark.api import labels, quantity
 from earmark.api.base import Json
-from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, labels_of
+from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, is_ready, labels_of
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import Instance
 from earmark.controllers.nodegroup.health import ClusterNodes, Health
@@ -21,6 +21,9 @@ from earmark.workloads.nodes import running_labels
 
 _STUCK_STOPPING = timedelta(minutes=1)
 """A pod that is this far past its grace period is waiting for a finalizer, or for a kubelet that is gone."""
+
+_BINDING_DELAY = timedelta(seconds=5)
+"""How long after a cordon the scheduler may still bind a pod. It decides from a cache, and nothing checks again."""
 
 _EVICTION_REFUSALS = (404, 409, 429, 500)
 """The pod is gone, has been replaced, or is held by one or by several PodDisruptionBudgets."""
@@ -116,20 +119,34 @@ def lacking(connection: Connection, group: NodeGroup, names: set[str], ready_bef
     return sorted(lacked) if is_sure else None
 
 
-def cordon_patch(node: Json, *, cordoned: bool) -> Json:
+def cordon_patch(node: Json, now: datetime, *, cordoned: bool) -> Json:
     """Return the patch that cordons or uncordons a Node, or an empty one. Someone else's cordon is left as it is."""
     is_open, has_our_cordon = not node["spec"].get("unschedulable"), labels.CORDONED in annotations_of(node)
     is_needed = is_open if cordoned else has_our_cordon
-    annotations = {labels.CORDONED: "true" if cordoned else None}
+    marks = {labels.CORDONED: "true", labels.CORDONED_AT: now.isoformat()}
+    annotations = marks if cordoned else dict.fromkeys(marks)
     return {"metadata": {"annotations": annotations}, "spec": {"unschedulable": cordoned}} if is_needed else {}
 
 
-async def mark(connection: Connection, group: NodeGroup, instance: Instance, *, cordoned: bool) -> None:
+def takes_no_pods(node: Json, now: datetime) -> bool:
+    """Return whether a Node is cordoned, and has been for long enough that no binding to it is still on its way."""
+    if not node["spec"].get("unschedulable"):
+        return False
+    try:
+        cordoned_for = now - datetime.fromisoformat(annotations_of(node)[labels.CORDONED_AT])
+    except (KeyError, TypeError, ValueError):  # The cordon is somebody else's, or an earlier release's.
+        return True
+    return cordoned_for >= _BINDING_DELAY or not is_ready(node)
+
+
+async def mark(
+    connection: Connection, group: NodeGroup, instance: Instance, now: datetime | None = None, *, cordoned: bool
+) -> None:
     """Cordon or uncordon a machine's Node, and make its capacity labels say where the machine really sits."""
     key = "", instance.node_name
     if (node := connection.get(apis.NODES, key)) is None:
         return
-    patch, present = cordon_patch(node, cordoned=cordoned), labels_of(node)
+    patch, present = cordon_patch(node, now or SYSTEM_CLOCK.now(), cordoned=cordoned), labels_of(node)
     wanted = running_labels(group, instance.reservation_id, present)
     if changed := {label: value for label, value in wanted.items() if present.get(label) != value}:
         patch.setdefault("metadata", {})["labels"] = changed
@@ -146,7 +163,7 @@ async def empty(
     replicas_too: bool = False,
 ) -> bool:
     """Evict a cordoned Node's ordinary pods that have somewhere to go, and return whether it was already empty."""
-    pods = await live_pods(connection, node_name)  # Nothing more can be scheduled there, but the cache may be behind.
+    pods = await live_pods(connection, node_name)  # The cache may be behind.
     for pod in filter(is_workload if replicas_too else is_ordinary, pods):
         if not is_deleting(pod) and has_somewhere(key_of(pod)):
             eviction = apis.EVICTIONS.new(key_of(pod), deleteOptions={"preconditions": {"uid": pod["metadata"]["uid"]}})

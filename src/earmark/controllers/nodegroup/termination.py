@@ -58,7 +58,7 @@ def cause_to_terminate(duty: Duty, diagnosis: Diagnosis) -> Cause | None:
 
 def is_cordoned_and_empty(node: Json | None, pods: list[Json], now: datetime) -> bool:
     """Return whether no pod runs on a machine and none can arrive. Nothing is scheduled to a Node that is absent."""
-    is_closed = node is None or bool(node["spec"].get("unschedulable"))
+    is_closed = node is None or nodes.takes_no_pods(node, now)
     return is_closed and not any(nodes.blocks_termination(pod, now) for pod in pods)
 
 
@@ -87,7 +87,9 @@ class Terminator:
         `has_somewhere` says whether the planner has a ready node for one of the machine's ordinary pods.
         """
         machine, cause = duty.machine, cause_to_terminate(duty, diagnosis)
-        await nodes.mark(self.connection, self.group, machine.instance, cordoned=duty.is_cordoned or cause is not None)
+        cordoned = duty.is_cordoned or cause is not None
+        # The cordon is stamped with a fresh time, since calls to the cloud may have taken seconds.
+        await nodes.mark(self.connection, self.group, machine.instance, self.store.clock.now(), cordoned=cordoned)
         if cause and await self._is_confirmed(machine.node_name, cause):
             await self.cloud.remove_instance(self.cluster, self.group, machine.instance)
             log.info("machine terminated group=%s node=%s cause=%s", self.group.name, machine.node_name, cause.value)
@@ -111,7 +113,7 @@ class Terminator:
             node = await self.connection.client.get(apis.NODES, ("", node_name))
             health = ClusterNodes({node_name: node} if node else {}, frozenset()).health_in(self.group, node_name)
             cause_holds = cause is Cause.WITHDRAWN or health.kubelet_answers
-        # The pods are read last. Once the cordon has been seen, no more are scheduled.
+        # The pods are read last. Once the cordon has taken effect, no more are bound.
         return cause_holds and is_cordoned_and_empty(node, await nodes.live_pods(self.connection, node_name), self.now)
 
     async def delete_group(self) -> bool:
@@ -122,7 +124,7 @@ class Terminator:
         client = self.connection.client
         remaining, _ = await client.list(apis.NODES, labelSelector=f"{labels.NODE_GROUP}={self.group.name}")
         for node in remaining:
-            key, patch = key_of(node), nodes.cordon_patch(node, cordoned=True)
+            key, patch = key_of(node), nodes.cordon_patch(node, self.store.clock.now(), cordoned=True)
             cordoned = await client.patch(apis.NODES, key, patch) if patch else node
             if not is_cordoned_and_empty(cordoned, await nodes.live_pods(self.connection, key[1]), self.now):
                 return False
