@@ -1,11 +1,14 @@
 """A machine that nothing needs goes only after cordon and eviction, and so do the machines of a deleted cluster."""
 
+from unittest import mock
+
 import pytest
 
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
 from earmark.clouds.cloud import CloudError
 from earmark.controllers.cluster.clusters import Clusters
+from earmark.controllers.nodegroup import nodes
 from earmark.kube import apis
 from earmark.kube.client import Client
 from earmark.kube.errors import ApiError, UnreachableError
@@ -21,6 +24,7 @@ from tests.controllers.machine_steps import (
     lose_kubelets,
     outlast_the_cordon,
     outlast_the_repair_time,
+    pods_on,
     remove_a_replica,
     says,
     start,
@@ -67,10 +71,10 @@ async def test_a_cordoned_machine_that_is_needed_again_is_kept(world, cordoned_b
     await world.reconcile_groups()
     await world.reconcile_groups(hours=1)
     if cordoned_by == "the first release":
-        nodes = [node.dump() for node in group(world).status.nodes]
-        nodes[-1] |= {"unreadySince": world.clock.stamp(hours=-1)}
-        del nodes[-1]["drainingSince"]
-        await world.set_status(NodeGroup, group(world).key, {"nodes": nodes})
+        listed = [node.dump() for node in group(world).status.nodes]
+        listed[-1] |= {"unreadySince": world.clock.stamp(hours=-1)}
+        del listed[-1]["drainingSince"]
+        await world.set_status(NodeGroup, group(world).key, {"nodes": listed})
         await world.restart()
     await world.apply(b.deployment(replicas=3))
     await world.plan()
@@ -101,6 +105,19 @@ async def test_an_ordinary_pod_is_evicted_only_once_its_next_node_is_ready(world
     for _ in range(2):
         await world.reconcile_groups()
     assert (await evicted(world), old in world.machines) == (set() if is_cut_off else {old}, True)
+
+
+async def test_an_eviction_spares_a_newer_pod_of_the_same_name(world):
+    """A StatefulSet's pod can come back on another node between the list and the eviction."""
+    await world.start(b.sized("small", 4, 8), b.cluster("east", b.choosing(minNodeCount=2)))
+    old, new = sorted(world.machines)
+    key = await world.run_pod("web-0", old, terminationGracePeriodSeconds=A_DAY)
+    listed = await pods_on(world, old)
+    await world.delete(apis.PODS, key)
+    await world.run_pod("web-0", new, terminationGracePeriodSeconds=A_DAY)
+    with mock.patch.object(nodes, "live_pods", return_value=listed):
+        await nodes.empty(world.connection, old, lambda _: True)
+    assert (len(await pods_on(world, new)), await evicted(world)) == (1, set())
 
 
 @pytest.mark.parametrize("unseen", ["pod", "uncordon", "silence"])

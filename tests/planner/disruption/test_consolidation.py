@@ -81,6 +81,16 @@ def test_cheap_work_gives_up_a_reservation_to_dear_work():
     assert any("making room" in each.warnings for each in steps)
 
 
+def test_room_is_made_for_one_replica_at_a_time_however_large_the_budget():
+    large = b.machine("large", 8, price=55, memory="80Gi")
+    east = b.cluster("east", b.reserved_first("large"), b.pool(most=50))
+    cheap = b.deployment("cheap", 16)
+    before = running(SMALL, large, east, b.reservation(count=2, of="large"), cheap, settings=Settings(budget=1))
+    steps = list(before.then(b.deployment("dear", 2, gpus=8, memory="80Gi")).until_quiet())
+    assert max(step.where("capacityType", "cheap").total() for step in steps) == 16 + 8
+    assert steps[-1].where("reservation", "dear") == {"bought": 2}
+
+
 def test_room_that_was_made_is_filled_even_by_a_plan_that_seeks_no_savings():
     large = b.machine("large", 8, price=55, memory="80Gi")
     east = b.cluster("east", b.reserved_first("large"), b.pool())

@@ -179,6 +179,16 @@ def test_nothing_moves_while_its_reservation_cannot_be_read(kind):
     assert (emptying(fleet), len(fleet.last.nodes)) == (0, 1)
 
 
+@every_kind
+@pytest.mark.parametrize(("is_ready", "moves"), [(True, 1), (False, 0)])
+def test_nothing_moves_by_choice_off_a_cluster_that_is_not_ready(kind, is_ready, moves):
+    """Pods cannot leave their cluster, so for them the idle reservation is in it."""
+    west = b.cluster("west", b.reserved_first("big"), region="us-west-2")
+    fleet = running(kind, 1).apply(west, bought(), b.reservation("western", 1, of="big", region="us-west-2"))
+    fleet.objects["InferenceCluster", "east"]["status"]["conditions"][0]["status"] = str(is_ready)
+    assert emptying(fleet.wait(minutes=6)) == moves
+
+
 def test_a_node_that_was_given_up_is_taken_back_while_a_replica_serves_on_it():
     fleet = running("replica", 1)
     (group,) = fleet.all("NodeGroup")
