@@ -189,6 +189,16 @@ def test_nothing_moves_by_choice_off_a_cluster_that_is_not_ready(kind, is_ready,
     assert emptying(fleet.wait(minutes=6)) == moves
 
 
+@pytest.mark.parametrize(("state", "nodes"), [("Active", 2), ("Unknown", 0)])
+def test_a_replica_stays_whole_while_the_reservation_of_one_engine_cannot_be_read(state, nodes):
+    model = b.deployment(engines=[b.engine("first", gpus=8), b.engine("second", gpus=8)])
+    other_pool = b.reserved_first("other", of="big", terms=[{"tags": {"purpose": "other"}}])
+    fleet = LiveFleet(MACHINE, b.cluster("east", b.strict("bought", "big"), other_pool), bought(), model)
+    assert sorted(node["capacityType"] for node in fleet.settle()["nodes"]) == ["on-demand", "reserved"]
+    fleet.apply(bought(state=state), b.reservation("newer", 2, of="big", tags={"purpose": "other"}))
+    assert emptying(fleet.wait(minutes=6)) == nodes
+
+
 def test_a_node_that_was_given_up_is_taken_back_while_a_replica_serves_on_it():
     fleet = running("replica", 1)
     (group,) = fleet.all("NodeGroup")
