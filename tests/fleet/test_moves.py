@@ -146,11 +146,10 @@ def test_failed_launches_fall_back_and_keep_node_counts_bounded(fleet):
     fleet.apply(b.deployment(replicas=3))
 
     def settles_at(expected):
-        groups = fleet.items("nodegroups")
-        # A group that cannot launch gives up its nodes just after their replacements have been written.
-        launching = [group for group in groups if "launchFailure" not in group.get("status", {})]
-        assert sum(group["spec"]["size"] for group in launching) <= 4
-        assert sum(each["spec"]["size"] for each in groups if "reservation" in each["spec"]) <= 2
+        # Each kind has its own bound, since a plan that grows one group and shrinks another writes them in turn.
+        specs = [group["spec"] for group in fleet.items("nodegroups")]
+        assert sum(spec["size"] for spec in specs if "reservation" not in spec) <= 3
+        assert sum(spec["size"] for spec in specs if "reservation" in spec) <= 2
         return where(fleet) == expected
 
     eventually(lambda: settles_at({("east", "on-demand"): 3}))
