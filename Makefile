@@ -23,7 +23,7 @@ check: lint
 
 # There are more workers than a small machine has cores, because the fleet's tests spend most of their time waiting.
 test: lint
-	$(BIN)/pytest --numprocesses $(or $(WORKERS),5)
+	$(BIN)/pytest --numprocesses $(or $(WORKERS),4)
 
 lint: install
 	$(BIN)/ruff check .
