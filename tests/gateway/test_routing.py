@@ -10,6 +10,7 @@ from earmark.api import labels
 from earmark.api.route_table import Entry
 from earmark.gateway.edge_routes import edge_config
 from earmark.processes import free_port
+from tests.driving import until
 from tests.gateway.path import CHAT, Engine, identity
 
 pytestmark = pytest.mark.serving
@@ -153,7 +154,19 @@ async def test_a_fallback_gets_nothing_while_one_primary_is_up(path):
 async def test_five_errors_eject_one_of_two_and_the_last_backend_is_still_tried(path):
     await path.route(path.entry("ab"))
     path.engines["a"].status = 500
-    assert (await path.tally(100))["a"] == 5
+
+    async def ejections():
+        return sum((await path.gateway.stats(r"cluster\..*\.outlier_detection\.ejections_active")).values())
+
+    errors = 0
+    for _ in range(100):
+        assert await ejections() == 0
+        errors += (await path.tally(1))["a"]
+        if errors == 5:
+            break
+    # Envoy ejects on its main thread, so a request that came at once could still reach the backend.
+    await until(ejections, bool)
+    assert await path.tally(100) == {"b": 100}
     path.engines["b"].status = 500
     await path.tally(10)
     path.engines["a"].status = path.engines["b"].status = 200
