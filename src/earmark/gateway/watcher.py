@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from earmark import processes
 from earmark.api import labels
@@ -24,6 +25,8 @@ from earmark.kube.queue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WAITING_SECONDS, _RESTING_SECONDS = 0.5, 3.0
+_ANNOTATE_AGAIN_SECONDS = 30.0
+"""A proxy does not watch its own pod, so it would not see a restore of etcd roll its annotations back."""
 
 
 class _Watcher:
@@ -45,7 +48,8 @@ class _Watcher:
         self._digest: str | None = None
         self._config: xds.Config | None = None
         self._addresses: dict[str, list[str]] = {}
-        self._reported: Json | None = None
+        self._annotations: Json | None = None
+        self._annotated_at = 0.0
         for informer in self.informers:
             informer.on_change(self._changed)
 
@@ -76,7 +80,7 @@ class _Watcher:
                 self._config = fleet_config(table, addresses, trust_file())
         return self._config
 
-    async def update(self, envoy: Envoy) -> float | None:
+    async def update(self, envoy: Envoy) -> float:
         """Load the configuration and note on the pod what it serves. Return the seconds until the next look."""
         digest = self._digest  # Read first, so that it is never newer than the configuration.
         config = await self.config()
@@ -84,15 +88,19 @@ class _Watcher:
         await envoy.load(config)
         busy = await envoy.busy(config.draining) if config.draining else []
         answering = await envoy.healthy(config.served) if self._role == "gateway" else list(config.served)
-        annotations = {labels.TABLE_LOADED: digest, labels.ROUTES_SERVED: " ".join([*answering, *busy])}
-        if self._pod and self._reported != annotations:
-            await self._client.patch(
-                PODS, (labels.SYSTEM_NAMESPACE, self._pod), {"metadata": {"annotations": annotations}}
-            )
-            self._reported = annotations
+        await self._annotate({labels.TABLE_LOADED: digest, labels.ROUTES_SERVED: " ".join([*answering, *busy])})
         if busy or len(answering) < len(config.served):
             return _WAITING_SECONDS
-        return _RESTING_SECONDS if self._role == "gateway" else None
+        return _RESTING_SECONDS
+
+    async def _annotate(self, annotations: Json) -> None:
+        """Patch the pod, unless these annotations were sent lately. A patch that changes nothing is not stored."""
+        is_recent = time.monotonic() - self._annotated_at < _ANNOTATE_AGAIN_SECONDS
+        if self._pod is None or (is_recent and annotations == self._annotations):
+            return
+        self._annotations = None  # A patch that fails may have been applied all the same.
+        await self._client.patch(PODS, (labels.SYSTEM_NAMESPACE, self._pod), {"metadata": {"annotations": annotations}})
+        self._annotations, self._annotated_at = annotations, time.monotonic()
 
 
 async def serve(
