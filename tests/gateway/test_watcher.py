@@ -13,6 +13,7 @@ from earmark.kube.client import Client
 from earmark.local.kubernetes import Site, running_api_server, running_etcd
 from earmark.processes import LOOPBACK, background, free_port
 from earmark.workloads import proxies
+from tests.driving import until
 from tests.gateway.path import identity
 
 POD = labels.SYSTEM_NAMESPACE, "proxy"
@@ -27,10 +28,8 @@ async def test_a_proxy_puts_back_an_annotation_that_a_restore_has_rolled_back(bi
         Client(config) as client,
     ):
 
-        async def until_it_says_that_it_serves_nothing():
-            async with asyncio.timeout(60):
-                while annotations_of(await client.get(apis.PODS, POD)).get(labels.ROUTES_SERVED) != "":
-                    await asyncio.sleep(0.05)
+        async def routes_served():
+            return annotations_of(await client.get(apis.PODS, POD)).get(labels.ROUTES_SERVED)
 
         account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"namespace": POD[0], "name": "default"}}
         pod = apis.PODS.new(POD, spec={"containers": [{"name": "proxy", "image": "earmark"}]})
@@ -39,6 +38,6 @@ async def test_a_proxy_puts_back_an_annotation_that_a_restore_has_rolled_back(bi
             await client.apply(document)
 
         async with background(watcher.serve(role, config, (LOOPBACK, free_port()), None, POD[1], workers=1)):
-            await until_it_says_that_it_serves_nothing()
+            await asyncio.wait_for(until(routes_served, lambda routes: routes == ""), 60)
             await client.patch(apis.PODS, POD, {"metadata": {"annotations": {labels.ROUTES_SERVED: "team/deleted"}}})
-            await until_it_says_that_it_serves_nothing()
+            await asyncio.wait_for(until(routes_served, lambda routes: routes == ""), 60)
