@@ -58,10 +58,11 @@ async def test_a_busy_machine_is_cordoned_then_replaced_then_evicted_then_termin
 
 
 async def test_a_repair_is_called_off_when_the_machine_recovers(world):
-    machines, _ = await begin_a_repair(world)
+    machines, replacement = await begin_a_repair(world)
     await world.publish_devices(machines[0])
+    await world.apply(apis.NODES.new(("", replacement)))
     await world.reconcile_groups()
-    assert (world.machines, await cordoned(world), says(world)) == (set(machines), set(), None)
+    assert (world.machines, await cordoned(world), says(world)) == (set(machines), {replacement}, None)
 
 
 async def test_do_not_disrupt_keeps_a_dead_machine_even_once_it_has_been_replaced(world):

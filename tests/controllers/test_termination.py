@@ -204,11 +204,18 @@ async def test_machines_that_ran_pods_without_ever_having_devices_are_not_a_fail
     assert (world.machines, says(world)) == (set(machines), "SharedFault")
 
 
-async def test_a_machine_that_is_given_up_before_it_joins_goes_at_once(world):
+@pytest.mark.parametrize("registers", [True, False])
+async def test_a_machine_that_is_given_up_before_it_joins_goes_once_it_can_be_cordoned(world, registers):
+    """A Node that registered while its machine shut down would be given pods."""
     await launch_without_joining(world, 2)
-    await remove_a_replica(world, 1)
-    await world.reconcile_groups()
-    assert len(world.machines) == 1
+    spare = await remove_a_replica(world, 1)
+    for minutes in (0, 9):
+        await world.reconcile_groups(minutes=minutes)
+    assert spare in world.machines
+    if registers:
+        await world.apply(apis.NODES.new(("", spare)))
+    await world.reconcile_groups(minutes=0 if registers else 1)
+    assert (spare in world.machines, await cordoned(world)) == (False, {spare} if registers else set())
 
 
 # Whole clusters

@@ -6,7 +6,7 @@ Nothing else calls the cloud's `remove_instance` or `delete_group`. The decision
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum
 
 from earmark.api import labels
@@ -25,6 +25,12 @@ from earmark.kube.apis import Key, key_of
 
 log = logging.getLogger(__name__)
 
+_REGISTRATION_WAIT = timedelta(minutes=10)
+"""How long a machine that was given up may take to register. Until it has, there is no Node to cordon.
+
+Termination takes time. A Node that registered meanwhile would be Ready and open, and lose the pods that it was given.
+"""
+
 
 class Cause(Enum):
     """Why a machine is terminated."""
@@ -39,7 +45,7 @@ class Cause(Enum):
     """It has had a fault of its own for the repair time, and the disruption budget allows its repair."""
 
 
-def cause_to_terminate(duty: Duty, diagnosis: Diagnosis) -> Cause | None:
+def cause_to_terminate(duty: Duty, diagnosis: Diagnosis, now: datetime) -> Cause | None:
     """Return why a machine should be terminated now, by what the caches say, or None if it stays."""
     machine = duty.machine
     if machine.is_busy or not machine.is_listed:
@@ -48,7 +54,9 @@ def cause_to_terminate(duty: Duty, diagnosis: Diagnosis) -> Cause | None:
         if machine.health.kubelet_answers:
             return Cause.DRAINED
         if machine.is_unused and machine.last:  # Only the status can say that it never joined.
-            return Cause.WITHDRAWN
+            waited = now - (machine.last.draining_since or now)
+            if machine.health is not Health.ABSENT or waited >= _REGISTRATION_WAIT:
+                return Cause.WITHDRAWN
     if machine.node_name not in diagnosis.overdue or machine.protection:
         return None
     if machine.is_unused:
@@ -86,7 +94,7 @@ class Terminator:
 
         `has_somewhere` says whether the planner has a ready node for one of the machine's ordinary pods.
         """
-        machine, cause = duty.machine, cause_to_terminate(duty, diagnosis)
+        machine, cause = duty.machine, cause_to_terminate(duty, diagnosis, self.now)
         cordoned = duty.is_cordoned or cause is not None
         # The cordon is stamped with a fresh time, since calls to the cloud may have taken seconds.
         await nodes.mark(self.connection, self.group, machine.instance, self.store.clock.now(), cordoned=cordoned)
