@@ -1,5 +1,6 @@
 """The ModelDeployment kind."""
 
+from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -21,9 +22,13 @@ from earmark.api.base import (
     Time,
 )
 from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEngines, Toleration, engine_rules
+from earmark.api.model_replica import Start
 from earmark.api.rules import label_rules
 
 CapacityPolicy = Literal["Any", "RequireOnDemand", "RequireReserved"]
+
+STARTS_KEPT = 5
+LONGEST_START_TIME = timedelta(hours=1)
 
 
 class DeviceRequest(Model):
@@ -118,12 +123,26 @@ class StartBackoff(Observed):
     retry_at: Time = Field(description="From this time, one replica is tried.")
 
 
+class ReplicaStart(Start):
+    """How long one of the deployment's replicas took from its creation to first being Ready."""
+
+    replica: str
+
+
 class ModelDeploymentStatus(Status):
     """The observed state of the deployment's replicas."""
 
     replicas: ReplicaCounts = Field(default_factory=ReplicaCounts)
     selector: str | None = Field(None, description="Selects its replicas and their pods. An HPA requires it.")
     start_backoffs: list[StartBackoff] = []
+    starts: list[ReplicaStart] | None = Field(None, description="The last five that were measured, oldest first.")
+
+    @property
+    def start_time(self) -> timedelta | None:
+        """The time to allow for a new replica: the longest recent start, up to an hour. None if none is known."""
+        if not self.starts:
+            return None
+        return min(timedelta(seconds=max(start.seconds for start in self.starts)), LONGEST_START_TIME)
 
 
 class ModelDeployment(Resource):

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from earmark.api.base import (
     Column,
+    Count,
     Keyed,
     Model,
     Name,
@@ -76,6 +77,13 @@ class StartFailure(Observed):
     confirmed_at: Time | None = Field(None, description="When it was last seen to fail after the deadline.")
 
 
+class Start(Observed):
+    """How long a replica took from its creation to first being Ready."""
+
+    ready_at: Time
+    seconds: Count
+
+
 class ModelReplicaStatus(Status):
     """The observed state of the replica's pods."""
 
@@ -85,6 +93,7 @@ class ModelReplicaStatus(Status):
     do_not_disrupt: bool | None = Field(None, description="One of its pods or nodes is annotated so.")
     disruption_budgets: dict[str, int] = Field({}, description="What each PodDisruptionBudget over its pods allows.")
     start_failure: StartFailure | None = None
+    start: Start | None = Field(None, description="Absent if a failure, an outage or a cache's download held it up.")
 
     @property
     def has_served(self) -> bool:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from earmark.api import labels
-from earmark.api.base import Condition
+from earmark.api.base import Condition, Json
 from earmark.api.kinds import Stored, Unreadable, only
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.controllers.model.progress import failure_of, progress_deadline, why_stuck
+from earmark.controllers.model.start_times import latest_starts
 from earmark.controllers.runtime.conditions import met, unmet, with_ready
 from earmark.controllers.runtime.controller import Controller
 from earmark.controllers.runtime.latest import Latest, on_each_change
@@ -74,10 +75,10 @@ class Deployments(Controller):
         stuck, seconds_left = self._progress(deployment, planned, replicas)
         conditions += self._notes(deployment, planned, stuck)
         counts = {"total": len(replicas), "ready": sum(_holds(replica, "Ready") for replica in replicas)}
-        selector = f"{labels.DEPLOYMENT}={deployment.name}"
-        await self.store.report(
-            deployment, conditions, {"replicas": counts, "selector": selector}, leave="startBackoffs"
-        )
+        fields: Json = {"replicas": counts, "selector": f"{labels.DEPLOYMENT}={deployment.name}"}
+        if starts := latest_starts(deployment, only(ModelReplica, replicas)):
+            fields["starts"] = [start.dump() for start in starts]
+        await self.store.report(deployment, conditions, fields, leave="startBackoffs")
         return seconds_left
 
     def _progress(

@@ -36,6 +36,7 @@ from earmark.controllers.model.replica_workloads import (
     shared_namespace,
 )
 from earmark.controllers.model.start_failures import StartFailures
+from earmark.controllers.model.start_times import StartTimes
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.conditions import met, unmet
 from earmark.controllers.runtime.connections import Connection, Connections
@@ -73,6 +74,7 @@ class Replicas(Controller):
         self.selections = selections
         self.clock = clock
         self._start_failures = StartFailures(store, start_timeout)
+        self._start_times = StartTimes(clock)
         self._awaiting_gateways: set[Key] = set()
         self._node_facts: dict[str, object] = {}
         """By a Node's uid: what it last said that the status of its replicas repeats."""
@@ -132,7 +134,7 @@ class Replicas(Controller):
     async def reconcile(self, key: Key) -> float | None:
         replica = self.store.stored(ModelReplica, key)
         if not isinstance(replica, ModelReplica) or replica.deleting:
-            self._start_failures.forget(key)
+            self._stop_timers(key)
         if replica is None:
             return None
         if replica.deleting:
@@ -146,12 +148,16 @@ class Replicas(Controller):
         cluster = self.store.get(InferenceCluster, replica.spec.cluster_name)
         connection = self.connections.get(replica.spec.cluster_name)
         if cluster is None or connection is None:
-            self._start_failures.forget(key)
+            self._stop_timers(key)
             # Its endpoint stays: a gateway may well reach a cluster that the control plane cannot.
             message = f"cluster {replica.spec.cluster_name} cannot be reached"
             await self._report_unready(replica, ConditionReason.WAITING_FOR_CLUSTER, message)
             return RECHECK_SECONDS
         return await self._run(replica, cluster, connection)
+
+    def _stop_timers(self, key: Key) -> None:
+        self._start_failures.forget(key)
+        self._start_times.forget(key)
 
     async def _report_unready(self, replica: Stored, reason: ConditionReason, message: str) -> None:
         await self.store.report(replica, [unmet("Ready", reason, message)])
@@ -160,6 +166,8 @@ class Replicas(Controller):
         """Apply the replica's workloads, and bring its endpoint and its status into line with their pods."""
         groups = [self.store.get(NodeGroup, engine.members[0].node_group_name or "") for engine in replica.spec.engines]
         is_new = not (replica.status.holds("ModelAccepted") or owned(connection, replica, *WORKLOAD_KINDS))
+        if is_new:
+            self._start_times.begin(replica)
         waiting_for_cache = self._waiting_for_cache(replica, connection)
         cache = self._cache_of(replica)
         accepted = waiting_for_cache or await apply_workloads(connection, replica, cluster, groups, cache)
@@ -177,6 +185,8 @@ class Replicas(Controller):
         conditions += filter(None, [shared_namespace(connection, replica)])
         if failure := await self._start_failures.observe(replica, connection, conditions, found):
             fields["startFailure"] = failure.dump()
+        if start := self._start_times.observe(replica, conditions, found, is_failing=failure is not None):
+            fields["start"] = start.dump()
         await self._update_endpoint(replica, cluster, by_type["ModelServing"])
         routed_to = self._routed_condition(replica, by_type["ModelServing"])
         if is_awaiting_gateways := (routed_to is not None and not routed_to.holds):
