@@ -27,6 +27,13 @@ def odcr(name="cr-1", free=1, total=2, **fields):
     } | fields
 
 
+def coming_block(size, **fields):
+    """A Capacity Block before its start. A size of None leaves out the tag that gives it."""
+    tag = {"Key": "aws:ec2capacityreservation:incrementalRequestedQuantity", "Value": str(size)}
+    block = {"State": "scheduled", "ReservationType": "capacity-block", "Tags": [] if size is None else [tag]}
+    return odcr(free=0, total=0, **block | fields)
+
+
 def ec2(name="i-1", preference="open", zone="us-east-1a", state="running", target=None, place=None, **fields):
     wish = {"CapacityReservationTarget": {"CapacityReservationId": target}} if target else {}
     return {

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from earmark.audit.prices import Prices
-from tests.audit.accounts import L4, audited, aws, blame, ec2, gce_reservation, odcr, vm
+from tests.audit.accounts import L4, audited, aws, blame, coming_block, ec2, gce_reservation, odcr, vm
 from tests.builders import stamp
 
 SSD = {"interface": "NVME", "diskSizeGb": "375"}
@@ -96,6 +96,18 @@ def test_what_is_full_over_or_yet_to_start_is_not_idle():
     future = gce_reservation() | {"kind": "compute#futureReservation", "status": {}, "reservationName": "l4"}
     assert blame(*aws(quiet, [ec2(preference="none")])) == []
     assert blame([gce_reservation(used=0)], [future | {"timeWindow": {"startTime": stamp(days=1)}}]) == []
+
+
+def test_a_block_that_was_listed_before_its_start_is_idle_at_its_real_size_only_after_it():
+    before = audited(*aws([coming_block(4, StartDate=stamp(days=1))], []))
+    assert (before["idleSlots"], before["hourlyCost"], before["activeReservations"]) == (0, 0, 0)
+    after = audited(*aws([coming_block(4, StartDate=stamp(days=-1))], []))
+    assert (after["idleSlots"], after["hourlyCost"], after["activeReservations"]) == (4, 220, 1)
+
+
+def test_a_started_block_of_unknown_size_is_named():
+    (note,) = audited(*aws([coming_block(None, StartDate=stamp(days=-1))], []))["unseen"]
+    assert note.startswith("The size of cr-1")
 
 
 def test_the_closest_machine_is_blamed_and_everything_counts_once():

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
 import pytest
 
@@ -37,6 +38,12 @@ def test_without_access_to_prices_they_are_unknown_and_without_instances_it_fail
     aws.server.failing["ec2:DescribeInstances"] = RefusalError("UnauthorizedOperation", status=403)
     run = earmark("audit", scope(aws), check=False)
     assert (run.returncode, run.stdout, "ec2:DescribeInstances" in run.stderr) == (1, "", True)
+
+
+def test_a_block_is_idle_at_its_real_size_only_from_its_start(aws):
+    start = datetime(2040, 1, 2, tzinfo=UTC)
+    aws.reserve("block", 4, ReservationType="capacity-block", State="scheduled", StartDate=start)
+    assert [sdk.audit(regions=[aws.region], at=day)["idleSlots"] for day in ("2040-01-01", "2040-01-03")] == [0, 4]
 
 
 def test_a_zone_that_google_cannot_reach_is_named(gcp):

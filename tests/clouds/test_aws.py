@@ -115,6 +115,12 @@ async def test_states(aws, fields, state, unusable):
     assert unusable in status.unusable if unusable else status.unusable is None
 
 
+async def test_a_block_has_its_size_before_it_starts(aws):
+    aws.reserve("block", 4, **BLOCK, State="scheduled")
+    status = await aws.read("block")
+    assert (status.state, status.total, status.available) == ("Scheduled", 4, 0)
+
+
 async def test_a_block_is_reclaimed_when_eks_will_empty_it_even_if_it_was_extended(aws):
     aws.reserve("block", **BLOCK)
     await aws.launch(aws.group(on="block"), 1)

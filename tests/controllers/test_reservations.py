@@ -25,6 +25,8 @@ async def test_a_block_from_before_its_start_until_the_cloud_forgets_it(world):
     world.sold["reservations"] = [b.purchase(type="CapacityBlock", **times)]
     await world.apply(b.reservation(count=None, block=True))
     assert await read(world) == ("Scheduled", "Scheduled")
+    status = (await world.get(CapacityReservation, "bought"))["status"]
+    assert (status["total"], status["available"]) == (2, 0)
     assert await read(world, hours=1) == ("Active", "Active")
     # The cloud takes its nodes 40 minutes before the end, and work leaves 30 minutes before that.
     assert await read(world, hours=2, minutes=49) == ("Active", "Active")

@@ -9,7 +9,7 @@ from earmark.clouds.cloud import CloudError
 from earmark.clouds.gcp import reservations as gcp_driver
 from earmark.clouds.gcp.reservations import Place
 from earmark.inventory.records import Records
-from tests.audit.accounts import API, aws, blame, ec2, gce_reservation, odcr, vm
+from tests.audit.accounts import API, aws, blame, coming_block, ec2, gce_reservation, odcr, vm
 from tests.builders import NOW, stamp
 
 ZONES = {"use1-az4": "us-east-1a", "use1-az1": "us-east-1b"}
@@ -97,6 +97,11 @@ EC2_CASES = {
     "unknown state": (odcr(State="unavailable"), {"state": "Unknown", "available": 1}),
     "delayed": (odcr(State="delayed", StartDate=stamp(days=-1)), {"state": "Scheduled", "start_time": None}),
     "cancelled": (odcr(State="cancelled"), {"state": "Expired"}),
+    "block before its start": (coming_block(4), {"state": "Scheduled", "total": 4, "available": 0}),
+    "block before it is paid for": (coming_block(4, State="payment-pending"), {"total": 4}),
+    "block without its size": (coming_block(None), {"state": "Scheduled", "total": None}),
+    "block with an unreadable size": (coming_block("-4"), {"total": None}),
+    "block whose payment failed": (coming_block(4, State="payment-failed"), {"state": "Expired", "total": 0}),
     "future-dated without counts": (
         without(odcr(State="scheduled"), "TotalInstanceCount", "AvailableInstanceCount")
         | {"CommitmentInfo": {"CommittedInstanceCount": 8}},
@@ -154,6 +159,11 @@ GOOGLE_CASES = {
         [gce_reservation(used=0, status="INACTIVE")],
         [future(status="APPROVED", startTime=stamp(days=1))],
         {"state": "Scheduled", "unusable": None},
+    ),
+    "empty until its start": (
+        [gce_reservation(used=0, total=0)],
+        [future(status="APPROVED", startTime=stamp(days=1))],
+        {"state": "Scheduled", "total": 4, "available": 0},
     ),
     "not made yet": (
         [],

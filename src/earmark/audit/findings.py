@@ -130,8 +130,11 @@ def _unseen(account: Account, billed: list[Reservation], now: datetime) -> Itera
         yield f"Reservation {_some_of(absent)}, which instances sit in. Another account may own it."
     if ended := sum(reservation.end_time is not None and reservation.end_time <= now for reservation in reservations):
         yield f"What became of {plural(ended, 'reservation')} whose end has passed. No slot there counts as idle."
-    if started := sorted(reservation.name for reservation in billed if reservation.state == "Scheduled"):
-        yield f"The use of {_some_of(started)}, which had not started when it was listed. Every slot counts as idle."
+    started = [reservation for reservation in billed if reservation.state == "Scheduled"]
+    if sized := sorted(reservation.name for reservation in started if reservation.is_size_known):
+        yield f"The use of {_some_of(sized)}, which had not started when it was listed. Every slot counts as idle."
+    if unsized := sorted(reservation.name for reservation in started if not reservation.is_size_known):
+        yield f"The size of {_some_of(unsized)}, which had not started when it was listed. List it again."
     if unknown := sorted(reservation.name for reservation in billed if reservation.state == "Unknown"):
         yield f"Whether {_some_of(unknown)} is billed. Earmark does not know its state, and takes it to be."
     calendar = (reservation for reservation in reservations if reservation.market == "calendar reservation")

@@ -76,13 +76,18 @@ class Reservation(Offer):
     """When the cloud starts to take its machines away, if that is known ahead."""
     tags: Mapping[str, str] = field(default_factory=dict, hash=False)
 
+    @property
+    def is_size_known(self) -> bool:
+        """Whether `total` is its size. Before the start, a count of 0 means only that the cloud has not said."""
+        return self.total > 0 or self.state != "Scheduled"
+
     def as_status(self, used: int | None = None, unusable: str | None = None) -> CapacityReservationStatus:
         """Return it as a CapacityReservation's status. `used` counts the slots that Earmark's nodes hold."""
         return CapacityReservationStatus(
             state=self.state,
             instance_type=self.instance_type or None,
             zone=self.zone,
-            total=self.total,
+            total=self.total if self.is_size_known else None,
             available=self.idle,
             used=used,
             start_time=self.start_time,

@@ -252,6 +252,7 @@ def reservation_of(record: ComputeReservation, future: FutureReservation | None,
         start = None  # The future reservation adds capacity to one that already holds machines.
     elif start and now < start and state != "Expired":
         state = "Scheduled"  # A named reservation exists from its approval, and is inactive until its start.
+    promised = future.specific_sku_properties.total_count if future and state == "Scheduled" else 0
     placement = next(map(last, record.resource_policies.values()), None)
     return Reservation(
         cloud="gcp",
@@ -263,7 +264,7 @@ def reservation_of(record: ComputeReservation, future: FutureReservation | None,
         instance_type=last(shape.machine_type),
         traits=_traits(zone, shape, shape.local_ssds, "default", placement),
         has_attached_gpus=_has_attached_gpus(shape),
-        total=machines.count,
+        total=machines.count or promised,
         idle=machines.free if state in LIVE_STATES else 0,
         is_open=not record.specific_reservation_required,
         market="calendar reservation" if is_calendar else None,

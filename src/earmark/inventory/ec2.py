@@ -15,6 +15,7 @@ from earmark.inventory.account import LIVE_STATES, Account, AwsRecord, Machine, 
 LINUX = "Linux/UNIX"
 CAPACITY_BLOCK = "capacity-block"
 
+_REQUESTED_COUNT_TAG = "aws:ec2capacityreservation:incrementalRequestedQuantity"
 _ULTRASERVER_RECLAIMED_BEFORE_END = timedelta(minutes=60)
 _STATES: dict[str, ReservationState] = {
     "active": "Active",
@@ -157,6 +158,14 @@ def _reclaim_time(record: CapacityReservation, end: datetime | None) -> datetime
     return end - (_ULTRASERVER_RECLAIMED_BEFORE_END if record.launch_status else BLOCK_RECLAIMED_BEFORE_END)
 
 
+def _promised_count(record: CapacityReservation, tags: Mapping[str, str]) -> int:
+    """Return how large a reservation will be, or 0 if the record does not say. Its counts are 0 until it starts."""
+    requested = tags.get(_REQUESTED_COUNT_TAG, "")
+    if _state(record) == "Scheduled" and re.fullmatch(r"[0-9]{1,9}", requested):
+        return int(requested)
+    return record.commitment_info.committed_instance_count if record.commitment_info else 0
+
+
 def reservation_of(
     record: CapacityReservation, zone_names: Mapping[str, str], zone_id: str | None = None
 ) -> Reservation:
@@ -168,9 +177,8 @@ def reservation_of(
     zone_id = record.availability_zone_id or zone_id or record.availability_zone
     zone = zone_names.get(zone_id, record.availability_zone)
     end = None if record.end_date_type == "unlimited" else record.end_date
-    # Before a future-dated reservation starts, only its commitment says how large it will be.
-    committed = record.commitment_info.committed_instance_count if record.commitment_info else 0
-    total = record.total_instance_count or committed
+    tags = {tag.key: tag.value for tag in record.tags or ()}
+    total = record.total_instance_count or _promised_count(record, tags)
     placement_group = record.placement_group_arn.partition("/")[2] if record.placement_group_arn else None
     return Reservation(
         cloud="aws",
@@ -193,7 +201,7 @@ def reservation_of(
         cloud_state=record.state,
         start_time=None if record.state == "delayed" else record.start_date,  # EC2 has missed that date.
         reclaim_time=_reclaim_time(record, end),
-        tags={tag.key: tag.value for tag in record.tags or ()},
+        tags=tags,
     )
 
 

@@ -240,13 +240,20 @@ class Ec2:
             else 0
         )
 
+    def _described(self, reservation):
+        """Until a Capacity Block starts, its counts are 0 and a tag has its size."""
+        record = reservation | {"AvailableInstanceCount": self._available(reservation)}
+        if record.get("ReservationType") == "capacity-block" and record["State"] in ("payment-pending", "scheduled"):
+            key = "aws:ec2capacityreservation:incrementalRequestedQuantity"
+            size = {"Key": key, "Value": str(record["TotalInstanceCount"])}
+            record |= {"TotalInstanceCount": 0, "Tags": [*record.get("Tags", ()), size]}
+        return record
+
     def DescribeCapacityReservations(self, CapacityReservationIds=(), MaxResults=None, NextToken=None):
         require(not (CapacityReservationIds and MaxResults), "InvalidParameterCombination")
         require(set(CapacityReservationIds) <= self.reservations.keys(), "InvalidCapacityReservationId.NotFound")
         found = map(self.reservations.get, CapacityReservationIds or self.reservations)
-        return self.aws.paged(
-            "CapacityReservations", (r | {"AvailableInstanceCount": self._available(r)} for r in found), NextToken
-        )
+        return self.aws.paged("CapacityReservations", map(self._described, found), NextToken)
 
     def DescribeInstances(self, Filters, MaxResults, NextToken=None):
         launches = ({"Instances": [each]} for each in _matching(self.instances.values(), Filters))
