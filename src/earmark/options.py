@@ -1,6 +1,6 @@
 """The defaults, limits and forms of the options that the commands and the Python API share."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from earmark.errors import BadInputError
 
@@ -9,6 +9,7 @@ MAX_DRAIN_LEAD_MINUTES = 7 * 24 * 60
 ENDING_WITHIN_DAYS = 7
 MAX_ENDING_WITHIN_DAYS = 3650
 MAX_MIN_SAVING = 1e6
+MAX_UNTIL_DAYS = 366
 PRICE_LIMIT = 1e6
 """The bound on an hourly price that a user states."""
 
@@ -22,3 +23,12 @@ def time_in_utc(option: str, value: datetime | str | None) -> datetime:
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise BadInputError(f"{option}: {value!r} is not a time such as 2027-01-15T12:00:00Z") from None
+
+
+def end_in_utc(option: str, value: datetime | str, start: datetime) -> datetime:
+    """Return the time up to which an option asks for a plan to be played forward from the start."""
+    end = time_in_utc(option, value)
+    if not timedelta(0) <= end - start <= timedelta(days=MAX_UNTIL_DAYS):
+        allowed = f"from the time of the plan, {start:%Y-%m-%dT%H:%M:%SZ}, to {MAX_UNTIL_DAYS} days after it"
+        raise BadInputError(f"{option}: {end:%Y-%m-%dT%H:%M:%SZ} is outside the range {allowed}")
+    return end

@@ -47,11 +47,13 @@ def plan(
     at: datetime | str | None = None,
     drain_lead: float = options.DRAIN_LEAD_MINUTES,
     min_saving: float = Settings.min_saving,
+    until: datetime | str | None = None,
 ) -> dict[str, Any]:
     """Return what `earmark plan -o json` prints for the manifests in the sources.
 
     The plan is made as of `at`. Work leaves a reservation `drain_lead` minutes before the cloud reclaims it, and a
     move must save `min_saving` dollars an hour. What is invalid is listed under `errors`, and the rest is planned.
+    With `until`, the fleet is also played forward to that time, which adds `timeline` and `totalAddedCost`.
     Raise BadInputError if there is no source or an option is wrong.
     """
     if not sources:
@@ -60,7 +62,10 @@ def plan(
         drain_lead=timedelta(minutes=_number("drain_lead", drain_lead, options.MAX_DRAIN_LEAD_MINUTES)),
         min_saving=_number("min_saving", min_saving, options.MAX_MIN_SAVING),
     )
-    return _plain(what_if(_read(sources, documents.MAX_BYTES), options.time_in_utc("at", at), settings).report())
+    now = options.time_in_utc("at", at)
+    end = None if until is None else options.end_in_utc("until", until, now)
+    planned = what_if(_read(sources, documents.MAX_BYTES), now, settings)
+    return _plain(planned.report() | (planned.timeline(end, settings) if end else {}))
 
 
 def audit(

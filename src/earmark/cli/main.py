@@ -128,6 +128,7 @@ def plan(
     drain_lead: DrainLead = options.DRAIN_LEAD_MINUTES,
     min_saving: MinSaving = Settings.min_saving,
     output: Annotated[Literal["text", "json", "manifests"], Option("--output", "-o")] = "text",
+    until: Annotated[str | None, Option(help="Also play the controller's decisions forward to this time.")] = None,
 ) -> None:
     """Show what would run where, and what it would cost, from manifests alone."""
     from earmark.cli import plan
@@ -136,7 +137,7 @@ def plan(
     if not paths:
         raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
     settings = Settings(drain_lead=timedelta(minutes=drain_lead), min_saving=min_saving)
-    raise typer.Exit(plan.run(paths, at, settings, output))
+    raise typer.Exit(plan.run(paths, at, settings, output, until))
 
 
 @app.command(rich_help_panel=_LOOK)

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import yaml
 
+from earmark import options
 from earmark.api.base import Json
 from earmark.audit.prices import HOURS_PER_MONTH
 from earmark.cli.flags import parse_time
 from earmark.cli.output import capacity, complain, dollars, print_json, print_table, say
+from earmark.cli.timeline import print_timeline
+from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
 from earmark.files.manifests import Manifests
 from earmark.files.what_if import what_if
@@ -20,11 +23,15 @@ from earmark.planner.settings import Settings
 _MAX_NAMES = 5
 
 
-def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> int:
+def run(paths: list[Path], at: str | None, settings: Settings, output: str, until: str | None = None) -> int:
     """Plan the manifests at the paths, print the plan, and return the exit status."""
-    planned = what_if(documents_in(paths), parse_time(at), settings)
+    now = parse_time(at)
+    end = None if until is None else options.end_in_utc("--until", until, now)
+    if end and output == "manifests":
+        raise BadInputError("--until: manifests hold one moment, so use -o text or -o json, or --at for a later one")
+    planned = what_if(documents_in(paths), now, settings)
     given = planned.given
-    data = planned.report()
+    data = planned.report() | (planned.timeline(end, settings) if end else {})
     if output == "json":
         print_json(data)
     else:
@@ -32,6 +39,8 @@ def run(paths: list[Path], at: str | None, settings: Settings, output: str) -> i
             _print_manifests(given, planned.plan)
         else:
             _print_tables(data)
+        if end:
+            print_timeline(data, now, end)
         for warning in data["warnings"]:
             complain(warning, "warning")
     for error in given.errors:

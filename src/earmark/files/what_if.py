@@ -1,5 +1,6 @@
 """A plan from manifests alone."""
 
+import dataclasses
 import time
 from collections.abc import Iterable
 from datetime import datetime
@@ -14,6 +15,7 @@ from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.output.report import report
 from earmark.planner.output.service_entries import unmatched_entries
+from earmark.planner.output.timeline import timeline
 from earmark.planner.plan import Plan, plan
 from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
@@ -35,6 +37,11 @@ class WhatIf(NamedTuple):
         if not (self.given.objects or self.given.errors):
             data["warnings"].append("the input holds no object of Earmark's kinds")
         return data
+
+    def timeline(self, until: datetime, settings: Settings) -> Json:
+        """Return what `--until` adds to the report. Here moves take their time, and the settings' budget holds."""
+        snapshot = dataclasses.replace(self.plan.snapshot, settings=settings, to_the_end=False)
+        return timeline(snapshot, self.plan.now, until)
 
 
 def what_if(documents: Iterable[Document], now: datetime, settings: Settings) -> WhatIf:

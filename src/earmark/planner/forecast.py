@@ -1,21 +1,22 @@
-"""Plans at later times, to find the replicas that would have nowhere to go when their reservation ends."""
+"""Finds the replicas that will have nowhere to go when a reservation ends, and for how long."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from earmark.api.kinds import parse
-from earmark.api.node_group import NodeGroup
-from earmark.planner.plan import Plan, plan
-from earmark.planner.refusals import plural
-from earmark.planner.snapshot import Snapshot
-from earmark.planner.state.group_manifest import with_status
-from earmark.planner.supply.reservations import drains_at, stamp
+from earmark.planner.plan import Plan
+from earmark.planner.refusals import Reason, plural
+from earmark.planner.settings import HORIZON as HORIZON
+from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.supply.calendar import Calendar
+from earmark.planner.supply.reservations import stamp
+from earmark.planner.timeline import Playback, Step, reservation_moments
+from earmark.planner.timeline import carried_out as carried_out
 
-HORIZON = timedelta(days=7)
-
-_MOST_PLANS = 8
+_FEWEST_PLANS, _REPLICAS_PLANNED = 8, 100_000
+"""The bound on the work. A large fleet with many starts and ends has some of them taken together."""
 
 
 class Stranded(NamedTuple):
@@ -26,42 +27,127 @@ class Stranded(NamedTuple):
     deployment: tuple[str, str]
     replicas: int
     why: str
+    down_from: datetime | None = None
+    down_until: datetime | None = None
+    """When their replacements would serve. None if no reservation that is known would take them."""
+    is_preempted: bool = False
+    """They make way for work of a higher priority. The reservation is then empty if they were on none."""
 
     def __str__(self) -> str:
-        when = f"must leave reservation {self.reservation} from {stamp(self.drains_at)}"
-        return f"{plural(self.replicas, 'replica')} {when}, and would have nowhere to go. {self.why}"
+        place = f"reservation {self.reservation}" if self.reservation else "the nodes"
+        when = f"must leave {place} from {stamp(self.drains_at)}"
+        when += ", when work of a higher priority needs the room" if self.is_preempted else ""
+        sentences = (
+            f"{plural(self.replicas, 'replica')} {when}, and would have nowhere to go.",
+            self._outage,
+            self._cure,
+        )
+        return " ".join(filter(None, (*sentences, self.why)))
+
+    @property
+    def _outage(self) -> str | None:
+        if self.down_from is None:
+            return None
+        down = f"{'It' if self.replicas == 1 else 'They'} would be down from {stamp(self.down_from)}"
+        if self.down_until is None:
+            return f"{down}, with no end in sight."
+        return f"{down} to {stamp(self.down_until)}, which is {self._minutes}."
+
+    @property
+    def _minutes(self) -> str:
+        assert self.down_from
+        assert self.down_until
+        return plural(-((self.down_from - self.down_until) // timedelta(minutes=1)), "minute")
+
+    @property
+    def _cure(self) -> str:
+        extend = f"extend {self.reservation}" + (f" by at least {self._minutes}" if self.down_until else "")
+        first = "raise the deployment's priority" if self.is_preempted else extend
+        return f"To avoid that, {first}, reserve other capacity, or let it use a pool with on-demand room."
 
 
-def carried_out(result: Plan) -> Snapshot:
-    """Return the snapshot as it will be once the plan's node groups and replicas are written."""
-    groups = [parse(NodeGroup, with_status(group)) for group in result.groups]
-    demands = [deployment.demand for deployment in result.deployments.values()]
-    return dataclasses.replace(result.snapshot, demands=demands, groups=groups, replicas=result.replicas)
+def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> Iterator[Stranded]:
+    """Play a plan forward to the horizon, with moves that take no time, and yield each loss of replicas in turn.
+
+    `between_steps` may raise, to give up.
+    """
+    calendar, settings = Calendar(result.snapshot.supply, result.now), result.snapshot.settings
+    if not calendar.reclaimed_within(HORIZON + settings.drain_lead) & result.state.occupied:
+        return iter(())
+    playback = Playback(dataclasses.replace(result.snapshot, to_the_end=True), result.now, between_steps)
+    playback.carry_out(result)
+    losses = _Losses(result, calendar)
+    if any(deployment.leaving and deployment.missing > 0 for deployment in result.deployments.values()):
+        losses.note(playback.go_to(result.now, save=False))
+    for time in _times(result):
+        if time - result.now > HORIZON and not losses.are_open:
+            break
+        losses.note(playback.go_to(time, save=False))
+    return losses.found()
 
 
-def stranded(result: Plan) -> Iterator[Stranded]:
-    """Plan the same fleet at each drain window's opening within the horizon. With many, some are taken together."""
-    ending = {
-        reservation.place: (drains, reservation.name)
-        for reservation in result.snapshot.supply.reservations.values()
-        if (drains := drains_at(reservation, result.snapshot.settings.drain_lead))
-        and drains <= result.now + HORIZON
-        and result.state.reserved_nodes[reservation.place]
-    }
-    if not ending:
-        return
-    times = sorted({max(drains, result.now) for drains, _ in ending.values()})
-    if len(times) > _MOST_PLANS:
-        times = [*times[: _MOST_PLANS - 1], times[-1]]
-    snapshot = dataclasses.replace(carried_out(result), by_dates=True)
-    for time in times:
-        due = {place: ending.pop(place) for place in list(ending) if ending[place][0] <= time}
-        future = plan(snapshot, time, save=False)
-        for key, unplaced in future.unplaced.items():
-            places_by_replica = [
-                {node.group.reservation_id for node in future.state.nodes_of([replica])}
-                for replica in future.deployments[key].leaving
-            ]
-            for place, (drains, name) in due.items():
-                if count := min(unplaced.replicas, sum(place in places for places in places_by_replica)):
-                    yield Stranded(name, drains, key, count, unplaced.message)
+def _times(result: Plan) -> list[datetime]:
+    """Return the moments within the horizon, and after it the starts, which tell how long a loss would last."""
+    moments = {moment.time for moment in reservation_moments(result)}
+    starts = {result.now + starts_in for starts_in in Calendar(result.snapshot.supply, result.now).starts_in.values()}
+    times = sorted(time for time in moments if time - result.now <= HORIZON or time in starts)
+    most = max(_FEWEST_PLANS, _REPLICAS_PLANNED // max(1, len(result.replicas)))
+    return times if len(times) <= most else [times[len(times) * part // most - 1] for part in range(1, most + 1)]
+
+
+class _Losses:
+    """Follows how many replicas each deployment lacks, from one step to the next."""
+
+    def __init__(self, first: Plan, calendar: Calendar) -> None:
+        self._calendar, self._settings = calendar, first.snapshot.settings
+        self._open: dict[tuple[str, str], list[Stranded]] = {}
+        """One entry for each replica that is lost and has not been placed again, the earliest first."""
+        self._closed: list[Stranded] = []
+        self._waiting = {
+            key: max(0, unplaced.replicas - len(first.deployments[key].leaving))
+            for key, unplaced in first.unplaced.items()
+        }
+        """The replicas that each deployment lacks for other reasons."""
+
+    @property
+    def are_open(self) -> bool:
+        return any(self._open.values())
+
+    def note(self, step: Step) -> None:
+        for key in dict.fromkeys((*step.plan.unplaced, *self._open, *self._waiting)):
+            deployment, lost = step.plan.deployments[key], self._open.setdefault(key, [])
+            more = max(0, deployment.missing) - len(lost) - self._waiting.get(key, 0)
+            while more < 0 and lost:
+                self._closed.append(lost.pop(0)._replace(down_until=step.plan.now + deployment.demand.expected_start))
+                more += 1
+            new = list(self._new_losses(step, deployment))[:more] if more > 0 else []
+            lost += new
+            self._waiting[key] = self._waiting.get(key, 0) + more - len(new)
+
+    def _new_losses(self, step: Step, deployment: DeploymentState) -> Iterator[Stranded]:
+        """Yield an entry for each replica that is on an ending reservation or has just gone, the latest loss first."""
+        result, demand, calendar = step.plan, deployment.demand, self._calendar
+        why, lead = result.unplaced[demand.key].message, self._settings.lead_for(demand.start_time)
+        found = []
+        gone = (replica for replica in step.removed if replica.deployment_key == demand.key)
+        for replica in (*deployment.leaving, *gone):
+            groups = filter(
+                None, (result.state.groups.get(assignment.group or "") for assignment in replica.assignments)
+            )
+            places = [group.reservation_id for group in groups if group.reservation_id]
+            if replica in step.removed and step.removed[replica].reason is Reason.PREEMPTED:
+                name = calendar.name_of(places[0]) if places else ""
+                found.append(Stranded(name, result.now, demand.key, 1, why, result.now, is_preempted=True))
+            elif ending := [place for place in places if place in calendar.reclaimed_in]:
+                place = min(ending, key=calendar.reclaimed_in.__getitem__)
+                reclaimed = calendar.now + calendar.reclaimed_in[place]
+                if reclaimed - result.now <= lead and calendar.reclaimed_in[place] - lead <= HORIZON:
+                    found.append(Stranded(calendar.name_of(place), reclaimed - lead, demand.key, 1, why, reclaimed))
+        return iter(sorted(found, key=lambda loss: loss.drains_at, reverse=True))
+
+    def found(self) -> Iterator[Stranded]:
+        """Yield the losses with equal ones added up. One that ends before the cloud takes the nodes is none."""
+        losses = Counter((*self._closed, *(loss for lost in self._open.values() for loss in lost)))
+        for loss in sorted(losses, key=lambda loss: (loss.drains_at, loss.deployment)):
+            if not (loss.down_from and loss.down_until and loss.down_until <= loss.down_from):
+                yield loss._replace(replicas=losses[loss])

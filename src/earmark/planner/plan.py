@@ -7,9 +7,11 @@ from datetime import datetime
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod
 from earmark.planner.demand.replicas import Replica
+from earmark.planner.disruption.claims import mark_preemptible
 from earmark.planner.disruption.consolidation import Consolidation
 from earmark.planner.disruption.drain import Drain
 from earmark.planner.disruption.failed_starts import FailedStarts, unable_to_start
+from earmark.planner.disruption.handover import Handover
 from earmark.planner.disruption.pod_consolidation import consolidate_pods
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.simulate import Simulator
@@ -21,10 +23,12 @@ from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.load_replicas import load_replicas
+from earmark.planner.state.load_replicas import load_replicas, open_early_windows
+from earmark.planner.state.look_ahead import LookAhead
 from earmark.planner.state.moves import emptied_by, has_made_room, under_way
 from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.state.replica_names import ReplicaNames
+from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.pricing import Price, node_price
 
 _CONSOLIDATION_ROUNDS = 50
@@ -58,6 +62,9 @@ class Plan:
     """By cluster: the node for each ordinary pod that waits, or whose own node is going."""
     unschedulable: dict[str, dict[Pod, Problem]]
     """By cluster: the pending pods that get no node."""
+    look_ahead: LookAhead | None = None
+    pays_back_at: datetime | None = None
+    """The first time at which a move that it turned down would be expected to pay for itself."""
 
     @property
     def replicas(self) -> list[Replica]:
@@ -113,8 +120,8 @@ def plan(
 ) -> Plan:
     """Decide which nodes and replicas the fleet should have.
 
-    `save` also looks for moves that save money. That reads every node, so the controller does not ask for it on every
-    change. `between_steps` may raise, to give up a plan that is no longer wanted.
+    `save` also looks for moves that save money or make room for other replicas. That reads every node, so the
+    controller does not ask for it on every change. `between_steps` may raise, to give up the plan.
     """
     # Start from what is running.
     unable = unable_to_start(fleet.replicas, now)
@@ -125,11 +132,14 @@ def plan(
     deployments, orphans = load_replicas(fleet, state, moving)
     if being_emptied:
         _mark_draining(state, deployments, being_emptied)
+    calendar = Calendar(fleet.supply, now)
+    open_early_windows(state, deployments, calendar, fleet.settings)
     between_steps()
-    rollout = Rollout(state, deployments, fleet.settings, ReplicaNames(fleet))
+    rollout = Rollout(state, deployments, fleet.settings, ReplicaNames(fleet), calendar)
     schedulers = _pod_schedulers(fleet, state, now)
     simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps)
-    drain, failed_starts = Drain(simulator), FailedStarts(state, rollout, fleet.settings, now)
+    drain, handover = Drain(simulator), Handover(simulator)
+    failed_starts = FailedStarts(state, rollout, fleet.settings, now)
 
     # Pods keep the room that earlier plans found for them.
     for scheduler in schedulers.values():
@@ -140,9 +150,15 @@ def plan(
     failed_starts.remove(deployments, unable)
     rollout.begin()
     for _ in range(_CONSOLIDATION_ROUNDS):
+        handover.release()
         rollout.advance()
         while simulator.let_time_pass():
             rollout.advance()
+        if handover.run(displace=save or fleet.to_the_end, save=save):
+            if fleet.to_the_end:
+                continue
+            rollout.advance()
+            handover.run(displace=False, save=False)
         # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
         if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
@@ -153,8 +169,10 @@ def plan(
 
     # Then pods get new nodes.
     managed = [scheduler for scheduler in schedulers.values() if scheduler.is_managed]
+    rollout.look_ahead.forget()
     for scheduler in managed:
-        scheduler.add_nodes()
+        if kept_off := set(scheduler.add_nodes(rollout.look_ahead)):  # Packing their nodes again could undo that.
+            handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
         drain.finish(scheduler)
     if managed:
         simulator.let_time_pass()
@@ -165,7 +183,9 @@ def plan(
 
     # A deployment whose replicas could not start is tried again in the room that is left.
     failed_starts.retry()
+    handover.release()
     state.keep_minimums()
+    mark_preemptible(state, rollout.look_ahead, deployments, rollout.written)
     return Plan(
         snapshot=fleet,
         now=now,
@@ -178,6 +198,8 @@ def plan(
         unplaced=_unplaced(state, rollout.unsettled),
         nominated={cluster: scheduler.nodes.nominations() for cluster, scheduler in schedulers.items()},
         unschedulable=unschedulable,
+        look_ahead=rollout.look_ahead,
+        pays_back_at=simulator.pays_back_at,
     )
 
 
@@ -228,8 +250,18 @@ def _unplaced(state: FleetState, deployments: list[DeploymentState]) -> dict[tup
         if missing <= 0:
             continue
         own_spread = demand.key if demand.min_clusters > 1 else None
-        kind = demand.constraints, demand.engines, demand.problem, demand.backoffs, missing, own_spread
+        kind = (
+            demand.constraints,
+            demand.engines,
+            demand.problem,
+            demand.backoffs,
+            missing,
+            own_spread,
+            deployment.kept_off,
+        )
         if kind not in explained:
-            explained[kind] = Unplaced(missing, *why_unplaced(state, demand, deployment.clusters, missing))
+            explained[kind] = Unplaced(
+                missing, *why_unplaced(state, demand, deployment.clusters, missing, deployment.kept_off)
+            )
         unplaced[demand.key] = explained[kind]
     return unplaced

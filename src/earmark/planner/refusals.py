@@ -42,6 +42,7 @@ class Reason(StrEnum):
     RESERVATION_SIZE_UNKNOWN = "reservation's size unknown"
     RESERVATION_NOT_STARTED = "reservation not started"
     RESERVATION_DRAINING = "reservation in its drain window"
+    RESERVATION_KEPT = "reservation kept for replicas that must move"
     RESERVATION_ENDED = "reservation ended"
     RESERVATION_BEING_DELETED = "reservation being deleted"
     RESERVATION_DELETED = "reservation deleted"
@@ -70,6 +71,8 @@ class Reason(StrEnum):
     NO_ROOM_ON_POOL = "no room on its pool"
     CHEAPER_ELSEWHERE = "cheaper elsewhere"
     MAKING_ROOM = "making room for work that waits or is dearer"
+    DISPLACED = "making room for work that must move"
+    PREEMPTED = "preempted"
     BEING_REPLACED = "being replaced"
 
     # Running work is not moved by choice.
@@ -77,6 +80,7 @@ class Reason(StrEnum):
     DISRUPTION_BUDGET = "held by a PodDisruptionBudget"
     NOT_EVICTABLE = "not safe to evict"
     NOT_SETTLED = "not settled"
+    MOVED_TOO_OFTEN = "moved too often"
     LEFT_ALONE = "left alone while too little is known"
 
 

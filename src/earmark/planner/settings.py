@@ -4,6 +4,13 @@ import math
 from dataclasses import dataclass
 from datetime import timedelta
 
+HORIZON = timedelta(days=7)
+"""How far the planner looks ahead."""
+ASSUMED_START = timedelta(minutes=10)
+"""How long a replica takes to serve, until one of its deployment has been seen to start."""
+MOVES_PER_DAY = 2
+"""The most times that one replica is moved by choice within 24 hours."""
+
 _BACKOFF_DOUBLINGS = 5
 
 
@@ -23,6 +30,10 @@ class Settings:
     """A machine is replaced once it has been unhealthy for this long. The largest take over ten minutes to start."""
     start_timeout: timedelta = timedelta(minutes=10)
     """A replica that has never served gives its capacity back once it has been failing for this long."""
+
+    def lead_for(self, start_time: timedelta | None) -> timedelta:
+        """Return one deployment's drain lead, which leaves time for two of its starts."""
+        return max(self.drain_lead, 2 * start_time) if start_time else self.drain_lead
 
     def start_backoff(self, failures: int) -> timedelta:
         """Return the wait after this many failed starts in a row: the start timeout, doubled for each further one."""

@@ -44,6 +44,8 @@ class Snapshot:
     """The ModelEndpoints that teams wrote. A replica's endpoint has the replica's name, so these names are taken."""
     selectors: tuple[Selector, ...] = ()
     """Held so that they stay compiled, and keep their answers."""
+    launched_when_read: Mapping[str | None, int] | None = None
+    """Our machines in each reservation when its status was read, if the node groups have been played forward since."""
 
     @property
     def platform(self) -> Supply:

@@ -132,10 +132,18 @@ def test_work_steps_onto_an_idle_reservation_to_let_in_work_that_fits_nowhere_el
     assert not live or min(sum(each.ready for each in step.plan.replicas) for step in steps) == 7
 
 
-@pytest.mark.parametrize("slots", [0, 2])
-def test_nothing_is_moved_onto_rented_nodes_or_in_vain_for_work_that_waits(slots):
+@pytest.mark.parametrize(("slots", "cost"), [(0, 58), (2, 56)])
+def test_placing_work_that_waits_comes_before_cost(slots, cost):
     before, changes = crowded_out(live=True)
     *_, after = before.then(changes, b.reservation(count=slots)).until_quiet()
+    assert (after.unplaced, after.cost) == ({}, cost)
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_nothing_is_moved_in_vain_for_work_that_waits(most):
+    before, changes = crowded_out(live=True)
+    too_little = b.cluster("east", b.pool("large", most=1), b.pool(most=most))
+    *_, after = before.then(changes, too_little).until_quiet()
     assert (after.unplaced, after.seats) == ({"large": 1}, before.seats)
 
 

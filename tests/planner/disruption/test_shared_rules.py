@@ -80,10 +80,10 @@ def test_nothing_moves_onto_a_block_that_it_would_soon_leave(kind, minutes_to_dr
 
 
 def test_a_pod_does_not_follow_its_replica_onto_a_block_that_it_would_soon_leave():
-    small = b.machine("small", 3, price=4), b.reservation("block", 1, block=True, endTime=b.stamp(minutes=90))
+    small = b.machine("small", 3, price=4), b.reservation("block", 1, block=True, endTime=b.stamp(minutes=114))
     cluster = b.cluster("east", b.reserved_first("big"), b.reserved_first("small"), b.reserved_first("five"))
     fleet = running("both", 1).apply(small, b.machine("five", 5, price=5), b.reservation(count=1, of="five"), cluster)
-    reservations = {node["reservation"] for node in fleet.wait(minutes=6).plan()["nodes"]}
+    reservations = {node["reservation"] for node in fleet.wait(minutes=30).plan()["nodes"]}
     assert (len(fleet.emptying()), reservations) == (1, {"bought", None})
 
 

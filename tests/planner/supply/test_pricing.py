@@ -39,7 +39,7 @@ def test_a_price_says_where_it_comes_from():
         ({}, ReservationUse(total=5, ours=1, others=2, idle=2, billed=True, slots=3)),
         ({"state": "Unknown"}, ReservationUse(5, 1, 2, 2, True, 3)),
         ({"state": "Unknown", "startTime": b.stamp(days=1)}, ReservationUse(5, 1, 0, 0, False, 3)),
-        ({"state": "Scheduled", "startTime": b.stamp(days=1)}, ReservationUse(5, 1, 0, 0, False, 3)),
+        ({"state": "Scheduled", "startTime": b.stamp(days=1)}, ReservationUse(5, 1, 0, 0, False, 5)),
         ({"state": "Scheduled", "startTime": b.stamp(days=-1)}, ReservationUse(5, 1, 0, 4, True, 5)),
         ({"endTime": b.stamp(days=-1)}, ReservationUse(5, 1, 0, 0, False, 3)),
     ],

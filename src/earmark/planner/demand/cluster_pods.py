@@ -104,11 +104,11 @@ def pod_of(document: Json, claims: Claims, *, what_if: bool) -> Pod:
     scheduled = {} if what_if else condition_of(document, "PodScheduled")
     is_waiting = scheduled.get("reason") == "Unschedulable" and not document["status"].get("nominatedNodeName")
     pod.is_urgent = not is_deleting(document) and (what_if or bool(node_name) or is_waiting)
-    if node_name:
-        pod.do_not_disrupt = labels.says_do_not_disrupt(annotations_of(document))
+    pod.do_not_disrupt = labels.says_do_not_disrupt(annotations_of(document))
+    if metadata.get("ownerReferences"):
         would_return = any(tolerates(toleration, _CORDON) for toleration in needs.constraints.tolerations)
-        is_held = pod.do_not_disrupt or needs.problem or pod.claims or would_return
-        pod.is_evictable = bool(metadata.get("ownerReferences")) and not is_held
+        pod.is_evictable = not (pod.do_not_disrupt or needs.problem or pod.claims or would_return)
+    if node_name:
         since = scheduled.get("lastTransitionTime") or (None if what_if else metadata.get("creationTimestamp"))
         pod.bound_since = datetime.fromisoformat(since) if since else None
     return pod

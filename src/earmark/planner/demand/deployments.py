@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 from earmark.api import labels
 from earmark.api.model_cache import DEFAULT_REVISION, REVISION_VARIABLE, ModelCache
@@ -16,6 +17,7 @@ from earmark.api.reasons import ConditionReason, Problem
 from earmark.matching.devices import compiled
 from earmark.planner.demand.constraints import Constraints
 from earmark.planner.demand.shapes import EngineShape, engine_shapes
+from earmark.planner.settings import ASSUMED_START
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -38,10 +40,16 @@ class Demand:
     """A warning that the engine may load other weights than its ModelCache holds."""
     backoffs: tuple[StartBackoff, ...] = ()
     """Where it gets no replica but a trial. They come from its status, and each plan brings them up to date."""
+    start_time: timedelta | None = None
+    """How long its replicas have taken to serve, if any has been seen to start."""
 
     @property
     def name(self) -> str:
         return "/".join(self.key)
+
+    @property
+    def expected_start(self) -> timedelta:
+        return ASSUMED_START if self.start_time is None else self.start_time
 
     @property
     def policy(self) -> Constraints:
@@ -88,6 +96,7 @@ def unchecked_demand_of(deployment: ModelDeployment, cache: ModelCache | None, *
         source=deployment,
         revision_not_passed=_revision_not_passed(spec, cache),
         backoffs=tuple(deployment.status.start_backoffs),
+        start_time=deployment.status.start_time,
     )
 
 

@@ -1,7 +1,7 @@
 """A ModelReplica, as far as placement is concerned."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple, cast, get_args
 
 from earmark.api import labels
@@ -10,7 +10,7 @@ from earmark.api.kinds import InvalidError, Unreadable, parse
 from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaEngine, StartFailure
 from earmark.planner.demand.shapes import EngineShape, PodShape, Request, engine_shapes
 
-MoveReason = Literal["Cheaper", "MakingRoom", "NoSpareCapacity"]
+MoveReason = Literal["Cheaper", "MakingRoom", "Displaced", "NoSpareCapacity"]
 """These words are stored in annotations."""
 
 
@@ -59,6 +59,10 @@ class Replica:
     """Why some gateway has no route to it yet, although it serves. Until all do, it takes the place of no other."""
     has_served: bool = False
     start_failure: StartFailure | None = None
+    moved_at: tuple[datetime, ...] = ()
+    """When it and the replicas that it took over from were last moved by choice, the latest last."""
+    preemptible: bool = False
+    """It was placed where work of a higher priority was known to need the room later."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -109,10 +113,21 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
         replica.unrouted = routed.message or routed.reason
     if labels.REPLACES in annotations and (reason := annotations.get(labels.MOVE_REASON)) in get_args(MoveReason):
         replica.move = Move(annotations[labels.REPLACES], cast(MoveReason, reason))
+    if labels.MOVED_AT in annotations:
+        replica.moved_at = _times_in(annotations[labels.MOVED_AT])
+    replica.preemptible = annotations.get(labels.PREEMPTIBLE) == "true"
     replica.do_not_disrupt = bool(stored.status.do_not_disrupt) or labels.says_do_not_disrupt(annotations)
     budgets = stored.status.disruption_budgets.items()
     replica.budgets = tuple((f"{replica.cluster}/{replica.namespace}/{name}", allowed) for name, allowed in budgets)
     return replica
+
+
+def _times_in(annotation: str) -> tuple[datetime, ...]:
+    """Parse a list of times. One that somebody has spoilt counts as empty."""
+    try:
+        return tuple(sorted(datetime.fromisoformat(text).astimezone(UTC) for text in annotation.split(",")))
+    except (ValueError, OverflowError):
+        return ()
 
 
 def _assignment(engine: ReplicaEngine, bound: dict[tuple[str, int, int], str]) -> Assignment:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from operator import add, sub
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.node import Node, NodePhase
 from earmark.planner.supply.machines import Machine, holds
 from earmark.planner.supply.offerings import Offering
+from earmark.planner.supply.supply import Supply
 
 _OFFERINGS_TRIED = 3
 
@@ -34,6 +35,13 @@ class _Kind:
     def __init__(self, engines: tuple[EngineShape, ...], masks: tuple[int, ...], rent: float) -> None:
         self.engines, self.masks, self.rent = engines, masks, rent
         self.devices = sum(engine.devices for engine in engines)
+
+
+def least_rent(supply: Supply, engine: EngineShape, mask: int) -> float:
+    """Return an engine's share of the rented node that gives the most for the money."""
+    tiers = (tier for tier, members in supply.by_tier.items() if members & mask & ~supply.reserved)
+    shares = (cost * machine.total(engine)[0] / machine.capacity[0] for machine, cost, _ in tiers)
+    return min(shares, default=math.inf)
 
 
 class Candidates:
@@ -110,9 +118,11 @@ class Candidates:
         cost = sum(emptied.group.cost for emptied in ([node] if has_no_gang else self.emptied_by(replicas)))
         return Candidate(node, replicas, cost, cost - sum(self._kind_of(replica).rent for replica in replicas))
 
-    def _rank(self, candidate: Candidate) -> tuple[float, int, str]:
+    def _rank(self, candidate: Candidate) -> tuple[float, int, float, str]:
+        """Of equal candidates the oldest comes first, since its move is the first to pay for itself."""
         devices = sum(self._kind_of(replica).devices for replica in candidate.replicas)
-        return -candidate.cost / max(1, devices), len(candidate.replicas), candidate.node.name
+        newest = max((replica.created.timestamp() for replica in candidate.replicas if replica.created), default=0)
+        return -candidate.cost / max(1, devices), len(candidate.replicas), newest, candidate.node.name
 
     def kind_of(self, candidate: Candidate) -> object:
         """Return a key that is equal for candidates of which all or none can be emptied."""
@@ -128,15 +138,9 @@ class Candidates:
             engines, masks = deployment.demand.engines, self._simulator.masks(deployment)
             key = engines, masks, deployment if deployment.demand.min_clusters > 1 else None
             if key not in self._kinds:
-                self._kinds[key] = _Kind(engines, masks, sum(map(self._least_rent, engines, masks)))
+                self._kinds[key] = _Kind(engines, masks, sum(map(partial(least_rent, self._supply), engines, masks)))
             kind = self._kind_by_deployment[deployment] = self._kinds[key]
         return kind
-
-    def _least_rent(self, engine: EngineShape, mask: int) -> float:
-        """Return an engine's share of the rented node that gives the most for the money."""
-        tiers = (tier for tier, members in self._supply.by_tier.items() if members & mask & ~self._supply.reserved)
-        shares = (cost * machine.total(engine)[0] / machine.capacity[0] for machine, cost, _ in tiers)
-        return min(shares, default=math.inf)
 
     def could_be_free(self, candidate: Candidate) -> bool:
         """Return whether something that is paid for might take any of its replicas."""
@@ -150,24 +154,6 @@ class Candidates:
             for engine, mask in zip(kind.engines, kind.masks, strict=True)
         )
 
-    def waiting(self) -> list[DeploymentState]:
-        """Return the deployments of one engine that lack a replica, the highest priority first."""
-        short = (
-            deployment
-            for deployment in self._simulator.rollout.unsettled
-            if deployment.missing > 0 and not deployment.demand.problem and len(deployment.demand.engines) == 1
-        )
-        return sorted(short, key=lambda deployment: -deployment.demand.priority)
-
-    def in_the_way_of_waiting(self, deployment: DeploymentState) -> list[list[Replica]]:
-        """Return sets of replicas that might move for nothing, and whose going might let in one of the deployment's."""
-        kind, options = self._kind_for(deployment), []
-        for offering in self._supply.among(kind.masks[0] & self._state.occupied):
-            nodes = [node for price, node in self._cheapest_to_clear(offering) if not price]
-            if replicas := self._to_clear(offering.machine, nodes, [kind], 0):
-                options.append((len(replicas), offering.bit, replicas))
-        return [replicas for *_, replicas in sorted(options)[:_OFFERINGS_TRIED]]
-
     def in_the_way_of(self, candidate: Candidate) -> list[list[Replica]]:
         """Return sets of replicas on reserved nodes whose going might let a candidate's in, for less than it costs."""
         kinds = list(map(self._kind_of, candidate.replicas))
@@ -180,7 +166,7 @@ class Candidates:
         cheap = sum(mask for price, mask in self._reserved_by_price.items() if price < worth_per_device)
         for offering in self._supply.among(allowed & (cheap | self._state.with_room(1))):
             nodes = [node for _, node in self._cheapest_to_clear(offering)]
-            replicas = self._to_clear(offering.machine, nodes, kinds, math.inf)
+            replicas = self._to_clear(offering.machine, nodes, kinds)
             if replicas and (price := sum(map(self._price_to_move, replicas))) < candidate.cost - SLACK:
                 options.append((price, len(replicas), offering.bit, replicas))
         return [replicas for *_, replicas in sorted(options)[:_OFFERINGS_TRIED]]
@@ -220,16 +206,13 @@ class Candidates:
             self._clearing_prices[offering] = sorted(priced, key=lambda pair: (pair[0], -pair[1].free[0], pair[1].name))
         return self._clearing_prices[offering]
 
-    def _to_clear(
-        self, machine: Machine, nodes: list[Node], kinds: list[_Kind], ceiling: float
-    ) -> list[Replica] | None:
-        """Choose replicas to take off the nodes until one of each kind fits, the cheapest first, up to the ceiling."""
+    def _to_clear(self, machine: Machine, nodes: list[Node], kinds: list[_Kind]) -> list[Replica] | None:
+        """Choose replicas to take off the nodes until one of each kind fits, the cheapest first."""
         chosen: list[Replica] = []
         needs = sorted(need for kind in kinds for need in machine.needs(kind.engines[0]) * kind.engines[0].copies)
         for node in (node for node in nodes if node.is_planned and node.phase is NodePhase.OPEN):
             free, taken_off = node.free, list[Replica]()
             movable = [replica for replica in node.replicas if replica in self._movable and replica not in chosen]
-            movable = [replica for replica in movable if self._price_to_move(replica) <= ceiling]
             movable.sort(key=lambda replica: (self._price_per_device(replica), replica.key))
             while needs and (holds(free, needs[-1]) or movable):
                 if holds(free, needs[-1]):

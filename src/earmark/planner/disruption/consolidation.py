@@ -1,4 +1,4 @@
-"""Searches for moves of replicas that save money or let waiting work in. A node's ordinary pods move with them."""
+"""Searches for moves of replicas that save money. A node's ordinary pods move with them."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,6 @@ from collections.abc import Iterable, Iterator
 from earmark.planner.demand.replicas import MoveReason, Replica
 from earmark.planner.disruption.candidates import Candidate, Candidates
 from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
-from earmark.planner.scheduling.replicas.attempt import Attempt, Placed
-from earmark.planner.scheduling.replicas.greedy import place_one
-from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.node import NodePhase
 
 _ROOM_TRIALS = 64
@@ -33,7 +30,6 @@ class Consolidation:
     def run(self) -> bool:
         """Try every kind of move, beginning with those that rent nothing. Returns whether anything moved."""
         self.fill()
-        self._admit_waiting()
         self._make_room()
         self._repack()
         self._empty_single_nodes(ceiling=math.inf)
@@ -60,35 +56,6 @@ class Consolidation:
             return True
         self._state.undo(mark)
         return False
-
-    def _admit_waiting(self) -> None:
-        """Have work that could run on idle, paid-for devices give up its place to work that fits nowhere."""
-        failed: set[object] = set()
-        for deployment in self._candidates.waiting():
-            kind = deployment.demand.engines, self._simulator.masks(deployment), deployment.demand.min_clusters
-            while deployment.missing > 0 and kind not in failed and len(failed) < _ROOM_TRIALS:
-                if self._budgets.is_making_room:
-                    return
-                options = self._candidates.in_the_way_of_waiting(deployment)
-                if not any(self._admit(in_the_way, deployment) for in_the_way in options):
-                    failed.add(kind)
-
-    def _admit(self, in_the_way: list[Replica], deployment: DeploymentState) -> bool:
-        """Start moving replicas if a waiting one would then fit. That one is placed once they have gone."""
-        mark = self._state.mark()
-        if (trial := self._step_aside(in_the_way, [], ceiling=0)) is not None:
-            halfway = self._preview_end(trial)
-            if self._place_waiting(deployment):
-                self._state.undo(halfway)
-                if self._start(trial) and (placed := self._place_waiting(deployment)):
-                    self._simulator.rollout.add(deployment, placed.cluster, placed.assignments)
-                return True
-        self._state.undo(mark)
-        return False
-
-    def _place_waiting(self, deployment: DeploymentState) -> Placed | None:
-        pending = self._simulator.rollout.pending(deployment)
-        return place_one(Attempt(self._state, [pending]), pending) if pending else None
 
     def _make_room(self) -> None:
         """Have work that is cheap to rent for give up its reserved devices to work that is dear."""

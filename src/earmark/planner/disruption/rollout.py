@@ -3,9 +3,11 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator
+from datetime import timedelta
 
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Move, Replica
+from earmark.planner.disruption.claims import around_claims
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.replicas.attempt import PendingReplicas, barred
 from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
@@ -15,15 +17,20 @@ from earmark.planner.state.backoffs import offerings_of
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.load_replicas import is_movable
+from earmark.planner.state.look_ahead import LookAhead, open_after
 from earmark.planner.state.replica_names import ReplicaNames
 from earmark.planner.supply import hard_rules
+from earmark.planner.supply.calendar import Calendar
 
 
 class Rollout:
     """Brings each deployment to the replicas that it asks for, and records those that the plan adds or removes."""
 
-    def __init__(self, state: FleetState, deployments: Deployments, settings: Settings, names: ReplicaNames) -> None:
+    def __init__(
+        self, state: FleetState, deployments: Deployments, settings: Settings, names: ReplicaNames, calendar: Calendar
+    ) -> None:
         self._state, self._supply, self._deployments, self._settings = state, state.supply, deployments, settings
+        self.calendar, self.look_ahead = calendar, LookAhead(state, deployments, calendar, settings)
         self.written: dict[Replica, DeploymentState] = {}
         """New replicas, and those given nodes."""
         self.removed: dict[Replica, Refusal] = {}
@@ -43,6 +50,11 @@ class Rollout:
         while self._one_round():
             self.unsettled = [deployment for deployment in self.unsettled if not deployment.is_settled]
 
+    def reconsider(self, deployment: DeploymentState) -> None:
+        """Have `advance` look at a deployment that was settled until one of its replicas was displaced."""
+        if deployment not in self.unsettled:
+            self.unsettled.append(deployment)
+
     def _one_round(self) -> bool:
         """Return whether anything changed, since what one round frees may let another do more."""
         state = self._state
@@ -52,7 +64,7 @@ class Rollout:
         all_placed = place(state, list(queue))
         # Those on reservations get the lowest indexes.
         all_placed.sort(key=lambda placed: state.groups[placed.assignments[0].group or ""].reservation_id is None)
-        for placed in all_placed:
+        for placed in around_claims(self._state, self.look_ahead, all_placed, queue):
             self.add(queue[placed.pending], placed.cluster, placed.assignments)
         changed = bool(all_placed)
         for deployment in self.unsettled:
@@ -65,13 +77,26 @@ class Rollout:
 
     def masks(self, deployment: DeploymentState, *, running: bool = False) -> tuple[int, ...]:
         """Return the open offerings that each of a deployment's engines may use."""
-        outside_backoffs = self._supply.everything
-        for backoff in () if running else deployment.demand.backoffs:
-            outside_backoffs &= ~offerings_of(self._supply, backoff)
-        return self._masks_among(outside_backoffs, deployment.demand, running=running)
+        offerings = self._state.open if running else self._state.open & ~self._ruled_out(deployment)
+        return self._masks_among(offerings, deployment.demand, running=running)
+
+    def masks_after(self, deployment: DeploymentState, duration: timedelta) -> tuple[int, ...]:
+        """Return what `masks` will after some time, in which reservations start and drain windows open."""
+        draining = self.calendar.reclaimed_within(duration + self._settings.lead_for(deployment.demand.start_time))
+        offerings = open_after(self._state, self.calendar, duration) & ~draining & ~self._ruled_out(deployment)
+        return self._masks_among(offerings, deployment.demand)
+
+    def _ruled_out(self, deployment: DeploymentState) -> int:
+        """Return the offerings that take no new replica of this one deployment for now."""
+        mask = 0
+        for backoff in deployment.demand.backoffs:
+            mask |= offerings_of(self._supply, backoff)
+        for offerings, _ in deployment.kept_off:
+            mask |= offerings
+        return mask
 
     def _masks_among(self, offerings: int, demand: Demand, *, running: bool = False) -> tuple[int, ...]:
-        allowed = hard_rules.allowed(self._supply, demand.constraints, running=running) & self._state.open & offerings
+        allowed = hard_rules.allowed(self._supply, demand.constraints, running=running) & offerings
         return tuple(allowed & self._supply.fitting(engine) for engine in demand.engines)
 
     def pending(self, deployment: DeploymentState) -> PendingReplicas | None:
@@ -86,6 +111,9 @@ class Rollout:
         name, index = self._names.claim(deployment, cluster)
         tolerations = demand.constraints.tolerations
         replica = Replica(*demand.key, name, index, cluster, demand.revision, demand.engines, assignments, tolerations)
+        if deployment.leaving and deployment.missing > 0:  # Being forced out does not clear the count of its moves.
+            forced = [old for old, disruption in deployment.leaving.items() if disruption.forced]
+            replica.moved_at = forced[(deployment.missing - 1) % len(forced)].moved_at if forced else ()
         self._write(deployment, replica)
         return replica
 
@@ -95,14 +123,13 @@ class Rollout:
         is_wanted = len(deployment.staying) < demand.replicas and surge < self._settings.at_once(demand.replicas)
         if is_wanted and not demand.problem:
             replaced = deployment.outdated[: max(0, surge + 1)]
-            if spot := self._spot_instead_of(deployment, replaced, masks=self._masks_among(offerings, demand)):
+            masks = self._masks_among(offerings & self._state.open, demand)
+            if spot := self._spot_instead_of(deployment, replaced, masks=masks):
                 self.add(deployment, spot.cluster, spot.assignments)
 
     def remove(self, deployment: DeploymentState, replica: Replica, reason: Refusal | None = None) -> None:
         """Remove a replica, and free its room. Without a reason, the collection that it is in gives one."""
-        self._record_removal(deployment, replica)
-        if reason:
-            self.removed[replica] = reason
+        self.record_removal(deployment, replica, reason)
         self._state.remove_replica(replica)
 
     def _write(self, deployment: DeploymentState, replica: Replica) -> None:
@@ -110,7 +137,8 @@ class Rollout:
         self.written[replica] = deployment
         self._state.add_replica(replica)
 
-    def _record_removal(self, deployment: DeploymentState, replica: Replica) -> None:
+    def record_removal(self, deployment: DeploymentState, replica: Replica, given: Refusal | None = None) -> None:
+        """Remove a replica whose room has been freed already."""
         if disruption := deployment.leaving.pop(replica, None):
             reason = disruption.reason
         elif replica in deployment.outdated:
@@ -121,7 +149,7 @@ class Rollout:
             reason = Refusal(Reason.SCALED_DOWN)
         was_written = self.written.pop(replica, None) is not None
         if not was_written or any(stored.name == replica.name for stored in deployment.existing):
-            self.removed[replica] = reason
+            self.removed[replica] = given or reason
 
     def _reassign(self, deployment: DeploymentState) -> None:
         """Give nodes to replicas that have none, where they are. One that cannot stay there is removed."""
@@ -316,7 +344,7 @@ class Rollout:
             spots[old] = spot
         for old, spot in spots.items():
             deployment = self._deployments[old.deployment_key]
-            self._record_removal(deployment, old)
+            self.record_removal(deployment, old)
             new = self.add(deployment, spot.cluster, spot.assignments)
             new.move = Move(old.name, "NoSpareCapacity") if old.ready else None
         return True

@@ -13,12 +13,12 @@ from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.scheduling.replicas.greedy import hardest_first, place_one
 from earmark.planner.scheduling.replicas.placing import place
+from earmark.planner.settings import MOVES_PER_DAY
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Node, NodePhase
-from earmark.planner.supply.reservations import drains_at
 
 SLACK = 1e-6
 """Costs that differ by less are equal."""
@@ -59,11 +59,11 @@ class Simulator:
         self.blockers = Blockers(state, deployments, self.budgets, snapshot.settings, now)
         self.pod_moves: list[Disruption] = []
         """The disruptions under way that evict pods. Those of replicas are in their deployments' states."""
-        self.lasting = state.open
+        self.calendar = rollout.calendar
+        self.lasting = state.open & ~self._too_short(self.settings.drain_lead + _SHORTEST_STAY)
         """The offerings that work may move to by choice."""
-        for reservation in state.supply.reservations.values():
-            if (drains := drains_at(reservation, snapshot.settings.drain_lead)) and drains < now + _SHORTEST_STAY:
-                self.lasting &= ~state.supply.by_reservation.get(reservation.place, 0)
+        self.pays_back_at: datetime | None = None
+        """The first time at which a move that was turned down would be expected to pay for itself."""
         self._snapshot = snapshot
         self._has_time_passed = False
 
@@ -74,7 +74,13 @@ class Simulator:
 
     def masks(self, deployment: DeploymentState) -> tuple[int, ...]:
         """Return the offerings that each of a deployment's engines may move to by choice."""
-        return tuple(mask & self.lasting for mask in self.rollout.masks(deployment))
+        demand = deployment.demand
+        stay = max(_SHORTEST_STAY, 2 * demand.expected_start)
+        lasting = self.lasting & ~self._too_short(self.settings.lead_for(demand.start_time) + stay)
+        return tuple(mask & lasting for mask in self.rollout.masks(deployment))
+
+    def _too_short(self, duration: timedelta) -> int:
+        return self.calendar.reclaimed_within(duration - timedelta.resolution)
 
     def simulate(
         self,
@@ -136,7 +142,30 @@ class Simulator:
         """Return whether a trial saves enough. One that disturbs nothing that runs only has to save something."""
         if not (trial.disruption.replicas or trial.disruption.pods):
             return trial.saving > SLACK
-        return trial.saving + SLACK >= max(self.settings.min_saving, _LEAST_SHARE_SAVED * trial.freed, 10 * SLACK)
+        return self.saves_enough(trial.saving, trial.freed) and self._pays_for_itself(trial)
+
+    def saves_enough(self, saving: float, freed: float) -> bool:
+        """Return whether an hourly saving is worth a disruption, given what the emptied nodes cost."""
+        return saving + SLACK >= max(self.settings.min_saving, _LEAST_SHARE_SAVED * freed, 10 * SLACK)
+
+    def _pays_for_itself(self, trial: Trial) -> bool:
+        """Return whether a move is expected to save more than its new nodes cost while the old ones still run.
+
+        A replica is expected to run as long again as it has so far, and at most until it has to leave its new place.
+        """
+        new_nodes_cost = trial.freed - trial.saving
+        if not trial.placed or new_nodes_cost <= SLACK:
+            return True
+        start = max(placed.pending.demand.expected_start for placed in trial.placed.values())
+        payback, now = start * new_nodes_cost / trial.saving, self.calendar.now
+        ends_in = min(self.rollout.look_ahead.ends_in(placed.assignments) for placed in trial.placed.values())
+        if ends_in < self.settings.drain_lead + start + payback:
+            return False
+        made = (old.created for old in trial.placed if old.created and old not in self.state.assumed_settled)
+        if (newest := max(made, default=None)) is None or now - newest >= payback:
+            return True
+        self.pays_back_at = min(self.pays_back_at or newest + payback, newest + payback)
+        return False
 
     def start(self, trial: Trial) -> bool:
         """Start a trial's move, and return whether it is over already, as it is in a what-if."""
@@ -144,7 +173,9 @@ class Simulator:
         for old, placed in trial.placed.items():
             deployment = self.deployments[old.deployment_key]
             new = disruption.replacements[old] = self.rollout.add(deployment, placed.cluster, placed.assignments)
-            new.move = Move(old.name, trial.move_reason)
+            new.move, new.moved_at = Move(old.name, trial.move_reason), old.moved_at
+            if not (self._snapshot.to_the_end or trial.move_reason == "Displaced") and old.ready:
+                new.moved_at = (*old.moved_at, self.calendar.now)[-MOVES_PER_DAY:]
             deployment.begin_move(old, disruption)
         if self._snapshot.to_the_end:
             self._complete(disruption)

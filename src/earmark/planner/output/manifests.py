@@ -9,6 +9,7 @@ from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import pod_shape
 from earmark.planner.plan import Plan
 from earmark.planner.state.group_manifest import node_group as node_group
+from earmark.planner.supply.gpus import time_text
 from earmark.planner.supply.machines import Fit, Machine
 
 
@@ -36,6 +37,10 @@ def model_replica(plan: Plan, replica: Replica) -> Json:
     }
     if replica.move:
         metadata["annotations"] |= {labels.REPLACES: replica.move.replaces, labels.MOVE_REASON: replica.move.reason}
+    if replica.moved_at:
+        metadata["annotations"][labels.MOVED_AT] = ",".join(map(time_text, replica.moved_at))
+    if replica.preemptible:
+        metadata["annotations"][labels.PREEMPTIBLE] = "true"
     if deployment.metadata.uid:
         metadata["ownerReferences"] = [deployment.as_owner()]
     tolerations = [toleration.dump() for toleration in template.tolerations]

@@ -18,19 +18,30 @@ from earmark.planner.supply.pricing import reservation_use
 
 def report(plan: Plan) -> Json:
     ending = list(stranded(plan))
-    replicas = sorted(plan.replicas, key=lambda replica: (replica.deployment_key, replica.index))
+    placed = placements(plan)
     return {
-        "nodes": [node for group in plan.groups for node in _nodes(plan, group)],
-        "replicas": [_replica(plan, replica) for replica in replicas],
+        "nodes": placed["nodes"],
+        "replicas": placed["replicas"],
         "removed": [
             {"namespace": replica.namespace, "deployment": replica.deployment, "name": replica.name, "reason": str(why)}
             for replica, why in plan.removed.items()
         ],
         "pods": list(_nominated_pods(plan)),
         "runningPods": list(_running_pods(plan)),
-        "unplaced": list(_unplaced(plan)),
+        "unplaced": placed["unplaced"],
         "reservations": list(_reservations(plan, ending)),
         "warnings": list(dict.fromkeys(warnings(plan, ending))),
+        "addedHourlyCost": placed["addedHourlyCost"],
+    }
+
+
+def placements(plan: Plan) -> Json:
+    """Return the parts of a report that say what runs where, what does not, and the cost."""
+    replicas = sorted(plan.replicas, key=lambda replica: (replica.deployment_key, replica.index))
+    return {
+        "nodes": [node for group in plan.groups for node in _nodes(plan, group)],
+        "replicas": [_replica(plan, replica) for replica in replicas],
+        "unplaced": list(_unplaced(plan)),
         "addedHourlyCost": round(plan.added_hourly_cost, 6),
     }
 

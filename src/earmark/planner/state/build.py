@@ -12,6 +12,7 @@ from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.fleet_state import FleetState, held_by_pods
 from earmark.planner.state.moves import nodes_of
 from earmark.planner.state.node import Group, Node, NodePhase
+from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.offerings import NO_MACHINE, Pool
 from earmark.planner.supply.pricing import node_price, paying_reservation, slots_for_us
 from earmark.planner.supply.reservations import Phase, is_ending, phase_of, stamp
@@ -35,8 +36,9 @@ def build_state(snapshot: Snapshot, now: datetime, draining_nodes: set[str]) -> 
     }
     groups = [_group(supply, stored, phases, now) for stored in sorted(snapshot.groups, key=lambda group: group.name)]
     _take_back_serving_nodes(snapshot, groups)
-    ceilings = _ceilings(supply, groups, now)
+    ceilings = _ceilings(snapshot, groups, now)
     _withdraw_unlaunched(groups, ceilings)
+    _drain_early(snapshot, groups, now)
     _close_surplus(groups, draining_nodes)
     _add_pods(snapshot, groups)
     closed = _closed_offerings(supply, groups, phases, ceilings)
@@ -106,14 +108,16 @@ def _take_back_serving_nodes(snapshot: Snapshot, groups: list[Group]) -> None:
                 group.nodes[name], node.is_stored = node, True
 
 
-def _ceilings(supply: Supply, groups: list[Group], now: datetime) -> dict[str, float]:
+def _ceilings(snapshot: Snapshot, groups: list[Group], now: datetime) -> dict[str, float]:
     """Return the most nodes that each reservation's own groups may have, or infinity if its size is unknown."""
-    launched = launched_in_reservations(groups)
+    supply, launched = snapshot.supply, snapshot.launched_when_read
+    if launched is None:
+        launched = launched_in_reservations(groups)
     # The cloud can put an on-demand group's machine in an open reservation, where it takes a slot all the same.
     rented = launched_in_reservations([group for group in groups if not group.reservation_id])
     ceilings: dict[str, float] = {}
     for place in supply.aliases:
-        slots = slots_for_us(supply, place, launched[place], now)
+        slots = slots_for_us(supply, place, launched.get(place, 0), now)
         ceilings[place] = math.inf if slots is None else max(0, slots - rented[place])
     return ceilings
 
@@ -152,12 +156,31 @@ def _withdraw_unlaunched(groups: list[Group], ceilings: dict[str, float]) -> Non
             withdraw(group, ceilings.get(group.reservation_id or "", math.inf))
 
 
+def _drain_early(snapshot: Snapshot, groups: list[Group], now: datetime) -> None:
+    """Mark the nodes whose replicas all start so slowly that their drain window is open before the reservation's."""
+    settings = snapshot.settings
+    leads = {demand.key: settings.lead_for(demand.start_time) for demand in snapshot.demands if demand.start_time}
+    if max(leads.values(), default=settings.drain_lead) == settings.drain_lead:
+        return
+    reclaimed_in = Calendar(snapshot.supply, now).reclaimed_in
+    ending = {group.name: group for group in groups if group.reservation_id in reclaimed_in}
+    is_leaving: dict[Node, bool] = {}
+    for replica in (replica for replica in snapshot.replicas if not replica.deleting):
+        lead = leads.get(replica.deployment_key, settings.drain_lead)
+        for assignment in replica.assignments:
+            if (group := ending.get(assignment.group or "")) and not (group.frozen or group.draining):
+                for node in filter(None, map(group.nodes.get, assignment.nodes)):
+                    is_leaving[node] = is_leaving.get(node, True) and reclaimed_in[group.reservation_id or ""] <= lead
+    for node in filter(is_leaving.get, is_leaving):
+        node.phase = NodePhase.DRAINING
+
+
 def _close_surplus(groups: list[Group], draining_nodes: set[str]) -> None:
     """Mark the nodes beyond each pool's maximum, which are the newest on its dearest offerings."""
     counts: Counter[Pool] = Counter()
     staying = [(group.offering, group) for group in groups if group.offering and not group.draining]
     for offering, group in sorted(staying, key=lambda pair: (pair[1].cost, pair[0].bit)):
-        pool, nodes = offering.pool, list(group.nodes.values())
+        pool, nodes = offering.pool, [node for node in group.nodes.values() if node.phase is NodePhase.OPEN]
         if draining_nodes:
             nodes = [node for node in nodes if not (node.name in draining_nodes and node.is_rented)]
         for node in nodes[max(0, pool.maximum - counts[pool]) :]:

@@ -10,6 +10,9 @@ from earmark.planner.refusals import Refusal, counted, plural
 from earmark.planner.state.backoffs import backoff_problem
 from earmark.planner.state.disruption import Disruption
 
+KeptOff = tuple[tuple[int, Refusal], ...]
+"""Masks of open offerings that take no new replica of one deployment because of what comes later, each with why."""
+
 
 @dataclass(eq=False, slots=True)
 class DeploymentState:
@@ -27,6 +30,7 @@ class DeploymentState:
     """On a pool but on no node that is known: written by Modelplane, or given to `plan` without their NodeGroups."""
     lost: list[Replica] = field(default_factory=list)
     """Their node was withdrawn, or taken by another pod, before they started."""
+    kept_off: KeptOff = ()
 
     @property
     def kept(self) -> list[Replica]:

@@ -11,6 +11,7 @@ from earmark.planner.state.node import Node
 MOVE_REASONS: dict[MoveReason, Refusal] = {
     "Cheaper": Refusal(Reason.CHEAPER_ELSEWHERE),
     "MakingRoom": Refusal(Reason.MAKING_ROOM),
+    "Displaced": Refusal(Reason.DISPLACED),
     "NoSpareCapacity": Refusal(Reason.BEING_REPLACED),
 }
 """From the word that is stored on a replacement to the reason that users see."""

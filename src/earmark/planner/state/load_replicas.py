@@ -8,12 +8,14 @@ from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Node
 from earmark.planner.supply import hard_rules
+from earmark.planner.supply.calendar import Calendar, early_window
 
 
 def load_replicas(
@@ -47,6 +49,22 @@ def load_replicas(
         if deployment and old in deployment.staying and new in deployment.staying:
             _resume_move(state, deployment, old, new)
     return deployments, sorted(orphans, key=attrgetter("key"))
+
+
+def open_early_windows(state: FleetState, deployments: Deployments, calendar: Calendar, settings: Settings) -> None:
+    """Have each deployment that starts slowly leave, and keep off, the reservations that end within its own lead."""
+    for deployment in deployments.values():
+        lead = settings.lead_for(deployment.demand.start_time)
+        if lead == settings.drain_lead or not (draining := calendar.reclaimed_within(lead) & state.open):
+            continue
+        reason = early_window(lead)
+        deployment.kept_off += ((draining, reason),)
+        for replicas in (deployment.staying, deployment.outdated):
+            for replica in replicas.copy():
+                offerings = (node.group.offering for node in state.nodes_of([replica]))
+                if is_movable(state, replica) and any(offering and offering.bit & draining for offering in offerings):
+                    replicas.remove(replica)
+                    deployment.force_out(replica, reason)
 
 
 def is_movable(state: FleetState, replica: Replica) -> bool:

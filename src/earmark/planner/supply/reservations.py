@@ -93,9 +93,12 @@ def phase_of(
 
 
 def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> int | None:
-    """Return the most nodes of ours that it can hold, counting those already in it. None if nobody has said."""
+    """Return the most nodes of ours that it can hold, counting those already in it. None if nobody has said.
+
+    Nothing is available in one that has not started, and all of it will be.
+    """
     status = reservation.status
-    if status.available is None or (_started_since_read(reservation, now) and status.total):
+    if status.available is None or (status.state == "Scheduled" and status.total):
         return status.total
     slots = status.available + (launched if status.used is None else status.used)
     return slots if status.total is None else min(slots, status.total)

@@ -12,6 +12,7 @@ from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.packer import Packer
+from earmark.planner.state.look_ahead import Claim, LookAhead
 
 _UNMANAGED = Problem(
     ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
@@ -38,6 +39,7 @@ class PodScheduler:
         self._waiting: list[Pod] = []
         self._refused: dict[Pod, Problem] = {}
         self._no_zone: set[Pod] = set()
+        self._claims: list[Claim] = []
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
         for pod in sorted((pod for pod in pods if not pod.node_name), key=lambda pod: pod.key):
@@ -53,9 +55,36 @@ class PodScheduler:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
         self._waiting = self._pack(self._keep_nominations(self._waiting), NewNodes.NONE)
 
-    def add_nodes(self) -> None:
-        """Add nodes for the pods that still wait."""
-        self._waiting = self._pack([pod for pod in self._waiting if pod.is_urgent], NewNodes.CHEAPEST)
+    def add_nodes(self, look_ahead: LookAhead) -> list[Pod]:
+        """Add nodes for the pods that still wait. Returns those that were kept off a reservation which is claimed.
+
+        A pod that could not be moved aside later takes claimed room only as its last choice, and only if its priority
+        is as high as the claim's.
+        """
+        waiting = [pod for pod in self._waiting if pod.is_urgent]
+        fixed = self._unable_to_move(waiting) if look_ahead.ending & self._state.occupied else []
+        self._claims = list(look_ahead.without_spare_nodes(len(fixed))) if fixed else []
+        if not self._claims:
+            self._waiting = self._pack(waiting, NewNodes.CHEAPEST)
+            return []
+        with self._state.open_only(~sum(dict(self._kept()))):
+            left = self._pack(fixed, NewNodes.CHEAPEST)
+        priority = max(claim.demand.priority for claim in self._claims)
+        refused, elsewhere = [pod for pod in left if pod.needs.priority < priority], set(fixed) - set(left)
+        done = elsewhere.union(refused)
+        self._waiting = refused + self._pack([pod for pod in waiting if pod not in done], NewNodes.CHEAPEST)
+        return [pod for pod in fixed if pod in elsewhere]
+
+    def _unable_to_move(self, pods: list[Pod]) -> list[Pod]:
+        """Return the pods that may not be evicted, or that fit no rented node."""
+        supply, kinds = self._state.supply, {pod.needs for pod in pods}
+        index = offering_index_for(supply, self.nodes.cluster, kinds)
+        rentable = {needs for needs in kinds if index.allowed(needs) & ~supply.reserved}
+        return [pod for pod in pods if not (pod.is_evictable and pod.needs in rentable)]
+
+    def _kept(self) -> list[tuple[int, Refusal]]:
+        by_reservation = self._state.supply.by_reservation
+        return [(by_reservation[claim.offering.reservation_id], claim.refusal) for claim in self._claims]
 
     def reschedule(self, pods: Iterable[Pod], new_nodes: NewNodes) -> bool:
         """Place pods that have been taken off their nodes, and return whether all that need a node have one."""
@@ -127,7 +156,7 @@ class PodScheduler:
             (state.growable, Refusal(Reason.ZONE_RULED_OUT)),
         ]
         found, remaining = list[tuple[Refusal, int]](), index.everything
-        for mask, refusal in (*index.refusals(needs), *untrusted, *state.closures(), *by_topology):
+        for mask, refusal in (*index.refusals(needs), *untrusted, *state.closures(), *self._kept(), *by_topology):
             if mask & remaining:
                 found.append((refusal, (mask & remaining).bit_count()))
                 remaining &= ~mask

@@ -10,13 +10,14 @@ from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.scheduling.replicas.greedy import quote
 from earmark.planner.state.backoffs import backoff_problem, backoff_refusals
+from earmark.planner.state.deployments import KeptOff
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.offerings import Offering
 
 
 def refusals(
-    state: FleetState, demand: Demand, engine: EngineShape, clusters: dict[str, int], among: int
+    state: FleetState, demand: Demand, engine: EngineShape, clusters: dict[str, int], among: int, kept_off: KeptOff = ()
 ) -> Iterator[tuple[int, Refusal]]:
     """Yield the first thing that rules out each offering `among` a mask. One that is not listed could take it."""
     spread = Refusal(Reason.CLUSTER_ALREADY_USED, f"minClusters is {demand.min_clusters}, and {len(clusters)} in use")
@@ -24,6 +25,7 @@ def refusals(
         hard_rules.refusals(state.supply, demand.constraints, engine),
         state.closures(),
         backoff_refusals(state.supply, demand),
+        kept_off,
         [(barred(state, demand, clusters), spread)],
     )
     for mask, refusal in rules:
@@ -41,14 +43,16 @@ def _nodes_wanted(state: FleetState, offering: Offering, engine: EngineShape) ->
     return max(group.machine.fewest_nodes(engine) - idle, state.headroom(offering) + 1)
 
 
-def why_unplaced(state: FleetState, demand: Demand, clusters: dict[str, int], replicas: int) -> Problem:
+def why_unplaced(
+    state: FleetState, demand: Demand, clusters: dict[str, int], replicas: int, kept_off: KeptOff = ()
+) -> Problem:
     """Say why this many of a deployment's replicas have no nodes, with the offerings counted by reason."""
     if demand.problem:
         return demand.problem
     supply, no_room = state.supply, f"No room for {plural(replicas, 'replica')}"
     if not supply.pools:
         return Problem(ConditionReason.NO_CLUSTERS, f"{no_room}: no InferenceCluster has a node pool.")
-    found = _refusals_of_replica(state, demand, clusters)
+    found = _refusals_of_replica(state, demand, clusters, kept_off)
     on_selected_clusters = [refusal for refusal, _ in found if refusal.reason is not Reason.CLUSTER_NOT_SELECTED]
     if {refusal.reason for refusal in on_selected_clusters} == {Reason.SELECTOR_FAILED}:
         message = f"The selector fails on every device; {on_selected_clusters[0].detail}"
@@ -66,13 +70,15 @@ def why_unplaced(state: FleetState, demand: Demand, clusters: dict[str, int], re
     return Problem(ConditionReason.INSUFFICIENT_CAPACITY, message)
 
 
-def _refusals_of_replica(state: FleetState, demand: Demand, clusters: dict[str, int]) -> list[tuple[Refusal, int]]:
+def _refusals_of_replica(
+    state: FleetState, demand: Demand, clusters: dict[str, int], kept_off: KeptOff
+) -> list[tuple[Refusal, int]]:
     """Count, on each cluster, the refusals of the first engine that has no place there."""
     supply = state.supply
     found: list[tuple[int, Refusal]] = []
     remaining = supply.everything
     for engine in demand.engines:
-        refused = list(refusals(state, demand, engine, clusters, remaining))
+        refused = list(refusals(state, demand, engine, clusters, remaining, kept_off))
         possible = remaining & ~sum(mask for mask, _ in refused)
         hopeless = remaining & sum(mask for mask in supply.by_cluster.values() if not mask & possible)
         found += [(mask & hopeless, refusal) for mask, refusal in refused if mask & hopeless]

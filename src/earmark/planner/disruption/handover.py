@@ -1,0 +1,281 @@
+"""Makes room for replicas that have none, and keeps room for those whose drain window is about to open.
+
+Every plan works this out afresh, in a preview of the state in which the moves under way are over. A displacement that
+an earlier plan started is therefore found to be enough, and nothing but the moves themselves has to be stored.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+from earmark.planner.demand.replicas import Assignment, MoveReason, Replica
+from earmark.planner.disruption.clearing import Clearing, Requester, Room, nodes_in
+from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
+from earmark.planner.scheduling.replicas.greedy import fill, hardest_first, place_one
+from earmark.planner.scheduling.replicas.placing import place
+from earmark.planner.settings import Settings
+from earmark.planner.state.deployments import Deployments, DeploymentState
+from earmark.planner.state.load_replicas import is_movable
+from earmark.planner.state.look_ahead import offerings_in, open_after
+from earmark.planner.state.node import Node, NodePhase, Occupant
+
+_PREEMPTED = Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go")
+
+
+class _Need(NamedTuple):
+    """Why some replicas of one deployment need room."""
+
+    deployment: DeploymentState
+    window_opens_in: timedelta
+    """Zero if they need it now."""
+    must_move: bool
+    """They run, and have to leave. Otherwise they only wait."""
+
+
+class _Displacement(NamedTuple):
+    need: _Need
+    room: Room
+    reason: MoveReason
+
+
+def handover_lead(deployments: Deployments, settings: Settings) -> timedelta:
+    """Return how long before a drain window other work is moved aside: the longest drain lead of any deployment."""
+    starts = filter(None, (deployment.demand.start_time for deployment in deployments.values()))
+    return settings.lead_for(max(starts, default=None))
+
+
+class Handover:
+    """The step of a plan that displaces work. The room that it holds stays closed to other work until `release`."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
+        self._calendar, self._settings = simulator.calendar, simulator.settings
+        self._lead = handover_lead(simulator.deployments, simulator.settings)
+        self._held: dict[Node, None] = {}
+
+    def run(self, *, displace: bool, save: bool) -> bool:
+        """Hold room for the replicas that will soon move, and return whether any work was displaced.
+
+        With `displace` it searches for room for replicas that would have none. With `save` it also has cheap work give
+        a reservation up to replicas that would otherwise be rented at a higher price.
+        """
+        self.release()
+        soon = self._moving_soon()
+        needs = dict(self._needs(soon, with_missing=displace))
+        if not needs:
+            return False
+        self._simulator.count_under_way()
+        state, mark, open_now = self._state, self._state.mark(), self._state.open
+        try:
+            self._preview(soon, max(need.window_opens_in for need in needs.values()))
+            assignments, displacements = self._find_room(needs, displace=displace, save=save)
+        finally:
+            state.undo(mark)
+            state.open = open_now
+        outcomes = list(map(self._preempt, displacements))
+        self._hold(assignments)
+        outcomes += map(self._start, displacements)
+        for displacement in displacements:  # Slots that drains have freed, and the room of moves that have to wait.
+            waiting = (room for old, room in displacement.room.moved.items() if self._is_staying(old))
+            self._hold([*displacement.room.assignments, *(assignment for room in waiting for assignment in room)])
+        return any(outcomes)
+
+    def release(self) -> None:
+        """Open the held nodes again. An empty one stays if it runs in a reservation, since it is about to be used."""
+        self._simulator.reopen(self._held)
+        for node in self._held:
+            if node.is_planned and not node.occupants and not (node.is_stored and node.reservation):
+                self._state.remove_pods(node)
+        self._held = {}
+
+    def _moving_soon(self) -> dict[Replica, timedelta]:
+        """Return the replicas whose handover has begun, each with the time until its drain window opens."""
+        state, soon = self._state, {}
+        for offering in state.supply.among(self._calendar.reclaimed_within(2 * self._lead) & state.occupied):
+            reclaimed_in = self._calendar.reclaimed_in[offering.reservation_id or ""]
+            for replica in (replica for node in state.group(offering).nodes.values() for replica in node.replicas):
+                deployment = self._simulator.deployments.get(replica.deployment_key)
+                if deployment and replica not in deployment.leaving and is_movable(state, replica):
+                    opens_in = reclaimed_in - self._settings.lead_for(deployment.demand.start_time)
+                    if opens_in <= self._lead:
+                        soon[replica] = max(timedelta(0), opens_in)
+        return soon
+
+    def _needs(self, soon: dict[Replica, timedelta], *, with_missing: bool) -> Iterator[tuple[PendingReplicas, _Need]]:
+        for deployment in self._rollout.unsettled if with_missing else ():
+            if pending := self._rollout.pending(deployment):
+                must_move = any(disruption.forced for disruption in deployment.leaving.values())
+                yield pending, _Need(deployment, timedelta(0), must_move)
+        together: dict[_Need, list[Replica]] = {}
+        for replica, opens_in in soon.items():
+            together.setdefault(_Need(self._deployment_of(replica), opens_in, must_move=True), []).append(replica)
+        for need, replicas in together.items():
+            deployment, opens_in = need.deployment, need.window_opens_in
+            if not deployment.demand.problem:
+                masks = self._rollout.masks_after(deployment, opens_in)
+                others = deployment.clusters - Counter(replica.cluster for replica in replicas)
+                yield PendingReplicas(deployment.demand, len(replicas), masks, others), need
+
+    def _preview(self, soon: dict[Replica, timedelta], duration: timedelta) -> None:
+        """Put the state as it will be when the windows open: moves are over, and the nodes that end do not count."""
+        state = self._state
+        for deployment in self._simulator.deployments.values():
+            for old, disruption in deployment.leaving.items():
+                if old in disruption.replacements or deployment.missing <= 0:
+                    state.remove_replica(old)
+        for node in state.nodes_of(soon):
+            state.set_phase(node, NodePhase.DRAINING)
+        state.open = open_after(state, self._calendar, duration)
+
+    def _find_room(
+        self, needs: dict[PendingReplicas, _Need], *, displace: bool, save: bool
+    ) -> tuple[list[Assignment], list[_Displacement]]:
+        """Place the replicas in the preview. Return the room that they take, and what must be displaced for that."""
+        attempt, clearing = Attempt(self._state, list(needs)), Clearing(self._simulator)
+        if not displace:
+            fill(attempt)
+            return _assignments(attempt), []
+        for placed in place(self._state, list(needs)):
+            attempt.add(placed)
+        displacements, failed = list[_Displacement](), set[object]()
+        for pending in sorted(hardest_first(needs), key=lambda one: (-one.demand.priority, not needs[one].must_move)):
+            need, demand = needs[pending], pending.demand
+            may_move = self._has_no_objection if need.must_move else self._may_move_by_choice
+            requester = Requester(may_move, preempts_below=demand.priority)
+            while attempt.missing[pending]:
+                masks = tuple(mask & ~attempt.barred(pending) for mask in pending.masks)
+                if (kind := (demand.engines, masks, requester)) in failed:
+                    break
+                if place_one(attempt, pending):  # An earlier displacement has left room.
+                    continue
+                if (room := clearing.take_room(demand.engines, masks, requester)) is None:
+                    failed.add(kind)
+                    break
+                attempt.add(self._placed(pending, room))
+                displacements.append(_Displacement(need, room, "Displaced" if need.must_move else "MakingRoom"))
+        if save and self._settings.budget:
+            displacements += self._instead_of_renting(attempt, needs, clearing)
+        return _assignments(attempt), displacements
+
+    def _instead_of_renting(
+        self, attempt: Attempt, needs: dict[PendingReplicas, _Need], clearing: Clearing
+    ) -> Iterator[_Displacement]:
+        """Give reserved room to the replicas that the preview has rented for, wherever cheaper work can leave it."""
+        state, reserved = self._state, self._state.supply.reserved
+        rented = {placed: cost for placed in attempt.placed if (cost := self._price_of_nodes(placed))}
+        failed: set[object] = set()
+        for placed in sorted(rented, key=lambda placed: -rented[placed]):
+            pending, need = placed.pending, needs[placed.pending]
+            kind = pending.demand.engines, pending.masks
+            if kind in failed or not need.window_opens_in:
+                continue
+            mark, cost_before = state.mark(), state.cost
+            attempt.withdraw(placed)
+            freed = cost_before - state.cost
+            masks = [mask & reserved & ~attempt.barred(pending) for mask in pending.masks]
+            requester = Requester(self._may_move_by_choice)
+            room = clearing.take_room(pending.demand.engines, masks, requester) if freed else None
+            if room and self._simulator.saves_enough(cost_before - state.cost, freed):
+                attempt.add(self._placed(pending, room))
+                yield _Displacement(need, room, "MakingRoom")
+            else:
+                state.undo(mark)
+                attempt.add(placed)
+                failed |= {kind} if freed else set()
+
+    def _price_of_nodes(self, placed: Placed) -> float:
+        return sum(node.group.cost for node in nodes_in(self._simulator, placed.assignments))
+
+    def _placed(self, pending: PendingReplicas, room: Room) -> Placed:
+        return Placed(pending, self._state.groups[room.assignments[0].group or ""].cluster, tuple(room.assignments))
+
+    def _has_no_objection(self, occupant: Occupant, node: Node) -> bool:
+        """Return whether an occupant may be displaced for a replica that must move, however lately it came."""
+        return self._can_be_replaced(occupant) and not self._simulator.blockers.against_displacing(occupant, node)
+
+    def _may_move_by_choice(self, occupant: Occupant, node: Node) -> bool:
+        is_allowed = self._settings.budget > 0 and self._can_be_replaced(occupant)
+        return is_allowed and (
+            occupant in self._rollout.written or not self._simulator.blockers.blocker(occupant, node)
+        )
+
+    def _can_be_replaced(self, occupant: Occupant) -> bool:
+        if not isinstance(occupant, Replica):
+            return occupant.is_evictable
+        deployment = self._simulator.deployments.get(occupant.deployment_key)
+        is_known = deployment is not None and not deployment.demand.problem and is_movable(self._state, occupant)
+        return is_known and self._is_staying(occupant)
+
+    def _deployment_of(self, replica: Replica) -> DeploymentState:
+        return self._simulator.deployments[replica.deployment_key]
+
+    def _is_staying(self, replica: Replica) -> bool:
+        return replica in self._deployment_of(replica).staying
+
+    def _hold(self, assignments: list[Assignment]) -> None:
+        self.hold(nodes_in(self._simulator, assignments))
+
+    def hold(self, nodes: Iterable[Node]) -> None:
+        """Close nodes until `release`. One that the plan lacks is added, if its offering may grow."""
+        for node in nodes:
+            offering = node.group.offering
+            may_add = offering is not None and offering.bit & self._state.growable
+            if node.phase is NodePhase.OPEN and (node.is_planned or may_add):
+                self._state.add_pods(node, [])
+                self._state.set_phase(node, NodePhase.CLOSED)
+                self._held[node] = None
+
+    def _preempt(self, displacement: _Displacement) -> bool:
+        """Stop the preemptible replicas, if the one that needs their room needs it now and then fits at once."""
+        need, room, _ = displacement
+        if need.window_opens_in or not room.preempted or not all(map(self._is_staying, room.preempted)):
+            return False
+        state, mark, pending = self._state, self._state.mark(), self._rollout.pending(need.deployment)
+        for replica in room.preempted:
+            state.remove_replica(replica)
+        if not (pending and (placed := place_one(Attempt(state, [pending]), pending))):
+            state.undo(mark)
+            return False
+        for replica in room.preempted:
+            self._rollout.record_removal(self._deployment_of(replica), replica, _PREEMPTED)
+            self._rollout.reconsider(self._deployment_of(replica))
+        self._rollout.add(need.deployment, placed.cluster, placed.assignments)
+        return True
+
+    def _start(self, displacement: _Displacement) -> bool:
+        """Start each of a displacement's moves whose destination is free now, and return whether there was one."""
+        state, room, has_started = self._state, displacement.room, False
+        for node in room.drained:
+            same_reservation = (
+                state.supply.by_reservation[node.group.reservation_id] if node.group.reservation_id else 0
+            )
+            if node.is_planned and node.pods and all(map(self._is_staying, node.replicas)):
+                has_started |= self._move(list(node.replicas), [node], ~same_reservation, displacement.reason)
+        for old, assignments in reversed(room.moved.items()):
+            if self._is_staying(old):
+                has_started |= self._move([old], [], offerings_in(state, assignments), displacement.reason)
+        return has_started
+
+    def _move(self, replicas: list[Replica], emptied: list[Node], within: int, reason: MoveReason) -> bool:
+        state, simulator, mark = self._state, self._simulator, self._state.mark()
+        closed = [node for node in state.nodes_of(replicas) if node.phase is NodePhase.OPEN]
+        for node in closed:
+            state.set_phase(node, NodePhase.CLOSED)
+        with state.open_only(within):
+            trial = simulator.simulate(replicas, emptied, reason=reason, ceiling=float("inf"))
+        is_allowed = simulator.budgets.pod_budgets_allow if reason == "Displaced" else simulator.budgets.allows
+        if not (trial and is_allowed(trial.disruption)):
+            state.undo(mark)
+            return False
+        self._held |= dict.fromkeys(closed)
+        simulator.start(trial)
+        for replica in replicas:
+            self._rollout.reconsider(self._deployment_of(replica))
+        return True
+
+
+def _assignments(attempt: Attempt) -> list[Assignment]:
+    return [assignment for placed in attempt.placed for assignment in placed.assignments]
