@@ -72,7 +72,7 @@ class Clearing:
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._nodes_left = _NODES_EXAMINED
         self._rents: dict[tuple[DeploymentState, str | None], float] = {}
-        self._ranked: dict[tuple[Offering, EngineShape, Requester], list[Node]] = {}
+        self._ranked: dict[tuple[Offering, Amounts, Requester], list[Node]] = {}
 
     def take_room(
         self, engines: Sequence[EngineShape], masks: Sequence[int], requester: Requester, chain: int = _LONGEST_CHAIN
@@ -205,15 +205,14 @@ class Clearing:
 
     def _evictions(self, offering: Offering, engine: EngineShape, requester: Requester) -> Iterator[_Eviction]:
         """Yield what would leave each node, the cheapest node first. Each answer is for the state as it is by then."""
-        need = max(offering.machine.needs(engine))
-        if (key := (offering, engine, requester)) not in self._ranked:
-            found = {node: self._eviction(node, offering, need, requester) for node in self._in_the_way_of(offering)}
-            ranks = {node: eviction.rank for node, eviction in found.items() if eviction}
-            self._ranked[key] = sorted(ranks, key=ranks.__getitem__)
-        for pods in range(1, engine.copies + 1):
-            for node in self._ranked[key]:
-                if eviction := self._eviction(node, offering, tuple(pods * amount for amount in need), requester):
-                    yield eviction
+        largest = max(offering.machine.needs(engine))
+        most_on_a_node = min(engine.copies, offering.machine.capacity[0] // largest[0])
+        for pods in range(1, most_on_a_node + 1):
+            need = tuple(pods * amount for amount in largest)
+            if (key := (offering, need, requester)) not in self._ranked:
+                found = (self._eviction(node, offering, need, requester) for node in self._in_the_way_of(offering))
+                self._ranked[key] = [one.node for one in sorted(filter(None, found), key=lambda one: one.rank)]
+            yield from filter(None, (self._eviction(node, offering, need, requester) for node in self._ranked[key]))
 
     def _in_the_way_of(self, offering: Offering) -> Iterator[Node]:
         """Yield an offering's nodes, and those of other groups that use up its reservation or its pool."""

@@ -10,16 +10,19 @@ from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.blockers import why_held
+from earmark.planner.disruption.handover import handover_lead
 from earmark.planner.output.report import capacity_of
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.unplaced import refusals
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.group_manifest import node_group
+from earmark.planner.state.look_ahead import Claim
 from earmark.planner.state.node import Group
+from earmark.planner.supply.gpus import time_text
 from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.pools import selector_terms
-from earmark.planner.supply.reservations import is_selected, mismatch, phase_of
+from earmark.planner.supply.reservations import is_selected, mismatch, phase_of, stamp
 
 _WILL_MOVE = Refusal(
     Reason.HAS_ROOM, "a replica moves once it has settled, if that empties a node and saves at least the minimum"
@@ -77,7 +80,7 @@ def _explain_replica(
 
 def _why_it_stays(plan: Plan, deployment: DeploymentState, replica: Replica, group: Group) -> Refusal:
     """Return what to say of a reservation that has room for a rented replica."""
-    if held := why_held(deployment, replica):
+    if held := why_held(deployment, replica, plan.now):
         return Refusal(Reason.HAS_ROOM, f"but {held}")
     pool = group.offering.pool if group.offering else None
     is_within_minimum = pool is not None and plan.state.pool_nodes[pool] <= pool.minimum and not group.lapsed
@@ -91,7 +94,7 @@ def _reservations_passed_over(
     other_replicas = deployment.clusters - Counter([replica.cluster])
     for name, reservation in plan.snapshot.supply.reservations.items():
         if _could_hold(plan, reservation, engine):
-            refusal = _why_not_on(plan, reservation, deployment.demand, engine, other_replicas)
+            refusal = _why_not_on(plan, reservation, deployment, engine, other_replicas)
             fits_alone = refusal is None and len(replica.assignments) > 1
             reason = "has room for this engine alone" if fits_alone else str(refusal or if_room)
             yield {"reservation": name, "reason": reason}
@@ -105,14 +108,30 @@ def _could_hold(plan: Plan, reservation: CapacityReservation, engine: EngineShap
 
 
 def _why_not_on(
-    plan: Plan, reservation: CapacityReservation, demand: Demand, engine: EngineShape, clusters: dict[str, int]
+    plan: Plan,
+    reservation: CapacityReservation,
+    deployment: DeploymentState,
+    engine: EngineShape,
+    clusters: dict[str, int],
 ) -> Refusal | None:
     """Return what keeps an engine off a reservation, or None if it has room."""
     if not (offerings := plan.snapshot.supply.by_reservation.get(reservation.place, 0)):
         return _why_not_offered(plan, reservation)
-    refused = list(refusals(plan.state, demand, engine, clusters, offerings))
-    # Where pools differ, the one that got furthest through the rules is the most telling.
-    return refused[-1][1] if sum(mask for mask, _ in refused) == offerings else None
+    refused = list(refusals(plan.state, deployment.demand, engine, clusters, offerings, deployment.kept_off))
+    if sum(mask for mask, _ in refused) == offerings:
+        return refused[-1][1]  # Where pools differ, the one that got furthest through the rules is the most telling.
+    return _why_kept(plan, reservation, deployment.demand)
+
+
+def _claims_on(plan: Plan, reservation: CapacityReservation) -> list[Claim]:
+    return plan.look_ahead.claims_on(reservation.place) if plan.look_ahead else []
+
+
+def _why_kept(plan: Plan, reservation: CapacityReservation, demand: Demand) -> Refusal | None:
+    """Return the claim that keeps a deployment off a reservation with room, since it could not be gone in time."""
+    lead = handover_lead(plan.deployments, plan.snapshot.settings)
+    others = (claim for claim in _claims_on(plan, reservation) if claim.demand.key != demand.key)
+    return next((claim.refusal for claim in others if demand.do_not_disrupt or claim.time - plan.now <= lead), None)
 
 
 def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
@@ -133,7 +152,7 @@ def _why_not_offered(plan: Plan, reservation: CapacityReservation) -> Refusal:
 
 
 def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
-    """Say who is on a reservation, and what keeps rented or waiting work off it."""
+    """Say who is on a reservation, what it is kept for, and what keeps rented or waiting work off it."""
     nodes = [node for node in plan.nodes if node.reservation == reservation.place]
     on_it = {replica for node in nodes for replica in node.replicas}
     total = reservation.status.total
@@ -146,13 +165,36 @@ def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
             users.append(f"{demand.name}: {plural(count, 'replica')}")
         rented = sum(not _is_reserved(plan, replica) for replica in deployment.kept)
         if elsewhere := rented + max(0, deployment.missing):
-            refusal = _why_not_on(plan, reservation, demand, demand.engines[0], deployment.clusters)
+            refusal = _why_not_on(plan, reservation, deployment, demand.engines[0], deployment.clusters)
             kept_off.append((refusal or _WILL_MOVE, elsewhere))
     if reservation.place not in plan.snapshot.supply.by_reservation:
         summary += f" It is not offered: {_why_not_offered(plan, reservation)}."
     elif kept_off:
         summary += f" Replicas that are rented or waiting are kept off it by: {counted(kept_off)}."
-    return {"summary": summary, "details": users}
+    claims = _claims_on(plan, reservation)
+    if claims:
+        kept, first = plural(sum(claim.devices for claim in claims), "device"), min(claim.time for claim in claims)
+        summary += (
+            f" It is being kept for replicas that will have to move, which need {kept} from {stamp(first)}."
+            " Until then, work that can be moved aside may use them."
+        )
+    users += (
+        f"kept for {claim.demand.name}: {plural(claim.replicas, 'replica')} from {stamp(claim.time)},"
+        f" when the drain window of {claim.leaves} opens"
+        for claim in claims
+    )
+    return {"summary": summary, "details": users, "keptFor": list(map(_claim, claims))}
+
+
+def _claim(claim: Claim) -> Json:
+    namespace, name = claim.demand.key
+    return {
+        "namespace": namespace,
+        "deployment": name,
+        "replicas": claim.replicas,
+        "leaves": claim.leaves,
+        "from": time_text(claim.time),
+    }
 
 
 def explain_cluster(plan: Plan, cluster: InferenceCluster) -> Json:
