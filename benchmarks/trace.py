@@ -7,6 +7,7 @@ import argparse
 import csv
 import dataclasses
 import heapq
+import math
 import sys
 from collections import Counter
 from datetime import timedelta
@@ -18,10 +19,11 @@ from earmark.api.kinds import parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.files.manifests import Manifests
 from earmark.planner.demand.deployments import demand_of
-from earmark.planner.forecast import carried_out
+from earmark.planner.disruption.blockers import next_move_at
 from earmark.planner.plan import plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
+from earmark.planner.timeline import carried_out
 from tests import builders as b
 
 HOUR, DAY = 3600, 86400
@@ -89,9 +91,20 @@ def platform(machines, bought, *, blind):
         yield b.reservation(f"{key[0]}-{key[1]}", count, machines[key][0])
 
 
-def demand(pod):
+def demand(pod, start_seconds):
+    """A replica moves only once it serves, and by then its deployment's start time is known."""
     cel = f'device.attributes["gpu.nvidia.com"].model in {list(pod.models)}' if pod.models else "true"
-    return demand_of(parse(ModelDeployment, b.deployment(pod.name, gpus=pod.gpus, cel=cel)), what_if=False)
+    deployment = parse(ModelDeployment, b.deployment(pod.name, gpus=pod.gpus, cel=cel))
+    return dataclasses.replace(demand_of(deployment, what_if=False), start_time=timedelta(seconds=start_seconds))
+
+
+def most_in_a_day(moves):
+    """The most moves of one replica within any 24 hours."""
+    times = {}
+    for name, time in moves:
+        times.setdefault(name, []).append(time)
+    counts = (sum(first <= time < first + DAY for time in own) for own in times.values() for first in own)
+    return max(counts, default=0)
 
 
 class Replay:
@@ -154,6 +167,8 @@ class Replay:
                     heapq.heappush(events, (now + start_seconds, 2, ""))
                     heapq.heappush(events, (now + start_seconds + settle, 2, ""))
                     moves += [(each.deployment, now)] if each.move else []
+                for time in filter(None, (result.pays_back_at, *map(next_move_at, result.written))):
+                    heapq.heappush(events, (math.ceil((time - b.NOW).total_seconds()), 2, ""))
                 if 0 in kinds:
                     heapq.heappush(events, (now + TICK, 2, ""))
                 fleet, rates = carried_out(result), self.rates(result)
@@ -165,7 +180,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with openb_pod_list_gpuspec33.csv and prices-aws.csv")
     parser.add_argument("--first-day", type=int, default=115, help="before it, the trace is nearly empty")
-    parser.add_argument("--start-seconds", type=int, default=60, help="for a new replica to serve")
+    parser.add_argument("--start-seconds", type=int, default=600, help="for a new replica to serve")
     parser.add_argument("--settle", type=int, default=300)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
@@ -175,7 +190,7 @@ def main():
     pods, machines = read_pods(trace, args.first_day), read_machines(prices)
     first, last = args.first_day * DAY, max(each.end for each in pods)
     bought, mean = purchases(pods, machines, last - first)
-    demands, samples = {each.name: demand(each) for each in pods}, range(first + 1, last, 600)
+    demands, samples = {each.name: demand(each, args.start_seconds) for each in pods}, range(first + 1, last, 600)
     moving, still = Settings(settling_time=timedelta(seconds=args.settle)), Settings(budget=0)
     placers = {
         "Blind to reservations": Replay(machines, bought, blind=True, settings=still),
@@ -191,7 +206,7 @@ def main():
     for name, placer in placers.items():
         cost, idle, moves, series[name] = placer.run(pods, demands, args.start_seconds, samples)
         ratio = sum(series[name]) / sum(series["Lower bound"])
-        worst = max(Counter((each, time // DAY) for each, time in moves).values(), default=0)
+        worst = most_in_a_day(moves)
         print(
             f"{name}: ${cost:,.0f}, {ratio:.3f} times the bound; {idle:,.0f} idle reserved GPU-hours;"
             f" {len(moves)} moves, {len(moves) / days:.2f} a replica-day, at most {worst} of one replica in a day"
@@ -203,7 +218,7 @@ def main():
             for n, s in series.items()
         }
         args.chart.write_text(line_chart("Added cost so far, in dollars", "day", spent))
-    return ratio > 1.05 or len(moves) > days
+    return ratio > 1.05 or len(moves) > days or worst > 2
 
 
 if __name__ == "__main__":

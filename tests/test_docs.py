@@ -53,3 +53,12 @@ def test_every_metric_is_listed():
     names = [metric.name + "_total" * (metric.type == "counter") for metric in metrics(context, [], leads=True)]
     page = PAGES[ROOT / "docs/monitoring.md"]
     assert [name for name in names if f"`{name.removeprefix('earmark_')}`" not in page] == []
+
+
+def test_the_commands_of_planning_over_time_print_what_the_page_shows():
+    shown = re.findall(r"```console\n\$ earmark (.*?)\n(.*?)```", PAGES[ROOT / "docs/time.md"], re.DOTALL)
+    assert len(shown) == 3
+    for command, lines in shown:
+        run = earmark(*command.replace("examples/", f"{ROOT}/examples/").split())
+        printed = " ".join((run.stdout + run.stderr).split())
+        assert [part for part in lines.split("...") if " ".join(part.split()) not in printed] == []

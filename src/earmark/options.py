@@ -1,5 +1,6 @@
 """The defaults, limits and forms of the options that the commands and the Python API share."""
 
+import contextlib
 from datetime import UTC, datetime, timedelta
 
 from earmark.errors import BadInputError
@@ -13,16 +14,20 @@ MAX_UNTIL_DAYS = 366
 PRICE_LIMIT = 1e6
 """The bound on an hourly price that a user states."""
 
+_MARGIN = timedelta(hours=2)
+"""A plan adds to and takes from its time, so one this near to either end of the calendar would overflow."""
+
 
 def time_in_utc(option: str, value: datetime | str | None) -> datetime:
     """Return the time that an option gives, or the present if it gives none. A time without a zone is in UTC."""
     if value is None:
         return datetime.now(UTC)
-    try:
+    with contextlib.suppress(ValueError, OverflowError):
         time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip().upper())
-        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise BadInputError(f"{option}: {value!r} is not a time such as 2027-01-15T12:00:00Z") from None
+        time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+        if datetime.min + _MARGIN <= time.replace(tzinfo=None) <= datetime.max - _MARGIN:
+            return time
+    raise BadInputError(f"{option}: {value!r} is not a time such as 2027-01-15T12:00:00Z")
 
 
 def end_in_utc(option: str, value: datetime | str, start: datetime) -> datetime:

@@ -52,6 +52,7 @@ def test_the_table_says_what_changes_and_why():
     ("words", "message"),
     [
         (["--until", "soon"], "--until: 'soon' is not a time"),
+        (["--at", "9999-12-31T23:55", "--until", "9999-12-31T23:56"], "--at: '9999-12-31T23:55' is not a time"),
         (["--until", b.stamp(seconds=-1)], "is outside the range from the time of the plan"),
         (["--until", b.stamp(days=367)], "to 366 days after it"),
         (["--until", b.stamp(days=1), "-o", "manifests"], "manifests hold one moment"),
@@ -104,7 +105,7 @@ def test_only_some_replicas_may_get_the_next_block():
     warnings = Planned(MACHINES, EAST, block("this-week", -1, 48, 3), block("next-week", 50, 300), big).report[
         "warnings"
     ]
-    found = {(warning.split()[1], "no end in sight" in warning) for warning in warnings}
+    found = {(warning.split()[1], "no reservation that is known" in warning) for warning in warnings}
     assert found == {("1", False), ("2", True)}
 
 
@@ -140,8 +141,9 @@ def test_no_replica_moves_by_choice_more_than_twice_in_a_day():
     assert all(third - first >= 24 for first, third in zip(hours, hours[2:], strict=False))
 
 
-def test_a_spoilt_record_of_moves_is_ignored():
+@pytest.mark.parametrize(("record", "moves"), [("yesterday,,", 1), ("9999-12-31T23:00:00Z," * 2 + "9999-12-31", 0)])
+def test_a_spoilt_record_of_moves_harms_only_its_replica(record, moves):
     running = Planned(MACHINES, b.cluster("east", b.reserved_first()), SMALL, live=True).then(started=True)
     replica = running.state()[-1]
-    replica["metadata"]["annotations"]["earmark.dev/moved-at"] = "yesterday,,"
-    assert running.then(replica, b.reservation(), now=b.NOW + timedelta(hours=1)).plan.written
+    replica["metadata"]["annotations"]["earmark.dev/moved-at"] = record
+    assert len(running.then(replica, b.reservation(), now=b.NOW + timedelta(hours=1)).plan.written) == moves

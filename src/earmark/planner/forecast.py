@@ -17,6 +17,8 @@ from earmark.planner.timeline import carried_out as carried_out
 
 _FEWEST_PLANS, _REPLICAS_PLANNED = 8, 100_000
 """The bound on the work. A large fleet with many starts and ends has some of them taken together."""
+_LONGEST_LOSS = timedelta(days=366)
+"""A reservation that starts later than this is not counted as the end of a loss."""
 
 
 class Stranded(NamedTuple):
@@ -50,7 +52,7 @@ class Stranded(NamedTuple):
             return None
         down = f"{'It' if self.replicas == 1 else 'They'} would be down from {stamp(self.down_from)}"
         if self.down_until is None:
-            return f"{down}, with no end in sight."
+            return f"{down}, and no reservation that is known would end that."
         return f"{down} to {stamp(self.down_until)}, which is {self._minutes}."
 
     @property
@@ -89,7 +91,8 @@ def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> 
 def _times(result: Plan) -> list[datetime]:
     """Return the moments within the horizon, and after it the starts, which tell how long a loss would last."""
     moments = {moment.time for moment in reservation_moments(result)}
-    starts = {result.now + starts_in for starts_in in Calendar(result.snapshot.supply, result.now).starts_in.values()}
+    starts_in = Calendar(result.snapshot.supply, result.now).starts_in.values()
+    starts = {result.now + duration for duration in starts_in if duration <= _LONGEST_LOSS}
     times = sorted(time for time in moments if time - result.now <= HORIZON or time in starts)
     most = max(_FEWEST_PLANS, _REPLICAS_PLANNED // max(1, len(result.replicas)))
     return times if len(times) <= most else [times[len(times) * part // most - 1] for part in range(1, most + 1)]

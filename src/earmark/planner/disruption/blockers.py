@@ -1,6 +1,6 @@
 """What keeps a replica or an ordinary pod from being moved by choice. None of it holds back work that has to go."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Replica
@@ -11,6 +11,8 @@ from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Node, Occupant
 from earmark.planner.supply.reservations import stamp
+
+_DAY = timedelta(days=1)
 
 _MARKED = Refusal(Reason.DO_NOT_DISRUPT, "it is marked do-not-disrupt")
 _NODE_MARKED = Refusal(Reason.DO_NOT_DISRUPT, "its node is marked do-not-disrupt")
@@ -79,8 +81,9 @@ class Blockers:
 
 def next_move_at(replica: Replica) -> datetime | None:
     """Return when a replica that has used up a day's moves by choice may have another."""
-    moves = replica.moved_at
-    return moves[-MOVES_PER_DAY] + timedelta(days=1) if len(moves) >= MOVES_PER_DAY else None
+    if len(replica.moved_at) < MOVES_PER_DAY:
+        return None
+    return min(replica.moved_at[-MOVES_PER_DAY], datetime.max.replace(tzinfo=UTC) - _DAY) + _DAY
 
 
 def why_held(deployment: DeploymentState, replica: Replica, now: datetime | None = None) -> str | None:
