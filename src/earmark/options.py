@@ -25,7 +25,7 @@ def time_in_utc(option: str, value: datetime | str | None) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
         time = value if isinstance(value, datetime) else datetime.fromisoformat(str(value).strip().upper())
         time = time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
-        if datetime.min + _MARGIN <= time.replace(tzinfo=None) <= datetime.max - _MARGIN:
+        if datetime.min.replace(tzinfo=UTC) + _MARGIN <= time <= datetime.max.replace(tzinfo=UTC) - _MARGIN:
             return time
     raise BadInputError(f"{option}: {value!r} is not a time such as 2027-01-15T12:00:00Z")
 
