@@ -65,11 +65,23 @@ CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
         context.latest_plan,
     ),
     Planning: lambda context: Planning(
-        context.store, context.connections, context.clock, context.settings, context.may_work, context.latest_plan
+        context.store,
+        context.connections,
+        context.clock,
+        context.settings,
+        context.may_work,
+        context.latest_plan,
+        context.terminations,
     ),
     Forecast: lambda context: Forecast(context.settings, context.latest_plan, context.latest_stranded),
     NodeGroups: lambda context: NodeGroups(
-        context.store, context.connections, context.clouds, context.clock, context.settings, context.latest_plan
+        context.store,
+        context.connections,
+        context.clouds,
+        context.clock,
+        context.settings,
+        context.latest_plan,
+        context.terminations,
     ),
     Overlays: lambda context: Overlays(context.store, context.clock, context.latest_plan),
     Pods: lambda context: Pods(context.store, context.connections, context.clock, context.latest_plan),

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json
+from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.core import labels_of
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -16,6 +17,7 @@ from earmark.api.reasons import ConditionReason
 from earmark.clouds.cloud import CloudError, Instance
 from earmark.controllers.nodegroup import nodes, status
 from earmark.controllers.nodegroup.budget import RepairBudget
+from earmark.controllers.nodegroup.evictions import Evictions
 from earmark.controllers.nodegroup.health import Diagnosis, FaultTimer, Health
 from earmark.controllers.nodegroup.machines import bind, failure_after, unadvertised_after
 from earmark.controllers.nodegroup.roles import Duty, Role, Roster, assign_roles
@@ -28,6 +30,7 @@ from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
 from earmark.controllers.runtime.latest import Latest
 from earmark.controllers.runtime.store import Store
+from earmark.controllers.runtime.terminations import Terminations
 from earmark.kube import apis
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError
@@ -38,6 +41,8 @@ from earmark.planner.settings import Settings
 from earmark.workloads.nodes import plain_class
 
 _NOT_ABOUT_THE_LAUNCH = (ConditionReason.NO_CREDENTIALS, ConditionReason.DRIVER_NOT_INSTALLED)
+_MAY_MEAN_FULL = ("ReservationFull", "Refused")
+"""One of Compute Engine's errors does not tell a full reservation from one that does not match."""
 _SETTLED_POLLS = 4
 """A settled group asks the cloud this much less often, since its Nodes will tell of most changes."""
 
@@ -69,6 +74,7 @@ class NodeGroups(Controller):
         clock: Clock,
         settings: Settings,
         latest_plan: Latest[Plan],
+        terminations: Terminations,
     ) -> None:
         super().__init__()
         self.store = store
@@ -77,6 +83,8 @@ class NodeGroups(Controller):
         self.clock = clock
         self.settings = settings
         self.latest_plan = latest_plan
+        self.terminations = terminations
+        self._evictions: defaultdict[Key, Evictions] = defaultdict(Evictions)
         self._timers: defaultdict[Key, FaultTimer] = defaultdict(FaultTimer)
         self._budgets: defaultdict[str, RepairBudget] = defaultdict(lambda: RepairBudget(settings))
         """By cluster."""
@@ -111,6 +119,7 @@ class NodeGroups(Controller):
     async def reconcile(self, key: Key) -> float | None:
         if (group := self.store.get(NodeGroup, key)) is None:
             self._timers.pop(key, None)
+            self._evictions.pop(key, None)
             return None
         cluster = self.store.get(InferenceCluster, group.spec.cluster_name)
         connection = self.connections.get(group.spec.cluster_name)
@@ -183,7 +192,10 @@ class NodeGroups(Controller):
             cluster_name = group.spec.cluster_name
             return self._budgets[cluster_name].claim(node, groups_of(self.store, cluster_name), now)
 
-        return assign_roles(group, machines, diagnosis, claim_repair, now)
+        may_be_evicting = group.spec.reservation and _has_leaving_machines(group)
+        with_pods = nodes.with_ordinary_pods(terminator.connection) if may_be_evicting else set()
+        evicting = self._evictions[group.key].observe(group, machines, with_pods, now)
+        return assign_roles(group, machines, diagnosis, claim_repair, now, evicting)
 
     async def _launch(self, terminator: Terminator, outcome: _Outcome) -> None:
         """Ask the cloud for the machines that are missing.
@@ -207,6 +219,8 @@ class NodeGroups(Controller):
         to_launch = outcome.roster.to_launch
         # The cloud counts the machines that are leaving too. With none to launch, it withdraws any beyond the spec.
         size = len(outcome.roster.duties) + to_launch if to_launch else group.spec.size
+        if outcome.roster.vacant_nodes and self._waits_for_a_drain(group):
+            to_launch, size = 0, min(size, len(outcome.roster.duties))
         size = 0 if outcome.launch_problem else size
         needs_no_setup = is_retired or not (group.spec.size or group.status.nodes)
         failed: CloudError | None = None
@@ -226,20 +240,39 @@ class NodeGroups(Controller):
 
     def _should_back_off(self, error: CloudError, group: NodeGroup, roster: Roster) -> bool:
         """Return whether to give up on this offering for now. A slot that our own node will free is worth the wait."""
-        if ConditionReason(error.kind) is ConditionReason.RESERVATION_FULL and (reservation := group.spec.reservation):
-            is_freeing_a_slot = any(
-                node.name not in peer.spec.nodes
-                for peer in self.store.all(NodeGroup)
-                if peer.spec.reservation and peer.spec.reservation.id == reservation.id
-                for node in peer.status.nodes
-            )
-            return roster.vacant_nodes > 0 and not is_freeing_a_slot
+        reservation = self._reservation_of(group)
+        if error.kind in _MAY_MEAN_FULL and reservation and self.terminations.in_reservation(reservation):
+            return False
+        if ConditionReason(error.kind) is ConditionReason.RESERVATION_FULL and group.spec.reservation:
+            return roster.vacant_nodes > 0 and not self._is_draining_a_slot(group)
         return roster.to_launch > 0 and not error.is_passing and error.kind not in _NOT_ABOUT_THE_LAUNCH
+
+    def _reservation_of(self, group: NodeGroup) -> CapacityReservation | None:
+        return self.store.get(CapacityReservation, group.spec.reservation.name) if group.spec.reservation else None
+
+    def _waits_for_a_drain(self, group: NodeGroup) -> bool:
+        """Return whether a launch is sure to fail until one of our machines has left the group's reservation.
+
+        A cloud that was asked would go on trying, and report its failures even after the slot had been filled.
+        """
+        reservation = self._reservation_of(group)
+        return reservation is not None and reservation.status.available == 0 and self._is_draining_a_slot(group)
+
+    def _is_draining_a_slot(self, group: NodeGroup) -> bool:
+        """Return whether any group has a machine in this one's reservation that the plan has given up."""
+        assert group.spec.reservation
+        return any(
+            _has_leaving_machines(peer)
+            for peer in self.store.all(NodeGroup)
+            if peer.spec.reservation and peer.spec.reservation.id == group.spec.reservation.id
+        )
 
     async def _advance_machines(self, terminator: Terminator, outcome: _Outcome) -> None:
         """Take each machine's next step, and strike those that were terminated from the roster."""
         roster = outcome.roster
         for duty in roster.duties.copy():
+            if duty in roster.successors and not duty.machine.is_busy:
+                continue
             has_somewhere = self._has_somewhere(terminator.cluster.name, duty.machine.node_name)
             try:
                 cause = await terminator.advance(duty, roster, outcome.diagnosis, has_somewhere)
@@ -251,6 +284,8 @@ class NodeGroups(Controller):
                 continue
             if cause:
                 roster.duties.remove(duty)
+                if reservation := self._reservation_of(terminator.group):
+                    self.terminations.record(reservation)
             if cause is Cause.FAILED_LAUNCH:
                 waited = plural(round(self.settings.repair_time.total_seconds() / 60), "minute")
                 message = f"machine {duty.machine.instance.id} was no ready Node with devices for {waited}"
@@ -314,3 +349,8 @@ class NodeGroups(Controller):
             status.drained_condition(roster, self.settings.repair_time, now),
         )
         await self.store.report(group, filter(None, conditions), fields)
+
+
+def _has_leaving_machines(group: NodeGroup) -> bool:
+    planned = set(group.spec.nodes)
+    return any(node.name not in planned for node in group.status.nodes)

@@ -4,7 +4,7 @@ A machine under repair keeps its planned node until its replacement is healthy. 
 that has no machine and cannot get one, and would delete the replicas that still run on the old machine.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
@@ -58,6 +58,8 @@ class Roster:
     missing_replacements: int = 0
     over_budget: list[Duty] = field(default_factory=list)
     """Machines whose repair is due, and waits for others to finish."""
+    successors: list[Duty] = field(default_factory=list)
+    """Leaving machines that can fill a vacant node once their pods are bound elsewhere, and so are not terminated."""
 
     @property
     def to_launch(self) -> int:
@@ -74,10 +76,18 @@ class Roster:
 
 
 def assign_roles(
-    group: NodeGroup, machines: list[Machine], diagnosis: Diagnosis, claim_repair: Callable[[str], bool], now: datetime
+    group: NodeGroup,
+    machines: list[Machine],
+    diagnosis: Diagnosis,
+    claim_repair: Callable[[str], bool],
+    now: datetime,
+    evicting: Container[str] = (),
 ) -> Roster:
-    """Decide what each machine is for. `claim_repair` asks the disruption budget whether a node's repair may start."""
-    roster = _fill_planned_nodes(group, _without_superseded(group, machines))
+    """Decide what each machine is for. `claim_repair` asks the disruption budget whether a node's repair may start.
+
+    The `evicting` Nodes get no vacant node yet, since that would uncordon them.
+    """
+    roster = _fill_planned_nodes(group, _without_superseded(group, machines), evicting)
     for duty in roster.duties:
         duty.repair = _continued_repair(duty, diagnosis)
     _return_nodes_to_their_pods(roster)
@@ -109,11 +119,11 @@ def _keeps_its_node(machine: Machine, planned: set[str]) -> bool:
     return last.draining_since is None or machine.can_take_a_node or last.name.startswith(machine.node_name)
 
 
-def _fill_planned_nodes(group: NodeGroup, machines: list[Machine]) -> Roster:
+def _fill_planned_nodes(group: NodeGroup, machines: list[Machine], evicting: Container[str]) -> Roster:
     planned = set(group.spec.nodes)
     eligible = [machine for machine in machines if machine.can_take_a_node or _keeps_its_node(machine, planned)]
     busy = {machine.node_name for machine in machines if machine.is_busy}
-    bound, _ = bind(group, [machine.instance for machine in eligible], busy)
+    bound, _ = bind(group, [machine.instance for machine in eligible if machine.node_name not in evicting], busy)
     planned_names = {instance.node_name: name for name, instance in bound.items()}
     duties = []
     for machine in machines:
@@ -121,7 +131,11 @@ def _fill_planned_nodes(group: NodeGroup, machines: list[Machine]) -> Roster:
             duties.append(Duty(machine, name, Role.PLANNED))
         else:
             duties.append(Duty(machine, machine.last.name if machine.last else machine.node_name, Role.LEAVING))
-    return Roster(duties, vacant_nodes=len(planned) - len(bound))
+    vacant_nodes = len(planned) - len(bound)
+    successors = [duty for duty in duties if duty.machine.node_name in evicting and duty.machine.can_take_a_node]
+    return Roster(
+        duties, vacant_nodes, successors=sorted(successors, key=lambda duty: duty.machine.is_busy)[:vacant_nodes]
+    )
 
 
 def _continued_repair(duty: Duty, diagnosis: Diagnosis) -> Repair | None:

@@ -15,6 +15,7 @@ from earmark.controllers.runtime.connections import Connections
 from earmark.controllers.runtime.controller import FLEET_KEY, Controller, resync_seconds
 from earmark.controllers.runtime.latest import Output
 from earmark.controllers.runtime.store import Store
+from earmark.controllers.runtime.terminations import Terminations
 from earmark.kube.apis import Key
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
@@ -57,6 +58,7 @@ class Planning(Controller):
         settings: Settings,
         may_work: asyncio.Event,
         latest_plan: Output[Plan],
+        terminations: Terminations,
     ) -> None:
         super().__init__()
         self.store = store
@@ -65,6 +67,7 @@ class Planning(Controller):
         self.settings = settings
         self.may_work = may_work
         self.latest_plan = latest_plan
+        self.terminations = terminations
         self._snapshots = Snapshots(what_if=False, settings=settings)
         self._writer = PlanWriter(store)
         self._cluster_pods = ClusterPodsReader(
@@ -104,7 +107,8 @@ class Planning(Controller):
         await self._writer.retry_refused()
         started = self.clock.monotonic()
         cluster_pods, daemons = self._cluster_pods.take(self.latest_plan.value)
-        snapshot = self._snapshots.take(self.store.everything(*FLEET_KINDS, ModelEndpoint), cluster_pods, daemons)
+        objects = self.terminations.counted_as_ours(self.store.everything(*FLEET_KINDS, ModelEndpoint))
+        snapshot = self._snapshots.take(objects, cluster_pods, daemons)
         try:
             result = await self._plan(self._writer.without_refused(snapshot))
         except _SupersededError:

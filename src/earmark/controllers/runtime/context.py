@@ -13,6 +13,7 @@ from earmark.controllers.runtime.identities import Identities
 from earmark.controllers.runtime.latest import Output, on_each_change
 from earmark.controllers.runtime.selections import Selections
 from earmark.controllers.runtime.store import Store
+from earmark.controllers.runtime.terminations import Terminations
 from earmark.kube.apis import Key
 from earmark.kube.informer import all_synced
 from earmark.planner.forecast import Stranded
@@ -78,6 +79,7 @@ class Context:
         self.connections = connections or Connections(self.clock)
         self.selections = Selections(store)
         self.identities = Identities(store)
+        self.terminations = Terminations(self.clock)
 
         self.latest_plan = Output(plan)
         """The last plan that was carried out. Planning writes it."""

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from earmark.planner.demand.replicas import MoveReason, Replica
 from earmark.planner.disruption.candidates import Candidate, Candidates
+from earmark.planner.disruption.search_limit import limit_of
 from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
+from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.state.node import NodePhase
 
 _ROOM_TRIALS = 64
@@ -20,6 +22,7 @@ class Consolidation:
         self._simulator, self._state, self._budgets = simulator, simulator.state, simulator.budgets
         simulator.count_under_way()
         self._candidates = Candidates(simulator)
+        self._limit = limit_of(simulator.between_steps)
         self._has_moved = False
 
     def fill(self) -> bool:
@@ -33,13 +36,15 @@ class Consolidation:
         self._make_room()
         self._repack()
         self._empty_single_nodes(ceiling=math.inf)
+        self._vacate()
         return self._has_moved
 
     def _empty_single_nodes(self, ceiling: float) -> None:
         """Empty one rented node after another, onto room that costs no more than the ceiling for each replica."""
         failed: set[object] = set()
         for candidate in self._candidates.ranked():
-            self._simulator.between_steps()
+            if self._limit.is_reached():
+                return
             kind = self._candidates.kind_of(candidate)
             if kind in failed or not self._budgets.has_room(Replica, len(candidate.replicas)):
                 continue
@@ -61,7 +66,7 @@ class Consolidation:
         """Have work that is cheap to rent for give up its reserved devices to work that is dear."""
         trials, failed = 0, set[object]()
         for candidate in self._candidates.ranked():
-            if self._budgets.is_making_room:
+            if self._budgets.is_making_room or self._limit.is_reached():
                 return
             if (kind := self._candidates.kind_of(candidate)) in failed:
                 continue
@@ -110,8 +115,30 @@ class Consolidation:
             self._state.remove_replica(replica)
         return mark
 
+    def _vacate(self) -> None:
+        """Have ordinary pods that are cheap to rent for give their reserved nodes up to replicas that are dear."""
+
+        def attempt(vacating: Vacating) -> Trial | None:
+            return None if self._limit.is_reached() else vacating.for_rentals(self._rentals(vacating.offerings))
+
+        for scheduler in self._simulator.schedulers.values():
+            while scheduler.is_managed and (trial := first_vacated(self._simulator, scheduler.nodes, attempt)):
+                self._start(trial)
+
+    def _rentals(self, offerings: int) -> Iterator[Rental]:
+        """Yield the candidates of which some replica may use these offerings. A gang is yielded once."""
+        simulator, seen = self._simulator, set[Replica]()
+        for candidate in self._candidates.ranked():
+            deployments = (simulator.deployments[replica.deployment_key] for replica in candidate.replicas)
+            is_allowed = any(mask & offerings for deployment in deployments for mask in simulator.masks(deployment))
+            if is_allowed and not seen.issuperset(candidate.replicas):
+                seen.update(candidate.replicas)
+                yield Rental(self._candidates.emptied_by(candidate.replicas), candidate.replicas, offerings)
+
     def _repack(self) -> None:
         """Empty several wasteful nodes at once, which only the optimiser can judge."""
+        if self._limit.is_reached():
+            return
         wasteful = [candidate for candidate in self._candidates.ranked() if candidate.waste > SLACK]
         wasteful.sort(key=lambda candidate: -candidate.waste)
         for _, batch in zip(range(_REPACK_TRIALS), _batches(wasteful), strict=False):
@@ -122,11 +149,13 @@ class Consolidation:
                 is_too_many = len(_replicas_of(batch)) > self._budgets.spare(Replica)
                 if rest and (saving := self._saving_from(rest)) is not None and (is_too_many or saving >= best - SLACK):
                     batch, best = rest, saving
-            if self._budgets.has_room(Replica, len(replicas := _replicas_of(batch))):
+            if not self._limit.is_reached() and self._budgets.has_room(Replica, len(replicas := _replicas_of(batch))):
                 self._move(replicas, None)
 
     def _saving_from(self, batch: list[Candidate]) -> float | None:
         """Return what emptying these nodes would save, or None if that is too little or not allowed."""
+        if self._limit.is_reached():
+            return None
         if sum(candidate.waste for candidate in batch) < self._simulator.settings.min_saving:
             return None
         mark = self._state.mark()
@@ -143,6 +172,7 @@ class Consolidation:
     def _start(self, trial: Trial) -> bool:
         """Start a move, and return whether it is over already."""
         self._candidates.pin(trial.disruption.replicas)
+        self._limit.count(trial.disruption)
         self._has_moved = True
         return self._simulator.start(trial)
 

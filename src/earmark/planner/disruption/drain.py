@@ -1,6 +1,10 @@
 """Finds new nodes for the ordinary pods on nodes that have to go, or that an earlier plan chose to empty."""
 
+import contextlib
+
+from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.replicas import Replica
+from earmark.planner.disruption.held_slots import avoiding_held_slots, spare_slots
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
@@ -36,13 +40,32 @@ class Drain:
             return  # The node stays for that replica, so new nodes for its pods would only sit idle.
         if not node.must_go and any(simulator.blockers.objection(pod, node) for pod in node.pods):
             return
+        if self._keeps_its_slot(node, new_nodes):
+            return
         if (disruption := self._disruptions.get(node)) is None:
             disruption = self._disruptions[node] = self._disruption_of(node)
             simulator.pod_moves.append(disruption)
         mark = simulator.state.mark()
         simulator.state.set_phase(node, NodePhase.DRAINING)  # Its name must not go to the node that replaces it.
-        if not simulator.move_pods(disruption, [node], new_nodes):
+        is_reserved = node.group.reservation_id is not None
+        with avoiding_held_slots(simulator.state, node.group.cluster) if is_reserved else contextlib.nullcontext():
+            has_moved = simulator.move_pods(disruption, [node], new_nodes)
+        if not has_moved:
             simulator.state.undo(mark)
+
+    def _keeps_its_slot(self, node: Node, new_nodes: NewNodes) -> bool:
+        """Return whether to call off the drain of a reserved node that does not have to go.
+
+        Nothing is rented to free a slot that nobody waits for. Work that does wait gets other capacity instead, once
+        the node group reports that its drain is blocked.
+        """
+        state, group = self._simulator.state, node.group
+        if node.must_go or not (group.reservation_id and group.offering and group.offering.bit & state.open):
+            return False
+        if spare_slots(state, group.cluster)[group.reservation_id] >= 0:
+            return new_nodes is not NewNodes.NONE
+        drained = group.stored.status.condition("NodesDrained") if group.stored else None
+        return drained is not None and drained.reason == ConditionReason.DRAIN_BLOCKED
 
     def _is_being_replaced(self, replica: Replica) -> bool:
         deployment = self._simulator.deployments.get(replica.deployment_key)

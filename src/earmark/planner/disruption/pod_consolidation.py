@@ -1,7 +1,15 @@
 """Searches for savings among the nodes that run only ordinary pods."""
 
+import contextlib
+from functools import cache, reduce
+from operator import or_
+
+from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.cluster_pods import Pod
-from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.disruption.held_slots import avoiding_held_slots
+from earmark.planner.disruption.search_limit import limit_of
+from earmark.planner.disruption.simulate import Simulator, Trial
+from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.scheduler import NewNodes
@@ -14,14 +22,60 @@ _MERGE_SIZES = (6, 4, 3, 2)
 
 
 def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: bool) -> None:
-    """Give up rented nodes whose pods fit elsewhere for less.
+    """Give up rented nodes whose pods fit elsewhere for less, if need be in a slot that cheaper pods give up.
 
     Nodes that this plan added can be packed again at no cost to anyone. Those that run pods need `may_evict`.
     """
+    limit = limit_of(simulator.between_steps)
     for _ in range(_MOST_MOVES):
+        may_evict = may_evict and not limit.is_reached()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
-        if not any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
+        if any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
+            continue
+        if not ((may_evict and _admit_unschedulable(simulator, cluster)) or _vacate(simulator, cluster, may_evict)):
             return
+
+
+def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> bool:
+    """Have cheap pods give a reserved slot up to dearer ones. Returns whether a move started.
+
+    For pending pods this cannot wait for `may_evict`: once bound to a rented node, they may not be evictable.
+    """
+    supply = simulator.state.supply
+
+    @cache
+    def rentals_in(other: ClusterNodes) -> list[Rental]:
+        nodes = [node for node in _candidates(simulator, other, may_evict) if not _awaits_eviction(simulator, node)]
+        index = offering_index_for(supply, other.cluster, other.all_needs)
+        return [Rental([node], [], reduce(or_, map(index.allowed, {pod.needs for pod in node.pods}))) for node in nodes]
+
+    def attempt(vacating: Vacating) -> Trial | None:
+        sharing = (
+            scheduler.nodes
+            for name, scheduler in simulator.schedulers.items()
+            if supply.by_cluster.get(name, 0) & vacating.offerings
+        )
+        return vacating.for_rentals(rental for other in sharing for rental in rentals_in(other))
+
+    if not (may_evict or (simulator.settings.budget and _candidates(simulator, cluster, may_evict=False))):
+        return False
+    return _start(simulator, first_vacated(simulator, cluster, attempt))
+
+
+def _admit_unschedulable(simulator: Simulator, cluster: ClusterNodes) -> bool:
+    """Have pods that can run elsewhere give a reserved slot up to pods that cannot. Returns whether they did."""
+    scheduler = simulator.schedulers[cluster.cluster]
+    pods = [pod for pod, problem in scheduler.unschedulable().items() if problem.reason is ConditionReason.NO_NODE]
+    trial = first_vacated(simulator, cluster, lambda vacating: vacating.for_pods(scheduler, pods)) if pods else None
+    if has_started := _start(simulator, trial):
+        scheduler.add_nodes()
+    return has_started
+
+
+def _awaits_eviction(simulator: Simulator, node: Node) -> bool:
+    """Return whether this plan added a node for pods that still run on another."""
+    settled = simulator.state.assumed_settled
+    return not node.is_stored and any(pod.node_name and pod not in settled for pod in node.pods)
 
 
 def _candidates(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> list[Node]:
@@ -55,10 +109,19 @@ def _trials(cluster: ClusterNodes, ranked: list[Node]) -> list[tuple[list[Node],
 
 def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes) -> bool:
     """Start emptying the nodes if that saves enough and the budgets allow it. Returns whether it did."""
-    mark = simulator.state.mark()
-    trial = simulator.simulate([], nodes, new_nodes=new_nodes)
+    state, mark = simulator.state, simulator.state.mark()
+    may_hold_slots = any(_awaits_eviction(simulator, node) for node in nodes)
+    with avoiding_held_slots(state, nodes[0].group.cluster) if may_hold_slots else contextlib.nullcontext():
+        trial = simulator.simulate([], nodes, new_nodes=new_nodes)
     if trial and simulator.is_worth(trial) and simulator.budgets.allows(trial.disruption):
-        simulator.start(trial)
-        return True
-    simulator.state.undo(mark)
+        return _start(simulator, trial)
+    state.undo(mark)
     return False
+
+
+def _start(simulator: Simulator, trial: Trial | None) -> bool:
+    """Start a trial's move if there is one, and return whether there was."""
+    if trial:
+        limit_of(simulator.between_steps).count(trial.disruption)
+        simulator.start(trial)
+    return trial is not None

@@ -1,0 +1,166 @@
+"""Drains reserved nodes that run only cheap ordinary pods, so that dearer work can have their slots.
+
+Both halves start as one move. The dearer work is planned onto a new node in the slot, which keeps anything else from
+taking it, and which becomes ready once the old node is empty.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from earmark.planner.demand.cluster_pods import Pod
+from earmark.planner.demand.replicas import Replica
+from earmark.planner.disruption.held_slots import avoiding_held_slots, closed
+from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
+from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
+from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
+from earmark.planner.state.disruption import Disruption
+from earmark.planner.state.node import Node, NodePhase
+
+_KINDS_TRIED, _DRAINS_TRIED = 20, 3
+"""For each reservation: the kinds of node whose pods are offered other room, and how many that get it are judged."""
+_RENTALS_TRIED = 8
+
+
+class Rental(NamedTuple):
+    """Rented nodes that could be given up, with the replicas on them."""
+
+    nodes: list[Node]
+    replicas: list[Replica]
+    offerings: int
+    """Those that some of the work on the nodes may use."""
+
+    @property
+    def cost(self) -> float:
+        return sum(node.group.cost for node in self.nodes)
+
+
+class Vacating:
+    """The search in one reservation, among one cluster's nodes. It leaves a trial for the caller to start."""
+
+    def __init__(self, simulator: Simulator, cluster: ClusterNodes, place: str, nodes: list[Node]) -> None:
+        self._simulator, self._state, self._cluster, self._place = simulator, simulator.state, cluster, place
+        self.offerings = self._state.supply.by_reservation[place]
+        index = offering_index_for(self._state.supply, cluster.cluster, cluster.all_needs)
+        worth = {node: sum(index.value(index.size_of(pod.needs)) for pod in node.pods) for node in nodes}
+        self._nodes = sorted(nodes, key=lambda node: (worth[node], node.name))
+        self._least_worth = worth[self._nodes[0]]
+        self._worth_when_full = max(index.value(index.sizes[node.group.machine]) for node in nodes)
+
+    def for_rentals(self, rentals: Iterable[Rental]) -> Trial | None:
+        """Try giving slots to work that is rented for, if that saves enough and the budgets allow it."""
+        usable = (rental for rental in rentals if rental.offerings & self.offerings)
+        dearest = sorted(usable, key=lambda rental: -rental.cost)[:_RENTALS_TRIED]
+        free = int(self._state.slots(self._place))
+        for size in sorted({len(rental.nodes) for rental in dearest if len(rental.nodes) > free}):
+            rivals = [rental for rental in dearest if len(rental.nodes) <= size]
+            most_saved = min(sum(rental.cost for rental in rivals), max(rivals[0].cost, size * self._worth_when_full))
+            most_added = most_saved - self._simulator.settings.min_saving + SLACK
+            if self._least_worth * (size - free) > most_added:
+                continue
+            mark = self._state.mark()
+            for drain in self._drains(size - free, [node for rental in rivals for node in rental.nodes]):
+                if -drain.saving <= most_added and (trial := self._with_rentals(mark, drain, rivals)):
+                    return trial
+        return None
+
+    def for_pods(self, scheduler: PodScheduler, pods: list[Pod]) -> Trial | None:
+        """Try freeing a slot that pods with no node would then take. Placing them outweighs the added cost."""
+        for drain in self._drains(1, []) if not self._state.slots(self._place) else ():
+            mark = self._state.mark()
+            scheduler.reschedule(pods, NewNodes.CHEAPEST)
+            is_taken = not self._state.slots(self._place)
+            self._state.undo(mark)
+            if is_taken and self._simulator.budgets.allows(drain.disruption):
+                return drain
+        return None
+
+    def _drains(self, count: int, avoided: list[Node]) -> Iterator[Trial]:
+        """Yield trials that each empty this many nodes, but not onto the avoided. Asking for one undoes the last."""
+        by_kind = {(node.group, frozenset(pod.needs for pod in node.pods)): node for node in reversed(self._nodes)}
+        found = 0
+        for first in sorted(by_kind.values(), key=self._nodes.index)[:_KINDS_TRIED]:
+            nodes = self._nodes[self._nodes.index(first) :][:count]
+            if found == _DRAINS_TRIED or len(nodes) < count:
+                return
+            mark = self._state.mark()
+            with avoiding_held_slots(self._state, self._cluster.cluster, self.offerings), closed(self._state, avoided):
+                trial = self._simulator.simulate([], nodes)
+            if trial:
+                found += 1
+                yield trial
+            self._state.undo(mark)
+
+    def _with_rentals(self, mark: int, drain: Trial, rentals: list[Rental]) -> Trial | None:
+        """Move rentals into the freed slots until the whole saves enough. `mark` is from before the drain."""
+        state, simulator, whole, moved = self._state, self._simulator, drain, list[Rental]()
+        for rental in rentals:
+            if any(set(rental.nodes) & set(other.nodes) for other in moved):
+                continue
+            before, occupants = state.mark(), self._occupied()
+            trial = simulator.simulate(rental.replicas, rental.nodes)
+            if not (trial and trial.saving > SLACK and self._occupied() != occupants):
+                state.undo(before)
+                continue
+            whole = _together(whole, trial)
+            moved.append(rental)
+            if not state.slots(self._place) and simulator.is_worth(whole):
+                break
+        else:
+            return None
+        changes = state.undo(mark)
+        saved_anyway = sum(map(self._saving_alone, moved))
+        state.redo(changes)
+        is_worth = simulator.is_worth(whole._replace(saving=whole.saving - saved_anyway))
+        return whole if is_worth and simulator.budgets.allows(whole.disruption) else None
+
+    def _saving_alone(self, rental: Rental) -> float:
+        mark = self._state.mark()
+        trial = self._simulator.simulate(rental.replicas, rental.nodes)
+        self._state.undo(mark)
+        return max(0.0, trial.saving) if trial else 0.0
+
+    def _occupied(self) -> object:
+        """Return a value that changes when work is put in the reservation."""
+        groups = map(self._state.group, self._state.supply.among(self.offerings & self._state.occupied))
+        return [group.free for group in groups]
+
+
+def first_vacated(
+    simulator: Simulator, cluster: ClusterNodes, attempt: Callable[[Vacating], Trial | None]
+) -> Trial | None:
+    """Make an attempt in each reservation where a cluster has nodes that may be drained, until one succeeds."""
+    by_place: dict[str, list[Node]] = {}
+    for node in cluster.with_pods() if simulator.budgets.has_room(Pod) else ():
+        if node.group.reservation_id and _may_be_vacated(simulator, node):
+            by_place.setdefault(node.group.reservation_id, []).append(node)
+    searches = (Vacating(simulator, cluster, place, nodes) for place, nodes in by_place.items())
+    return next(filter(None, map(attempt, searches)), None)
+
+
+def _may_be_vacated(simulator: Simulator, node: Node) -> bool:
+    offering = node.group.offering
+    if not (offering and offering.bit & simulator.lasting and node.is_stored and node.phase is NodePhase.OPEN):
+        return False
+    if node.replicas or simulator.state.slots(node.group.reservation_id) == math.inf:
+        return False
+    return all(pod.node_name == node.node_name for pod in node.pods) and not simulator.blockers.of_pods_on(node)
+
+
+def _together(first: Trial, second: Trial) -> Trial:
+    one, other = first.disruption, second.disruption
+    disruption = Disruption(
+        other.reason,
+        forced=False,
+        replicas=one.replicas + other.replicas,
+        pods=one.pods | other.pods,
+        destinations=one.destinations | other.destinations,
+        nodes=one.nodes + other.nodes,
+    )
+    return second._replace(
+        disruption=disruption,
+        placed=first.placed | second.placed,
+        saving=first.saving + second.saving,
+        freed=first.freed + second.freed,
+    )
