@@ -49,6 +49,8 @@ class ClusterPodsReader:
         self._on_change = on_change
         self._readings: dict[str, _Reading] = {}
         self._changed_clusters: set[str] = set()
+        self.version = 0
+        """Rises whenever a cluster is read again."""
         connections.on([apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS, *_CLAIM_KINDS], self._changed)
 
     def _changed(self, cluster: str, document: Json) -> None:
@@ -89,6 +91,7 @@ class ClusterPodsReader:
         if last and last.connection_id == connection.id and cluster not in self._changed_clusters:
             return last
         self._changed_clusters.discard(cluster)
+        self.version += 1
         parsed_pods = _parse_pods(cluster, connection, last.parsed_pods if last else {})
         nodes = {node["metadata"]["name"]: node_of(node) for node in connection.all(apis.NODES)}
         budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]

@@ -2,21 +2,29 @@
 
 import asyncio
 import logging
+import math
+from collections.abc import Hashable
 
+from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.core import condition_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.controllers.planning.cluster_pods import ClusterPodsReader
 from earmark.controllers.planning.plan_writer import PlanWriter
+from earmark.controllers.planning.search_schedule import MOST_MOVES, SearchSchedule
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connections
-from earmark.controllers.runtime.controller import FLEET_KEY, Controller, resync_seconds
+from earmark.controllers.runtime.controller import FLEET_KEY, Controller
 from earmark.controllers.runtime.latest import Output
 from earmark.controllers.runtime.store import Store
 from earmark.controllers.runtime.terminations import Terminations
+from earmark.kube import apis
 from earmark.kube.apis import Key
+from earmark.planner.demand.cluster_pods import is_ordinary
+from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import FLEET_KINDS, Snapshot, Snapshots
@@ -32,20 +40,17 @@ _FIRST_READ_SECONDS = 10.0
 """The longest that planning waits for a cluster or a reservation that has not been read yet."""
 _LONGEST_PAUSE_SECONDS = 0.5
 """The longest that the other controllers are paused for a plan that a team waits for."""
-_CONSOLIDATION_REST_SECONDS_PER_REPLICA = 0.005
-"""The time between searches for savings, after one that found none."""
-_CONSOLIDATION_YIELDS_SECONDS = 300.0
-"""A search for savings can take seconds, so it gives way for this long to plans that a team waits for."""
 
 
 class _SupersededError(Exception):
-    """A team has changed a deployment, during a plan that nobody waits for."""
+    """A change waits, during a plan that nobody waits for."""
 
 
 class Planning(Controller):
     """The controller that runs the planner on a thread, writes its plan, and publishes it to the other controllers.
 
     A plan is urgent when a team has changed a ModelDeployment. It then starts at once, and interrupts one that is not.
+    An unschedulable pod interrupts only a search for savings.
     """
 
     name = "Planning"
@@ -74,15 +79,28 @@ class Planning(Controller):
             store, connections, lambda: self.queue.add_after(FLEET_KEY, _POD_BATCH_SECONDS)
         )
         self._urgent_plan_wanted = False
-        """The event loop sets this while the planner's thread reads it. Nothing else that changes is shared."""
+        self._pods_planned_by = math.inf
+        """The event loop sets these two while the planner's thread reads them. Nothing else that changes is shared."""
+        self._changes = 0
         self._last_plan_seconds = 0.0
-        self._consolidate_at: float | None = None
+        self._searches = SearchSchedule(settings)
         self._started_at: float | None = None
         self._unread_since: dict[str, float] = {}
         """By a reservation's uid."""
         store.on(FLEET_KINDS, self._changed)
+        connections.on([apis.PODS], self._pod_changed)
+
+    def _pod_changed(self, cluster: str, pod: Json) -> None:
+        is_pending = not pod["spec"].get("nodeName") and is_ordinary(pod)
+        if is_pending and condition_of(pod, "PodScheduled").get("reason") == "Unschedulable":
+            self._pods_planned_by = min(self._pods_planned_by, self.clock.monotonic() + _POD_BATCH_SECONDS)
+
+    @property
+    def _pods_are_waiting(self) -> bool:
+        return self.clock.monotonic() >= self._pods_planned_by
 
     def _changed(self, stored: Stored) -> None:
+        self._changes += 1
         if not isinstance(stored, ModelDeployment):
             self.queue.add_after(FLEET_KEY, _BATCH_SECONDS + self._rest_seconds)
         elif not self._is_planned(stored.key):
@@ -109,6 +127,7 @@ class Planning(Controller):
         cluster_pods, daemons = self._cluster_pods.take(self.latest_plan.value)
         objects = self.terminations.counted_as_ours(self.store.everything(*FLEET_KINDS, ModelEndpoint))
         snapshot = self._snapshots.take(objects, cluster_pods, daemons)
+        self._searches.observe(self._inputs(), started)
         try:
             result = await self._plan(self._writer.without_refused(snapshot))
         except _SupersededError:
@@ -119,33 +138,43 @@ class Planning(Controller):
         self.latest_plan.publish(result)
         if not is_written:
             return _RETRY_WRITES_SECONDS
-        return max(0.0, (self._consolidate_at or 0.0) - self.clock.monotonic()) + self._rest_seconds
+        until_search = max(0.0, self._searches.due_at - self.clock.monotonic())
+        return min(until_search, self._searches.rest_seconds(result))
+
+    def _inputs(self) -> Hashable:
+        """Return a value that changes with a plan's input, and when time opens or closes an offering."""
+        last_plan = self.latest_plan.value
+        return self._changes, self._cluster_pods.version, last_plan.state.growable if last_plan else None
 
     async def _plan(self, snapshot: Snapshot) -> Plan:
         """Plan on a thread, looking for savings too if that is due. Raise _SupersededError if it must give way."""
-        now = self.clock.monotonic()
+        started, searches = self.clock.monotonic(), self._searches
         is_urgent, self._urgent_plan_wanted = self._urgent_plan_wanted, False
-        if self._consolidate_at is None:
-            self._consolidate_at = now
-        is_overdue = now >= self._consolidate_at + _CONSOLIDATION_YIELDS_SECONDS
-        consolidate = is_overdue or (now >= self._consolidate_at and not is_urgent)
+        pods_were_waiting, self._pods_planned_by = self._pods_planned_by < math.inf, math.inf
+        is_overdue, allowance = searches.is_overdue(started), searches.allowance
+        search = is_overdue or (started >= searches.due_at and not (is_urgent or pods_were_waiting))
 
         def give_way() -> None:
-            if self._urgent_plan_wanted and not (is_urgent or is_overdue):
+            if not (is_urgent or is_overdue) and (self._urgent_plan_wanted or (search and self._pods_are_waiting)):
                 raise _SupersededError
 
+        def is_out_of_time() -> bool:
+            is_waited_for = is_urgent or pods_were_waiting or self._urgent_plan_wanted or self._pods_are_waiting
+            return is_overdue and is_waited_for and self.clock.monotonic() >= started + allowance
+
+        limit = SearchLimit(give_way, is_out_of_time, MOST_MOVES) if search else SearchLimit(give_way)
         if is_urgent:
             self.may_work.clear()
         end_of_pause = asyncio.get_running_loop().call_later(_LONGEST_PAUSE_SECONDS, self.may_work.set)
         try:
-            result = await asyncio.to_thread(plan, snapshot, self.clock.now(), save=consolidate, between_steps=give_way)
+            result = await asyncio.to_thread(plan, snapshot, self.clock.now(), save=search, between_steps=limit)
         finally:
             end_of_pause.cancel()
             self.may_work.set()
         give_way()
-        if consolidate:
-            rest = 0 if result.written else _CONSOLIDATION_REST_SECONDS_PER_REPLICA * len(snapshot.replicas)
-            self._consolidate_at = self.clock.monotonic() + max(resync_seconds(self.settings), rest)
+        searches.planned(result)
+        if search:
+            searches.searched(result, limit, started, self.clock.monotonic())
         return result
 
     def _awaits_clusters(self) -> bool:
