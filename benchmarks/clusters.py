@@ -53,6 +53,13 @@ def _json(body, status=200):
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
+async def _send_bookmarks(cluster, events):
+    """Once a minute, as kube-apiserver does. A client takes a longer silence for a dead connection."""
+    while True:
+        await asyncio.sleep(60)
+        events.put_nowait(b'{"type":"BOOKMARK","object":{"metadata":{"resourceVersion":"%d"}}}\n' % cluster.version)
+
+
 class Cluster:
     def __init__(self, number):
         self.number, self.versions, self.version = number, itertools.count(1), 0
@@ -196,10 +203,12 @@ class Clusters:
             if version > int(request.query["resourceVersion"]):
                 events.put_nowait(line)
         cluster.watchers[plural].append(events)
+        bookmarks = asyncio.create_task(_send_bookmarks(cluster, events))
         with contextlib.suppress(OSError, TimeoutError):
             await stream.prepare(request)
             async with asyncio.timeout(int(request.query["timeoutSeconds"])):
                 while True:
                     await stream.write(await events.get())
+        bookmarks.cancel()
         cluster.watchers[plural].remove(events)
         return stream

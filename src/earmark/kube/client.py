@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self
@@ -17,8 +18,9 @@ from earmark.kube.errors import ApiError, ThrottledError, UnreachableError
 from earmark.kube.kubeconfig import Kubeconfig
 
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
-_WATCH_SECONDS = 300
-_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10, sock_read=90)
+_WATCH_SECONDS = (300, 600)
+"""Each watch lasts a random time in this range, or those of a hundred clusters would all be opened again at once."""
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=max(_WATCH_SECONDS) + 30, sock_connect=10, sock_read=90)
 """Silence may be a connection that died unannounced. Most servers send a bookmark each minute, but none has to."""
 _THROTTLED_SECONDS = 10.0
 _RETRY_AFTER_SECONDS, _LONGEST_RETRY_AFTER_SECONDS = 1.0, 120.0
@@ -156,7 +158,8 @@ class Client:
 
         It ends without an error when the server closes it or falls silent. The caller opens the next.
         """
-        options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        seconds = random.randint(*_WATCH_SECONDS)
+        options = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         params = selectors | options | {"resourceVersion": version}
         async with contextlib.AsyncExitStack() as stack:
             opening = self._send("GET", api.path(namespace), params, timeout=_WATCH_TIMEOUT)
