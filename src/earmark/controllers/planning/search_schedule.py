@@ -35,7 +35,7 @@ class SearchSchedule:
         self._settings = settings
         self._due_at = -math.inf
         self._last_at: float | None = None
-        self._longest_gap = _LONGEST_GAP_NEAR_A_DRAIN_SECONDS
+        self._is_near_a_drain = False
         self.allowance = _FIRST_ALLOWANCE_SECONDS
         """It doubles when it was too short to find anything, so that the search gets through a fleet of any size."""
         self._inputs: Hashable = None
@@ -54,11 +54,12 @@ class SearchSchedule:
     def due_at(self) -> float:
         """When to search next. With nothing new to search, only time can make a move worthwhile."""
         latest = self._overdue_at - _GIVES_WAY_SECONDS
-        return latest if self._is_exhausted else min(self._due_at, latest)
+        return latest if self._is_exhausted and not self._is_near_a_drain else min(self._due_at, latest)
 
     @property
     def _overdue_at(self) -> float:
-        return math.inf if self._last_at is None else self._last_at + self._longest_gap
+        gap = _LONGEST_GAP_NEAR_A_DRAIN_SECONDS if self._is_near_a_drain else _LONGEST_GAP_SECONDS
+        return math.inf if self._last_at is None else self._last_at + gap
 
     def is_overdue(self, now: float) -> bool:
         return now >= self._overdue_at
@@ -75,8 +76,7 @@ class SearchSchedule:
             for reservation in result.snapshot.supply.reservations.values()
             if result.state.reserved_nodes[reservation.place]
         )
-        is_near = any(opens and opens <= result.now + _NEAR_A_DRAIN for opens in windows)
-        self._longest_gap = _LONGEST_GAP_NEAR_A_DRAIN_SECONDS if is_near else _LONGEST_GAP_SECONDS
+        self._is_near_a_drain = any(opens and opens <= result.now + _NEAR_A_DRAIN for opens in windows)
 
     def searched(self, result: Plan, limit: SearchLimit, started: float, now: float) -> None:
         """Take note of a plan that searched, and that is being carried out."""

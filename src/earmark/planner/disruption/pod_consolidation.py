@@ -68,7 +68,7 @@ def _admit_unschedulable(simulator: Simulator, cluster: ClusterNodes) -> bool:
     pods = [pod for pod, problem in scheduler.unschedulable().items() if problem.reason is ConditionReason.NO_NODE]
     trial = first_vacated(simulator, cluster, lambda vacating: vacating.for_pods(scheduler, pods)) if pods else None
     if has_started := _start(simulator, trial):
-        scheduler.add_nodes()
+        scheduler.add_nodes(simulator.rollout.look_ahead)
     return has_started
 
 

@@ -66,8 +66,13 @@ class Vacating:
         return None
 
     def for_pods(self, scheduler: PodScheduler, pods: list[Pod]) -> Trial | None:
-        """Try freeing a slot that pods with no node would then take. Placing them outweighs the added cost."""
-        for drain in self._drains(1, []) if not self._state.slots(self._place) else ():
+        """Try freeing a slot that pods with no node would then take. Placing them outweighs the added cost.
+
+        They could not be moved aside later, so a reservation that replicas will need is left as it is.
+        """
+        if self._state.slots(self._place) or self._simulator.rollout.look_ahead.claims_on(self._place):
+            return None
+        for drain in self._drains(1, []):
             mark = self._state.mark()
             scheduler.reschedule(pods, NewNodes.CHEAPEST)
             is_taken = not self._state.slots(self._place)
