@@ -1,23 +1,19 @@
 """A reservation's life on two clusters, under streamed requests of which none may fail."""
 
-import contextlib
 import json
-import threading
-import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-import openai
 import pytest
 
 from tests import builders as b
 from tests.driving import condition, eventually
+from tests.fleet.traffic import traffic
 
 pytestmark = pytest.mark.fleet
 
 EAST = b.cluster("east", b.pool(capacityTypes=["reserved", "on-demand"]))
 WEST = b.cluster("west", b.pool(capacityTypes=["reserved"]), region="us-west-2")
-WORDS = 200
 
 
 def tagged(name, cluster, count=2, **fields):
@@ -48,35 +44,6 @@ def serve(fleet, expected, **options):
     fleet.apply(b.deployment(replicas=sum(expected.values()), **options))
     eventually(lambda: where(fleet) == expected)
     fleet.until("-n", "team", "ms/model")
-
-
-@contextlib.contextmanager
-def traffic(fleet):
-    """Streams of four seconds each, which is longer than any step of a move."""
-    url, answers, done = fleet.get("ig/public")["status"]["endpoints"]["openAI"], [], threading.Event()
-
-    def call():
-        with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
-            while not done.is_set():
-                try:
-                    request = {"model": "team/model", "messages": [], "extra_body": {"min_tokens": WORDS}}
-                    chunks = client.chat.completions.create(stream=True, **request)
-                    answers.append("".join(each.choices[0].delta.content for each in chunks))
-                except Exception as error:
-                    answers.append(repr(error))
-                    time.sleep(0.2)
-
-    callers = [threading.Timer(number, call) for number in range(4)]
-    for each in callers:
-        each.start()
-    try:
-        yield answers
-    finally:
-        done.set()
-        for each in callers:
-            each.join()
-    assert answers
-    assert [each for each in answers if len(each.split()) != WORDS] == []
 
 
 def test_a_block_appears_fills_is_extended_and_ends(fleet):
