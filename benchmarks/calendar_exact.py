@@ -250,13 +250,16 @@ class _Week:
             for time, end in self.intervals
         )
 
-    def solve(self):
+    def solve(self, *, fewest_starts):
         stranded = []
         for wanted, unserved in map(self._unserved, self.calendar.priorities):
             least = self.program.minimise(unserved, 0)
             self.program.at_most(unserved, plus=least)
             stranded.append((wanted + least) * START)
         cost = self.program.minimise(self._cost(), _COST_TOLERANCE)
+        if fewest_starts:
+            self.program.at_most(self._cost(), plus=cost + 1e-6)
+            self.program.minimise(_total(self.starting.values()), 0.1)
         return Schedule(tuple(stranded), cost, [(time, *self._counts(time)) for time, _ in self.intervals])
 
     def _counts(self, time):
@@ -275,9 +278,12 @@ class _Week:
         return cost is not None and cost <= schedule.cost * (1 + _COST_TOLERANCE) + 1e-6
 
 
-def solve(calendar, steps=STEPS):
-    """Return the best schedule. The relaxation's is the best if it can be carried out node by node."""
-    relaxed = _Week(calendar, steps, pooled=True).solve()
+def solve(calendar, steps=STEPS, *, fewest_starts=False):
+    """Return the best schedule. The relaxation's is the best if it can be carried out node by node.
+
+    `fewest_starts` leaves out most moves that gain nothing. That takes longer, and gives a schedule that can be read.
+    """
+    relaxed = _Week(calendar, steps, pooled=True).solve(fewest_starts=fewest_starts)
     if _Week(calendar, steps, pooled=False).can_follow(relaxed):
         return relaxed
-    return _Week(calendar, steps, pooled=False).solve()
+    return _Week(calendar, steps, pooled=False).solve(fewest_starts=fewest_starts)

@@ -63,10 +63,10 @@ def _excess(cost, least):
     return (cost - least) / max(least, _CENT)
 
 
-def compare(seed, steps=calendar_exact.STEPS):
+def compare(seed, **solver_options):
     calendar = generate(seed)
     report = sdk.plan(manifests(calendar), at=NOW, until=NOW + timedelta(minutes=WEEK))
-    return Comparison(seed, Timeline(calendar, report), calendar_exact.solve(calendar, steps))
+    return Comparison(seed, Timeline(calendar, report), calendar_exact.solve(calendar, **solver_options))
 
 
 def clock(minutes):
@@ -153,11 +153,11 @@ def main():
     if options.manifests is not None:
         yaml.safe_dump_all(sdk.load(manifests(generate(options.manifests))), sys.stdout)
     elif options.show is not None:
-        show(compare(options.show, options.steps))
+        show(compare(options.show, steps=options.steps, fewest_starts=True))
     else:
         comparisons = []
         for seed in range(options.first, options.first + options.seeds):
-            comparisons.append(comparison := compare(seed, options.steps))
+            comparisons.append(comparison := compare(seed, steps=options.steps))
             if (faults := comparison.faults) or comparison.strands_more or comparison.costs_more:
                 print(comparison, *faults[:3], sep="\n  ", flush=True)
         sys.exit(not summarise(comparisons))
