@@ -17,6 +17,7 @@ from earmark.matching.label_index import LabelIndex
 from earmark.matching.taints import first_untolerated
 from earmark.planner.demand.constraints import ANY_NODE, Constraints, NodeSelectorTerms
 from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.supply.masks import mask_of, masks_by_key
 from earmark.planner.supply.offerings import Offering, Pool
 from earmark.planner.supply.reservations import is_reclaimed, namespaces_allowed
 
@@ -52,13 +53,21 @@ class NodeFilter:
 
     def __init__(
         self,
-        offerings: Mapping[int, Offering],
+        offerings: Mapping[int, Offering] | list[Offering],
         reservations: Mapping[str, CapacityReservation],
         traits: Mapping[int, NodeTraits] | None = None,
     ) -> None:
-        """A node is given as its offering, with its own `traits` if it has been launched."""
-        self._offerings, self._reservations, self._traits = offerings, reservations, traits or {}
-        self.everything = sum(offerings)
+        """Offerings in a list have their own bits. A node is given as its offering, under the node's bit.
+
+        Either way the lowest bit comes first. A node that has been launched may have `traits` of its own.
+        """
+        if isinstance(offerings, list):
+            self._offerings = {offering.position: offering for offering in offerings}
+        else:
+            self._offerings = {bit.bit_length() - 1: offering for bit, offering in offerings.items()}
+        self._traits = {bit.bit_length() - 1: own for bit, own in (traits or {}).items()}
+        self._reservations = reservations
+        self.everything = mask_of(list(self._offerings))
         self._allowed: dict[tuple[Constraints, bool], int] = {}
         self._refused: dict[_Check, int] = {}
 
@@ -131,11 +140,12 @@ class NodeFilter:
 
     def _node_taints(self, argument: tuple[tuple[Toleration, ...], bool, bool]) -> Refused:
         tolerations, running, names_pool = argument
-        for taints, pools in self._by_taints.items():
+        for taints, tainted in self._by_taints.items():
             if taint := _untolerated(taints, tolerations, running):
-                for pool, mask in pools.items():
-                    detail = f"{taint} on pool {pool.name}" if names_pool else taint
-                    yield mask, Refusal(Reason.TAINT_NOT_TOLERATED, detail)
+                for pool, mask in self._by_pool.items():
+                    if mask & tainted:
+                        detail = f"{taint} on pool {pool.name}" if names_pool else taint
+                        yield mask & tainted, Refusal(Reason.TAINT_NOT_TOLERATED, detail)
 
     def _cache_storage(self, _: None) -> Refused:
         for cluster, mask in self._clusters:
@@ -153,8 +163,8 @@ class NodeFilter:
             refusal = Refusal(Reason.NOT_RESERVED, "placement.capacity is RequireReserved")
             yield self._by_reservation.get(None, 0), refusal
         if policy == "RequireOnDemand":
-            spot = self._masks(lambda offering: offering.capacity_type).get("spot", 0)
-            yield spot, Refusal(Reason.INTERRUPTIBLE, "spot")
+            spot = [position for position, offering in self._offerings.items() if offering.capacity_type == "spot"]
+            yield mask_of(spot), Refusal(Reason.INTERRUPTIBLE, "spot")
             for reservation in filter(is_reclaimed, self._reservations.values()):
                 refusal = Refusal(Reason.INTERRUPTIBLE, f"reservation {reservation.name} is reclaimed")
                 yield self._by_reservation.get(reservation.place, 0), refusal
@@ -168,24 +178,37 @@ class NodeFilter:
 
     @cached_property
     def label_index(self) -> LabelIndex:
-        return LabelIndex({bit: self._traits.get(bit, offering).labels for bit, offering in self._offerings.items()})
+        members = self._offerings.items()
+        return LabelIndex({1 << position: self._traits.get(position, member).labels for position, member in members})
 
     @cached_property
     def _clusters(self) -> list[tuple[InferenceCluster, int]]:
-        masks = self._masks(lambda offering: offering.cluster).values()
-        return [(self._offerings[mask & -mask].pool.cluster, mask) for mask in masks]
+        clusters = {offering.cluster: offering.pool.cluster for offering in self._offerings.values()}
+        return [(clusters[name], mask) for name, mask in self._masks(lambda offering: offering.cluster).items()]
 
     @cached_property
     def _by_reservation(self) -> dict[str | None, int]:
         return self._masks(lambda offering: offering.reservation_id)
 
     @cached_property
-    def _by_taints(self) -> dict[tuple[Taint, ...], dict[Pool, int]]:
-        masks: dict[tuple[Taint, ...], dict[Pool, int]] = {}
-        for bit, offering in self._offerings.items():
-            pools = masks.setdefault(self._traits.get(bit, offering).taints, {})
-            pools[offering.pool] = pools.get(offering.pool, 0) | bit
-        return masks
+    def _by_pool(self) -> dict[Pool, int]:
+        return self._masks(lambda offering: offering.pool)
+
+    @cached_property
+    def _by_taints(self) -> dict[tuple[Taint, ...], int]:
+        # An offering's taints depend only on its pool and its instance type, and a taint is slow to hash.
+        indexes: dict[tuple[Taint, ...], int] = {}
+        by_kind: dict[tuple[Pool, str | None], int] = {}
+
+        def index_of(position: int, offering: Offering) -> int:
+            if own := self._traits.get(position):
+                return indexes.setdefault(own.taints, len(indexes))
+            if (kind := (offering.pool, offering.instance_type)) not in by_kind:
+                by_kind[kind] = indexes.setdefault(offering.taints, len(indexes))
+            return by_kind[kind]
+
+        masks = masks_by_key((position, index_of(position, member)) for position, member in self._offerings.items())
+        return {taints: masks[index] for taints, index in indexes.items()}
 
     @cached_property
     def _access_lists(self) -> list[tuple[str, int, set[str]]]:
@@ -197,11 +220,7 @@ class NodeFilter:
         ]
 
     def _masks(self, key_of: Callable[[Offering], K]) -> dict[K, int]:
-        masks: dict[K, int] = {}
-        for bit, offering in self._offerings.items():
-            key = key_of(offering)
-            masks[key] = masks.get(key, 0) | bit
-        return masks
+        return masks_by_key(zip(self._offerings, map(key_of, self._offerings.values()), strict=True))
 
 
 def _untolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...], running: bool) -> str | None:

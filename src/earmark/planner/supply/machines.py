@@ -109,6 +109,8 @@ class Machine:
         self._fits: dict[PodShape, Fit | Refusal] = {}
         self._misfits: dict[EngineShape, Refusal | None] = {}
         self._needs: dict[EngineShape, tuple[Amounts, ...]] = {}
+        self._totals: dict[EngineShape, Amounts] = {}
+        self._fewest_nodes: dict[EngineShape, int] = {}
 
     def fit(self, pod: PodShape) -> Fit | Refusal:
         """Return how the pod sits on an empty node, or why it does not."""
@@ -159,10 +161,18 @@ class Machine:
 
     def total(self, engine: EngineShape) -> Amounts:
         """Return what all pods of all the engine's copies take."""
-        return tuple(engine.copies * sum(amounts) for amounts in zip(*self.needs(engine), strict=True))
+        if (total := self._totals.get(engine)) is None:
+            by_dimension = zip(*self.needs(engine), strict=True)
+            total = self._totals[engine] = tuple(engine.copies * sum(amounts) for amounts in by_dimension)
+        return total
 
     def fewest_nodes(self, engine: EngineShape) -> int:
         """Return a lower bound on the nodes that an engine takes. An engine of equal pods reaches it."""
+        if (nodes := self._fewest_nodes.get(engine)) is None:
+            nodes = self._fewest_nodes[engine] = self._count_nodes(engine)
+        return nodes
+
+    def _count_nodes(self, engine: EngineShape) -> int:
         needs = [need for need in self.needs(engine) if need[0]]
         per_node = min(size // amount for size, amount in zip(self.capacity, min(needs), strict=True) if amount)
         totals = zip(self.total(engine), self.capacity, strict=True)

@@ -95,8 +95,13 @@ class Offering:
         self.namespaces: frozenset[str] | None = None
         """Those that its reservation's access list allows."""
         self.machine, self.cost = NO_MACHINE, 0.0
-        self.bit = 0
-        """Its bit in a mask of offerings."""
+        self.position = 0
+        """Its rank among all offerings, the cheapest first."""
+
+    @property
+    def bit(self) -> int:
+        """Its bit in a mask of offerings. Storing these would take memory that is quadratic in their number."""
+        return 1 << self.position
 
     @property
     def devices(self) -> list[Device]:

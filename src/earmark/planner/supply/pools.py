@@ -1,6 +1,6 @@
 """Turns a cluster's `nodePools` into pools and their offerings."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from earmark.api import labels
 from earmark.api.base import Json
@@ -55,6 +55,9 @@ class PoolBuilder:
         """The class that says what devices an accelerated type has, for pools that name no class."""
         self._reservations = {reservation.name: reservation for reservation in reservations}
         self._by_region: dict[tuple[str, str | None], list[CapacityReservation]] = {}
+        self._named: dict[tuple[str | None, str | None], list[CapacityReservation]] = {}
+        self._selected: dict[Hashable, list[tuple[CapacityReservation, str | None]]] = {}
+        """What `_selected_reservations` has answered, since many pools of a region ask the same."""
         for reservation in self._reservations.values():
             self._by_region.setdefault((reservation.spec.provider, reservation.spec.region), []).append(reservation)
         self._catalogue = catalogue
@@ -127,31 +130,44 @@ class PoolBuilder:
         named: dict[str, CapacityReservation] = {}
         for term in terms:
             if wanted := term.name or term.id:
-                by_identity = ReservationSelectorTerm(name=term.name, id=term.id)
-                found = [
-                    reservation for reservation in self._reservations.values() if is_selected(reservation, by_identity)
-                ]
+                if (found := self._named.get((term.name, term.id))) is None:
+                    by_identity = ReservationSelectorTerm(name=term.name, id=term.id)
+                    found = self._named[term.name, term.id] = [
+                        candidate for candidate in self._reservations.values() if is_selected(candidate, by_identity)
+                    ]
                 named |= {reservation.name: reservation for reservation in found}
                 if not found:
                     message = self._why_absent("CapacityReservation", wanted)
                     pool.problem = Problem(ConditionReason.WAITING_FOR_RESERVATION, message)
         return named
 
+    def _selected_reservations(
+        self, pool: Pool, types: Types, terms: list[ReservationSelectorTerm], named: dict[str, CapacityReservation]
+    ) -> list[tuple[CapacityReservation, str | None]]:
+        """Return the reservations that a pool selects, by name, each with why it could not launch into it, if so."""
+        provider, region = pool.cluster.spec.cluster.source, pool.cluster.spec.cluster.region
+        zones, instance_type = pool.spec.zones, pool.instance_type
+        key = provider, region, tuple(zones), instance_type, tuple(types), *(term.model_dump_json() for term in terms)
+        if key not in self._selected:
+            in_region = self._by_region.get((provider, region), [])
+            of_its_types = {found.name: found for found in in_region if found.status.instance_type in (None, *types)}
+            self._selected[key] = [
+                (found, mismatch(found, provider, region, zones, instance_type or found.status.instance_type))
+                for _, found in sorted((of_its_types | named).items())
+                if any(is_selected(found, term) for term in terms)
+            ]
+        return self._selected[key]
+
     def _offer_reserved(self, pool: Pool, types: Types) -> None:
         """Add an offering for each reservation that the pool selects and could launch into."""
-        source, terms = pool.cluster.spec.cluster, selector_terms(pool.cluster, pool.spec)
+        terms = selector_terms(pool.cluster, pool.spec)
         waiting, mismatched = ConditionReason.WAITING_FOR_RESERVATION, ConditionReason.RESERVATION_MISMATCH
         named = self._named_reservations(pool, terms)
-        in_region = self._by_region.get((source.source, source.region), [])
         offered: dict[str, CapacityReservation] = {}
-        for name, reservation in sorted(({found.name: found for found in in_region} | named).items()):
-            status = reservation.status
-            if name not in named and status.instance_type not in (None, *types):
-                continue
-            if not any(is_selected(reservation, term) for term in terms):
-                continue
+        for reservation, difference in self._selected_reservations(pool, types, terms, named):
+            name, status = reservation.name, reservation.status
             reserved_type = pool.instance_type or status.instance_type
-            if difference := mismatch(reservation, source.source, source.region, pool.spec.zones, reserved_type):
+            if difference:
                 if name in named:
                     pool.problem = Problem(mismatched, difference)
             elif status.state is None or (status.state == "Unknown" and not status.unusable):
@@ -163,8 +179,8 @@ class PoolBuilder:
                 ruled_out = f"is for {reserved_type}, which the pool's requirements rule out"
                 why = ruled_out if reserved_type else "has no status.instanceType"
                 pool.problem = Problem(mismatched, f"reservation {name} {why}")
-            elif reservation.place not in offered:
-                offered[reservation.place] = reservation
+            elif (place := reservation.place) not in offered:
+                offered[place] = reservation
                 pool.offerings.append(Offering(pool, *types[reserved_type], reservation.zone, "reserved", reservation))
         if pool.reserved_only and not offered:
             pool.freeze(*pool.problem or Problem(waiting, "no CapacityReservation matches the pool"))

@@ -1,8 +1,13 @@
 """Everything that can be launched, worked out once and shared by every plan until the platform team changes it."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, TypeVar
+
+import numpy as np
 
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import NVIDIA, InferenceClass
@@ -17,6 +22,7 @@ from earmark.planner.supply.assumptions import with_assumptions
 from earmark.planner.supply.catalogue import Catalogue
 from earmark.planner.supply.filters import NodeFilter, Refused
 from earmark.planner.supply.machines import Machine, demand_of
+from earmark.planner.supply.masks import bits_of, masks_by_key, positions_in
 from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.overlays import apply_overlays
 from earmark.planner.supply.pools import PoolBuilder
@@ -69,10 +75,9 @@ class Supply:
         self._describe(offerings)
         self.offerings = _ranked(offerings)
         for pool in pools:
-            pool.offerings.sort(key=lambda offering: offering.bit)
+            pool.offerings.sort(key=attrgetter("position"))
 
         self.everything = (1 << len(self.offerings)) - 1
-        self.by_identity = {offering.identity: offering for offering in self.offerings}
         self.by_cluster = self.masks(lambda offering: offering.cluster)
         self.by_pool = self.masks(lambda offering: offering.pool)
         self.by_machine = self.masks(lambda offering: offering.machine)
@@ -81,15 +86,21 @@ class Supply:
         self.by_capacity_type = self.masks(lambda offering: offering.capacity_type)
         self.by_tier = self.masks(lambda offering: offering.tier)
         self.reserved = self.by_capacity_type.get("reserved", 0)
-        self.filter = self.filter_for(self.everything)
+        self.filter = NodeFilter(self.offerings, self.reservations)
         self.pod_indexes: dict[Hashable, Any] = {}
         """Where the pod scheduler keeps its indexes of the offerings, so that they last as long as the supply."""
         self._fitting: dict[EngineShape, int] = {}
 
+    @cached_property
+    def by_identity(self) -> dict[tuple[str | None, ...], Offering]:
+        return {offering.identity: offering for offering in self.offerings}
+
     def _charge_daemons(self, offerings: list[Offering], daemons: Daemons) -> None:
         """Set each offering's overhead to the requests of the DaemonSets that would run on its nodes."""
-        for cluster in self.clusters if daemons else ():
-            in_cluster = (offering for offering in offerings if offering.cluster == cluster)
+        by_cluster: dict[str, list[Offering]] = {}
+        for offering in offerings if daemons else ():
+            by_cluster.setdefault(offering.cluster, []).append(offering)
+        for cluster, in_cluster in by_cluster.items():
             by_bit = {1 << position: offering for position, offering in enumerate(in_cluster)}
             node_filter = NodeFilter(by_bit, reservations={})  # Access lists do not keep node agents away.
             requests = [
@@ -103,19 +114,28 @@ class Supply:
     def _describe(self, offerings: list[Offering]) -> None:
         """Give each offering its machine, its cost and its access list. Equal machines are one object."""
         machines: dict[Hashable, Machine] = {}
+        namespaces = {
+            place: frozenset(allowed)
+            for place, aliases in self.aliases.items()
+            if (allowed := namespaces_allowed(aliases)) is not None
+        }
+        previous = None
         for offering in offerings:
-            name = offering.of_class.name if offering.of_class else offering.instance_type or ""
-            sizes = tuple(sorted(offering.capacity.items())), tuple(sorted(offering.overhead.items()))
-            if (key := (name, bool(offering.of_class), sizes)) not in machines:
-                machines[key] = Machine(name, offering.devices, offering.capacity, offering.overhead)
-            offering.machine = machines[key]
+            if previous and _is_same_machine(offering, previous):
+                offering.machine = previous.machine
+            else:
+                name = offering.of_class.name if offering.of_class else offering.instance_type or ""
+                sizes = tuple(sorted(offering.capacity.items())), tuple(sorted(offering.overhead.items()))
+                if (key := (name, bool(offering.of_class), sizes)) not in machines:
+                    machines[key] = Machine(name, offering.devices, offering.capacity, offering.overhead)
+                offering.machine = machines[key]
             offering.cost = self.cost(offering.price, offering.machine)
-            if (allowed := namespaces_allowed(self.aliases.get(offering.reservation_id or "", []))) is not None:
-                offering.namespaces = frozenset(allowed)
+            offering.namespaces = namespaces.get(offering.reservation_id or "")
+            previous = offering
 
     def filter_for(self, mask: int) -> NodeFilter:
         """Return a new filter over these offerings."""
-        return NodeFilter({offering.bit: offering for offering in self.among(mask)}, self.reservations)
+        return NodeFilter(list(self.among(mask)), self.reservations)
 
     def fitting(self, engine: EngineShape) -> int:
         """Return the mask of the offerings whose machine can hold the engine's pods."""
@@ -149,11 +169,7 @@ class Supply:
 
     def masks(self, key: Callable[[Offering], K]) -> dict[K, int]:
         """Group the offerings by a key, as one mask for each value."""
-        masks: dict[K, int] = {}
-        for offering in self.offerings:
-            value = key(offering)
-            masks[value] = masks.get(value, 0) | offering.bit
-        return masks
+        return masks_by_key(enumerate(map(key, self.offerings)))
 
     def first(self, mask: int) -> Offering:
         """Return the cheapest offering of a mask that is not empty."""
@@ -161,17 +177,36 @@ class Supply:
 
     def among(self, mask: int) -> Iterator[Offering]:
         """Yield a mask's offerings, the cheapest first."""
-        while mask:
-            offering = self.first(mask)
-            mask ^= offering.bit
-            yield offering
+        return map(self.offerings.__getitem__, positions_in(mask))
+
+    def cheapest_by_cluster(self, mask: int) -> dict[str, float]:
+        """Return the cost of a mask's cheapest offering on each cluster where it has any."""
+        positions = np.flatnonzero(bits_of(mask))[::-1]
+        first = np.full(len(self.by_cluster), -1)
+        first[self._cluster_indexes[positions]] = positions
+        offerings = map(self.offerings.__getitem__, first[first >= 0].tolist())
+        return {offering.cluster: offering.cost for offering in offerings}
+
+    @cached_property
+    def _cluster_indexes(self) -> np.ndarray[Any, np.dtype[np.int64]]:
+        indexes = {name: index for index, name in enumerate(self.by_cluster)}
+        return np.array([indexes[offering.cluster] for offering in self.offerings], dtype=np.int64)
+
+    def costing_at_most(self, cost: float) -> int:
+        """Return the mask of the offerings of which one node adds no more than this."""
+        return (1 << bisect_right(self.offerings, cost, key=attrgetter("cost"))) - 1
+
+
+def _is_same_machine(one: Offering, other: Offering) -> bool:
+    is_same_type = one.of_class is other.of_class and one.instance_type == other.instance_type
+    return is_same_type and one.capacity == other.capacity and one.overhead == other.overhead
 
 
 def _ranked(offerings: list[Offering]) -> list[Offering]:
-    """Sort the offerings cheapest first, and give each the bit of its position."""
+    """Sort the offerings cheapest first, and give each its position."""
     offerings.sort(
         key=lambda offering: (offering.cost, _PREFERENCE[offering.capacity_type], offering.machine.capacity[0])
     )
     for position, offering in enumerate(offerings):
-        offering.bit = 1 << position
+        offering.position = position
     return offerings
