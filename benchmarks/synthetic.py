@@ -31,6 +31,12 @@ class Need(NamedTuple):
     gib: int
     region: str | None
     uninterrupted: bool
+    second: tuple[int, int] | None = None
+    """The GPUs and pods of a second engine."""
+
+    @property
+    def engines(self):
+        return [(self.gpus, self.pods), *filter(None, [self.second])]
 
     def fits(self, region, machine):
         return self.region in (None, region) and machine.gpus >= self.gpus and machine.gib >= self.gib
@@ -58,7 +64,8 @@ TEAMS = ["ads", "assistant", "speech", "research"]
 class Synthetic:
     """Four pools a cluster, 100 replicas a cluster, and reservations for about half of the GPUs wanted."""
 
-    def __init__(self, seed, clusters):
+    def __init__(self, seed, clusters, mixed=False):
+        """A `mixed` fleet also has gangs of pods that are smaller than a node, and replicas of two engines."""
         rng = random.Random(seed)
         self.clusters = [
             (REGIONS[index % len(REGIONS)], [MACHINES[-1], *rng.sample(MACHINES[:-1], 3)]) for index in range(clusters)
@@ -82,19 +89,26 @@ class Synthetic:
             region = rng.choice(REGIONS[:clusters]) if rng.random() < 0.3 else None
             gib = rng.choices([20, 40, 80, 140], [10, 5, 4, 1])[0]
             replicas = min(left, rng.randint(1, 9))
-            self.needs.append((Need(rng.choice(TEAMS), gpus, pods, gib, region, rng.random() < 0.2), replicas))
+            need = Need(rng.choice(TEAMS), gpus, pods, gib, region, rng.random() < 0.2)
+            if mixed and rng.random() < 0.1:
+                need = need._replace(pods=rng.choice([2, 2, 3]))
+            if mixed and rng.random() < 0.1:
+                need = need._replace(second=(rng.choice([1, 2, 4]), rng.choice([1, 1, 2])))
+            self.needs.append((need, replicas))
             left -= replicas
 
     def deployment(self, index, more=0):
         need, replicas = self.needs[index]
+        engines = [
+            b.engine(name, pods, gpus=gpus, memory=f"{need.gib}Gi")
+            for name, (gpus, pods) in zip(("main", "second"), need.engines, strict=False)
+        ]
         return b.deployment(
             f"model-{index}",
             replicas + more,
             need.team,
             on=need.region and {"region": need.region},
-            gpus=need.gpus,
-            pods=need.pods,
-            memory=f"{need.gib}Gi",
+            engines=engines,
             capacity="RequireOnDemand" if need.uninterrupted else "Any",
         )
 
@@ -110,11 +124,12 @@ class Synthetic:
         yield from map(self.deployment, range(len(self.needs)))
 
     def least_cost(self):
-        """As if GPUs could be rented singly and pods split at will. No valid plan costs less."""
+        """As if GPUs could be rented singly and pods and engines split at will. No valid plan costs less."""
         sold = {(region, machine) for region, machines in self.clusters for machine in machines}
         wanted = Counter()
         for need, replicas in self.needs:
-            wanted[need] += replicas * need.gpus * need.pods
+            for gpus, pods in need.engines:
+                wanted[need._replace(gpus=gpus, pods=1, second=None)] += replicas * gpus * pods
         solver = highspy.Highs()
         solver.silent()
         for each in self.bought:

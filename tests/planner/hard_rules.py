@@ -97,9 +97,13 @@ def _replica_faults(planned, by_kind, pools, replica, used):
         own, homes = homes[: len(members) * engine["copies"]], homes[len(members) * engine["copies"] :]
         if len(own) != len(members) * engine["copies"] or len({each["nodeGroup"] for each in own}) != 1:
             yield f"an engine of {replica['name']} is incomplete or split"
-        if len({each["name"] for each in own[: len(members)]}) != len(members):
-            yield f"a gang of {replica['name']} shares a node"
-        for member, node in zip(members * engine["copies"], own, strict=True):
+        taken = set()
+        for position, (member, node) in enumerate(zip(members * engine["copies"], own, strict=True)):
+            if "nodeSelector" not in member:
+                continue
+            if (copy_on_node := (position // len(members), node["name"])) in taken:
+                yield f"a gang of {replica['name']} shares a node"
+            taken.add(copy_on_node)
             (request,) = member["nodeSelector"]["devices"]
             memory = by_kind["InferenceClass"][node["instanceType"]]["spec"]["devices"][0]["capacity"]["memory"][
                 "value"

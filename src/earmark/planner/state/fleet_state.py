@@ -13,6 +13,7 @@ from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.refusals import Reason, Refusal, plural
 from earmark.planner.state.node import Group, Node, NodePhase, Occupant, groups_by_cluster
 from earmark.planner.supply.machines import Amounts, holds
+from earmark.planner.supply.masks import MaskUnion
 from earmark.planner.supply.offerings import Offering, Pool
 from earmark.planner.supply.supply import Supply
 
@@ -48,8 +49,6 @@ class FleetState:
         """Offerings that have nodes."""
         self.warm = 0
         """Offerings that had nodes when the plan began."""
-        self.below_minimum = 0
-        """Offerings whose pool has fewer nodes than its minimum."""
         self.withheld = 0
         """Offerings that the current attempt does without."""
 
@@ -62,8 +61,17 @@ class FleetState:
         self._quotas = {
             name: GROUP_QUOTAS.get(cluster.spec.cluster.source, math.inf) for name, cluster in supply.clusters.items()
         }
-        self._full_pools = self._full_reservations = self._capped_clusters = 0
+        self._full_pools = MaskUnion(supply.by_pool)
+        self._full_reservations = MaskUnion(supply.by_reservation)
+        self._capped_clusters = MaskUnion(supply.by_cluster)
+        self._short_pools = MaskUnion(supply.by_pool)
+        self._growable: tuple[tuple[int, ...], int] = (), 0
+        """The masks that `growable` was last worked out from, and the result."""
         self._by_most_free: dict[int, int] = {}
+        self._changed_rooms: dict[Group, int] = {}
+        """The groups that have changed since `_by_most_free` was updated, each with where it is listed there."""
+        self._with_room: dict[int, tuple[int, int]] = {}
+        """By number of devices: the open offerings when `with_room` was last asked, and its answer."""
         self._journal: list[Change] = []
 
     def start(self) -> None:
@@ -80,7 +88,7 @@ class FleetState:
                     kept += node.phase is not NodePhase.DRAINING
                 self._count(group, len(group.nodes))
                 self._count_as_kept(group, kept)
-                self._index_most_free(group, 0)
+                self._changed_rooms[group] = 0
         self.warm = self.occupied
 
     # Questions
@@ -123,24 +131,42 @@ class FleetState:
         return (replica.ready and not replica.unrouted) or replica in self.assumed_settled
 
     @property
+    def below_minimum(self) -> int:
+        """The offerings whose pool has fewer nodes than its minimum."""
+        return self._short_pools.mask
+
+    @property
     def growable(self) -> int:
         """The offerings that may have another node."""
-        full = self._full_pools | self._full_reservations | (self._capped_clusters & ~self.occupied)
-        return self.open & ~(full | self.withheld | self._backed_off)
+        pools, reservations, clusters = self._full_pools.mask, self._full_reservations.mask, self._capped_clusters.mask
+        if (masks := (self.open, self.withheld, self.occupied, pools, reservations, clusters)) != self._growable[0]:
+            full = pools | reservations | (clusters & ~self.occupied)
+            self._growable = masks, self.open & ~(full | self.withheld | self._backed_off)
+        return self._growable[1]
+
+    def is_at_limit(self, offering: Offering) -> bool:
+        """Return whether its pool or its reservation is full, or it needs a group that its cluster may not have."""
+        if offering.pool in self._full_pools.keys or offering.reservation_id in self._full_reservations.keys:
+            return True
+        group = self._by_offering.get(offering)
+        return offering.cluster in self._capped_clusters.keys and not (group and group.nodes)
 
     @property
     def clusters_at_quota(self) -> set[str]:
         """The clusters that may have no more node groups."""
-        capped = self._capped_clusters
-        return {name for name, mask in self.supply.by_cluster.items() if mask & capped} if capped else set()
+        return self._capped_clusters.keys & self.supply.by_cluster.keys()
 
     def with_room(self, devices: int) -> int:
         """Return the open offerings that have a node with this many devices free."""
-        mask = 0
-        for most_free, offerings in self._by_most_free.items():
-            if most_free >= devices:
-                mask |= offerings
-        return mask & self.open
+        if self._changed_rooms:
+            self._index_most_free()
+        if (known := self._with_room.get(devices)) is None or known[0] is not self.open:
+            mask = 0
+            for most_free, offerings in self._by_most_free.items():
+                if most_free >= devices:
+                    mask |= offerings
+            known = self._with_room[devices] = self.open, mask & self.open
+        return known[1]
 
     def pool_headroom(self, pool: Pool) -> int:
         return max(0, pool.maximum - self.pool_nodes[pool])
@@ -153,9 +179,18 @@ class FleetState:
 
     def headroom(self, offering: Offering) -> int:
         """Return how many more nodes an offering may have."""
-        if not offering.bit & self.growable:
+        if not self._can_grow(offering):
             return 0
         return int(min(self.pool_headroom(offering.pool), self.slots(offering.reservation_id)))
+
+    def _can_grow(self, offering: Offering) -> bool:
+        """Return whether an offering is `growable`, without working that out for all the others."""
+        if self.is_at_limit(offering):
+            return False
+        if self.open is self.supply.everything and not (self.withheld or self._backed_off):
+            return True
+        bit = offering.bit
+        return bool(bit & self.open) and not (bit & self.withheld or bit & self._backed_off)
 
     def spare_groups(self, cluster: str) -> float:
         return self._quotas.get(cluster, math.inf) - self._group_counts[cluster]
@@ -195,6 +230,27 @@ class FleetState:
 
         The pods of one copy that claim devices get a node each. The room has no occupant until `add_replica`.
         """
+        if engine.copies == 1 or len(engine.pods) == 1:
+            return self.assign_pods(offering, engine, may_add)
+        # Copies that fill the same nodes can strand the last one, where spread evenly they would all have fitted.
+        group, mark = self.group(offering), self.mark()
+        nodes_before, best = len(group.nodes), None
+        may_add = min(may_add, self.headroom(offering), engine.copies * len(engine.pods))
+        for evenly in (False, True):
+            while may_add >= 0 and (found := self.assign_pods(offering, engine, may_add, evenly=evenly)):
+                may_add = len(group.nodes) - nodes_before - 1
+                best = found, self.undo(mark)
+                if not evenly:
+                    break
+        if best is None:
+            return None
+        self.redo(best[1])
+        return best[0]
+
+    def assign_pods(
+        self, offering: Offering, engine: EngineShape, may_add: float, *, evenly: bool = False
+    ) -> Assignment | None:
+        """Give each pod the fullest node that holds it, or if `evenly`, a new one and failing that the emptiest."""
         group, mark = self.group(offering), len(self._journal)
         needs = group.machine.needs(engine)
         largest_first = sorted(range(len(needs)), key=needs.__getitem__, reverse=True) if len(needs) > 1 else (0,)
@@ -202,11 +258,13 @@ class FleetState:
         for _ in range(engine.copies):
             chosen: list[Node | None] = [None] * len(needs)
             for position in largest_first:
-                need, node = needs[position], None
-                if need[0] == 0:  # A pod without devices goes beside another of its copy if it can.
-                    node = next((peer for peer in chosen if peer and holds(peer.free, need)), None)
-                if (node := node or group.tightest(need, chosen)) is None:
-                    if may_add < 1 or not offering.bit & self.growable:
+                need = needs[position]
+                if evenly and need[0]:
+                    node = None if may_add >= 1 and self._can_grow(offering) else group.emptiest(need, chosen)
+                else:
+                    node = group.tightest(need, chosen)
+                if node is None:
+                    if may_add < 1 or not self._can_grow(offering):
                         self.undo(mark)
                         return None
                     node, may_add = group.next_node(), may_add - 1
@@ -214,6 +272,15 @@ class FleetState:
                 chosen[position] = node
             names += [node.name for node in chosen if node]
         return Assignment(offering.pool.spec.name, group.name, tuple(names))
+
+    def take_room(self, offering: Offering, need: Amounts, node: Node | None) -> Node | None:
+        """Take room for one pod on a node, or with None on a new one. Returns the node, unless there is no room."""
+        if node is None and self._can_grow(offering):
+            node = self.group(offering).next_node()
+        if node is None or not holds(node.free, need):
+            return None
+        self._change(node, True, node.phase, tuple(map(sub, node.free, need)), node.replicas, node.pods)
+        return node
 
     def release(self, assignment: Assignment, engine: EngineShape) -> None:
         """Give back the room that `assign` took, and give up any node that this leaves idle."""
@@ -344,7 +411,8 @@ class FleetState:
         node.replicas, node.pods = replicas, pods
         if free is node.free and phase is old_phase and planned == was_planned:
             return before
-        most_free = group.most_free
+        if group not in self._changed_rooms:
+            self._changed_rooms[group] = group.most_free
         group.unindex(node)
         node.phase, node.free = phase, free
         if planned:
@@ -357,15 +425,15 @@ class FleetState:
         if planned != was_planned or phase is not old_phase:
             was_kept = was_planned and old_phase is not NodePhase.DRAINING
             self._count_as_kept(group, (planned and phase is not NodePhase.DRAINING) - was_kept)
-        self._index_most_free(group, most_free)
         return before
 
-    def _index_most_free(self, group: Group, before: int) -> None:
-        if group.offering and (after := group.most_free) != before:
-            if before:
-                self._by_most_free[before] &= ~group.offering.bit
-            if after:
-                self._by_most_free[after] = self._by_most_free.get(after, 0) | group.offering.bit
+    def _index_most_free(self) -> None:
+        for group, before in self._changed_rooms.items():
+            if group.offering and (after := group.most_free) != before:
+                self._with_room.clear()
+                for most_free in filter(None, (before, after)):
+                    self._by_most_free[most_free] = self._by_most_free.get(most_free, 0) ^ group.offering.bit
+        self._changed_rooms.clear()
 
     def _count(self, group: Group, added: int) -> None:
         """Count nodes against their reservation and their cluster's quota of groups, which even draining ones use."""
@@ -374,8 +442,7 @@ class FleetState:
         if len(group.nodes) in (0, added):
             self._group_counts[group.cluster] += 1 if group.nodes else -1
             self.occupied ^= group.offering.bit if group.offering else 0
-            mask = self.supply.by_cluster.get(group.cluster, 0)
-            self._capped_clusters = _switched(self._capped_clusters, mask, self.spare_groups(group.cluster) <= 0)
+            self._capped_clusters.switch(group.cluster, self.spare_groups(group.cluster) <= 0)
 
     def _count_as_kept(self, group: Group, added: int) -> None:
         """Count nodes in the cost and their pool's size. Those on their way out do not, or none could be replaced."""
@@ -385,15 +452,14 @@ class FleetState:
 
     def _count_in_pool(self, pool: Pool, added: int) -> None:
         nodes = self.pool_nodes[pool] = self.pool_nodes[pool] + added
-        mask = self.supply.by_pool[pool]
-        self._full_pools = _switched(self._full_pools, mask, nodes >= pool.maximum)
+        self._full_pools.switch(pool, nodes >= pool.maximum)
         if pool.minimum:
-            self.below_minimum = _switched(self.below_minimum, mask, nodes < pool.minimum)
+            self._short_pools.switch(pool, nodes < pool.minimum)
 
     def _count_in_reservation(self, reservation_id: str, added: int) -> None:
         self.reserved_nodes[reservation_id] += added
-        if mask := self.supply.by_reservation.get(reservation_id):
-            self._full_reservations = _switched(self._full_reservations, mask, self.slots(reservation_id) < 1)
+        if reservation_id in self.supply.by_reservation:
+            self._full_reservations.switch(reservation_id, self.slots(reservation_id) < 1)
 
 
 def held_by_pods(group: Group, pods: Iterable[Pod]) -> Amounts:
@@ -403,7 +469,3 @@ def held_by_pods(group: Group, pods: Iterable[Pod]) -> Amounts:
         one_pod = group.machine.held_by(needs.shape)
         total = tuple(so_far + count * amount for so_far, amount in zip(total, one_pod, strict=True))
     return total
-
-
-def _switched(masks: int, mask: int, on: bool) -> int:
-    return masks | mask if on else masks & ~mask

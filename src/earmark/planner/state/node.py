@@ -1,7 +1,7 @@
 """A node with its occupants, and the node group that it belongs to."""
 
 import heapq
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -148,9 +148,14 @@ class Group:
                 return node
             self._next_number += 1
 
-    def tightest(self, need: Amounts, taken: Container[Node | None] = ()) -> Node | None:
-        """Return the open node that a pod would leave fullest. One that claims devices avoids the `taken` nodes."""
+    def tightest(self, need: Amounts, taken: Collection[Node | None] = ()) -> Node | None:
+        """Return the open node that a pod would leave fullest.
+
+        One that claims devices avoids the nodes that its gang has `taken`, and one that claims none prefers them.
+        """
         if need[0] == 0:
+            if peer := next((node for node in taken if node and holds(node.free, need)), None):
+                return peer
             roomy = (node for node in self.nodes.values() if node.phase is NodePhase.OPEN and holds(node.free, need))
             return min(roomy, key=lambda node: (node.free, node.name), default=None)
         for free in sorted(self.rooms):
@@ -159,6 +164,11 @@ class Group:
                     if node not in taken:
                         return node
         return None
+
+    def emptiest(self, need: Amounts, taken: Collection[Node | None] = ()) -> Node | None:
+        """Return the open node with the most room that holds a pod with devices, apart from the `taken` nodes."""
+        roomy = (node for free in sorted(self.rooms, reverse=True) if holds(free, need) for node in self.rooms[free])
+        return next((node for node in roomy if node not in taken), None)
 
 
 def groups_by_cluster(groups: Iterable[Group]) -> dict[str, list[Group]]:

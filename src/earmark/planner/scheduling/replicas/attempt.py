@@ -20,6 +20,10 @@ class PendingReplicas:
     clusters: Counter[str]
     """Where the deployment's other replicas are."""
 
+    @property
+    def is_one_pod(self) -> bool:
+        return len(self.masks) == 1 and self.demand.engines[0].is_one_pod
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Placed:

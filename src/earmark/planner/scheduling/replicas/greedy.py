@@ -1,15 +1,18 @@
 """Places one replica at a time, each in the best spot that is left."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import add
 from typing import NamedTuple
 
 from earmark.planner.demand.replicas import Assignment
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
-from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.state.fleet_state import Change, FleetState
 from earmark.planner.supply.offerings import Offering
+
+_CLUSTERS_TRIED = 6
+"""A replica of several engines takes the best of this many clusters, or the first beyond those that can take it."""
 
 
 class Quote(NamedTuple):
@@ -92,26 +95,62 @@ def assign_best(
     ceiling: float = math.inf,
 ) -> Spot | None:
     """Take room for a replica in the best spot that adds no more than the ceiling to the cost."""
-    if len(engines) > 1:  # They must share a cluster, so try each cluster in turn.
-        trials = []
-        for name, in_cluster in state.supply.by_cluster.items():
-            if all(mask & in_cluster for mask in masks):
-                mark = state.mark()
-                if spot := _assign_in_turn(state, engines, [mask & in_cluster for mask in masks], clusters, ceiling):
-                    trials.append((spot.quote, name))
-                    ceiling = min(ceiling, spot.quote.cost)
-                state.undo(mark)
-        in_best_cluster = state.supply.by_cluster[min(trials)[1]] if trials else 0
-        masks = [mask & in_best_cluster for mask in masks]
-    return _assign_in_turn(state, engines, masks, clusters, ceiling)
+    if len(engines) == 1:
+        return _assign_in_turn(state, engines, masks, [0], clusters, ceiling)
+    # They must share a cluster, so try each cluster in turn. An engine that goes first may take what another needs.
+    best: tuple[Spot, list[Change]] | None = None
+    for tried, (least, here) in enumerate(_masks_by_cluster(state, engines, masks, clusters, ceiling), start=1):
+        order = sorted(range(len(engines)), key=lambda index: (here[index].bit_count(), -engines[index].devices))
+        for sequence in (order, order[::-1]) if least <= ceiling + 1e-6 else ():
+            mark = state.mark()
+            if spot := _assign_in_turn(state, engines, here, sequence, clusters, ceiling):
+                changes, ceiling = state.undo(mark), min(ceiling, spot.quote.cost)
+                if best is None or (spot.quote, spot.cluster) < (best[0].quote, best[0].cluster):
+                    best = spot, changes
+                if spot.quote.cost <= least + 1e-6:
+                    break
+        if tried >= _CLUSTERS_TRIED and ceiling < math.inf:
+            break
+    if best is None:
+        return None
+    state.redo(best[1])
+    return best[0]
+
+
+def _masks_by_cluster(
+    state: FleetState, engines: Sequence[EngineShape], masks: Sequence[int], clusters: dict[str, int], ceiling: float
+) -> Iterator[tuple[float, list[int]]]:
+    """Yield the least that a cluster could cost and the engines' masks on it, beginning where the most is paid for."""
+    supply, growable = state.supply, state.growable
+    paid_for = [
+        mask & (state.with_room(engine.fewest_devices) | (growable & (supply.reserved | state.below_minimum)))
+        for engine, mask in zip(engines, masks, strict=True)
+    ]
+    affordable = growable & supply.costing_at_most(ceiling + 1e-9)
+    usable = [free | (mask & affordable) for free, mask in zip(paid_for, masks, strict=True)]
+    if not all(usable):
+        return
+    free_on = [supply.cheapest_by_cluster(mask) for mask in paid_for]
+    cheapest = [supply.cheapest_by_cluster(mask) for mask in usable]
+    rents = {
+        name: [0 if name in free else costs[name] for costs, free in zip(cheapest, free_on, strict=True)]
+        for name in set(cheapest[0]).intersection(*cheapest[1:])
+    }
+    for name in sorted(rents, key=lambda name: (sum(rents[name]), clusters.get(name, 0), name)):
+        yield max(rents[name]), [mask & supply.by_cluster[name] for mask in masks]  # They might share one new node.
 
 
 def _assign_in_turn(
-    state: FleetState, engines: Sequence[EngineShape], masks: Sequence[int], clusters: dict[str, int], ceiling: float
+    state: FleetState,
+    engines: Sequence[EngineShape],
+    masks: Sequence[int],
+    order: list[int],
+    clusters: dict[str, int],
+    ceiling: float,
 ) -> Spot | None:
-    """Take room for all the engines or none, beginning with the one that has the fewest choices."""
+    """Take room for all the engines in this order, or for none."""
     mark, total, assignments, cluster = state.mark(), Quote(0, 0, 0, 0, 0), {}, ""
-    for index in sorted(range(len(engines)), key=lambda index: (masks[index].bit_count(), -engines[index].devices)):
+    for index in order:
         best = _best_offering(state, engines[index], masks[index], clusters, ceiling - total.cost + 1e-9)
         if best is None or (assignment := state.assign(best[1], engines[index])) is None:
             state.undo(mark)

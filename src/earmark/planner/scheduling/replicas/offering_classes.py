@@ -15,7 +15,7 @@ class Source:
 
     pools: tuple[Pool, ...]
     reservation_id: str | None
-    mask: int = 0
+    offerings: list[Offering] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -26,16 +26,23 @@ class OfferingClass:
     cost: float
     reserved: bool
     mask: int
+    offerings: list[Offering] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
     rooms: dict[Amounts, list[int]] = field(default_factory=dict)
     """For each amount left free on nodes that exist, how many such nodes each group has."""
+    clusters: dict[Amounts | None, int] = field(default_factory=dict)
+    """For each of those amounts, and for new nodes under None, a mask with a bit for each cluster that has them."""
     pool_headrooms: list[int] = field(default_factory=list)
     reservation_slots: list[float] = field(default_factory=list)
 
-    def gangs(self, nodes: int) -> float:
-        """Return how many sets of this many new nodes it has, each set within one group."""
-        by_reservation = sum(slots // nodes if slots < math.inf else slots for slots in self.reservation_slots)
-        return min(sum(headroom // nodes for headroom in self.pool_headrooms), by_reservation)
+    def gangs(self, nodes: int, share: float) -> float:
+        """Return how many engines its new nodes hold, if each takes `share` nodes' worth of that many of one group."""
+        return min(gangs_in(self.pool_headrooms, nodes, share), gangs_in(self.reservation_slots, nodes, share))
+
+
+def gangs_in(sizes: Iterable[float], nodes: int, share: float) -> float:
+    """Return how many such engines fit in groups of these sizes."""
+    return sum(math.floor(size / share + 1e-9) if size < math.inf else size for size in sizes if size >= nodes)
 
 
 def offering_classes_of(state: FleetState, masks: Iterable[int]) -> list[OfferingClass]:
@@ -44,19 +51,27 @@ def offering_classes_of(state: FleetState, masks: Iterable[int]) -> list[Offerin
     classes = _split_tiers(state, sorted(set(masks)), growable | with_room)
     members = {offering_class: list(supply.among(offering_class.mask & growable)) for offering_class in classes}
     families = _pool_families(state, members)
+    cluster_bits = {name: 1 << index for index, name in enumerate(supply.by_cluster)}
     for offering_class, offerings in members.items():
         sources: dict[Hashable, Source] = {}
         for offering in offerings:
             family = families[offering.pool]
             if (key := (family[0], offering.reservation_id)) not in sources:
                 sources[key] = Source(family, offering.reservation_id)
-            sources[key].mask |= offering.bit
+            sources[key].offerings.append(offering)
+        pools, clusters = {offering.pool for offering in offerings}, offering_class.clusters
+        is_all_growable = not offering_class.mask & ~growable
+        offering_class.offerings = offerings if is_all_growable else list(supply.among(offering_class.mask))
         offering_class.sources = list(sources.values())
-        offering_class.pool_headrooms = list(map(state.pool_headroom, {offering.pool for offering in offerings}))
-        offering_class.reservation_slots = list(map(state.slots, {offering.reservation_id for offering in offerings}))
+        offering_class.pool_headrooms = list(map(state.pool_headroom, pools))
+        offering_class.reservation_slots = list(
+            map(state.slots, {source.reservation_id for source in sources.values()})
+        )
+        clusters[None] = sum({cluster_bits[pool.key[0]] for pool in pools})
         for offering in supply.among(offering_class.mask & with_room):
             for free, nodes in state.group(offering).rooms.items():
                 offering_class.rooms.setdefault(free, []).append(len(nodes))
+                clusters[free] = clusters.get(free, 0) | cluster_bits[offering.cluster]
     return classes
 
 

@@ -7,20 +7,23 @@ answer can promise more than packing delivers, and the caller places the rest on
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import ge
+from functools import partial, reduce
+from operator import and_, ge
 
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.scheduling.replicas.attempt import PendingReplicas
-from earmark.planner.scheduling.replicas.offering_classes import OfferingClass, Source, offering_classes_of
+from earmark.planner.scheduling.replicas.offering_classes import OfferingClass, Source, gangs_in, offering_classes_of
 from earmark.planner.scheduling.replicas.program import INFINITY, Program
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.supply.machines import Amounts, Machine, holds
 from earmark.planner.supply.offerings import Pool
 
 _MAX_COLUMNS = 150_000
-_OPTIONS_PER_CLUSTER = 64
+_COMBINATIONS = 4000
+"""The columns that the shapes of several engines share. One that would need more than its part gets a selection."""
+_FEWEST_COMBINATIONS = 16
 _THRESHOLDS = 6
 _RESERVED_NODE_COST = 1e-5
 """For each device. Too little to outweigh any price, and enough to keep whole nodes free."""
@@ -39,6 +42,8 @@ class Allocation:
     nodes: dict[Source, int]
     cost: float
     """What the new nodes add."""
+    unplaced: tuple[int, ...]
+    """By priority, highest first."""
 
 
 @dataclass(eq=False)
@@ -55,11 +60,13 @@ class _Bin:
     rows: list[int] = field(default_factory=list)
     """The rows that one node adds to. Each is scaled so that a node supplies 1."""
 
-    def gangs(self, nodes: int) -> float:
-        """Return how many sets of this many nodes it has, each set within one group."""
-        if self.counts is None:
-            return self.offering_class.gangs(nodes)
-        return sum(count // nodes for count in self.counts)
+    @property
+    def clusters(self) -> int:
+        return self.offering_class.clusters[None if self.counts is None else self.free]
+
+    def gangs(self, nodes: int, share: float) -> float:
+        """Return how many engines it holds, if each takes `share` nodes' worth of that many nodes of one group."""
+        return self.offering_class.gangs(nodes, share) if self.counts is None else gangs_in(self.counts, nodes, share)
 
 
 _Choice = tuple[_Bin, ...]
@@ -75,11 +82,22 @@ def allocate(state: FleetState, queue: list[PendingReplicas]) -> Allocation | No
     shapes: dict[tuple[int, tuple[EngineShape, ...], tuple[int, ...]], list[PendingReplicas]] = {}
     for pending in queue:
         shapes.setdefault((pending.demand.priority, pending.demand.engines, pending.masks), []).append(pending)
-    bins = _bins(offering_classes_of(state, (mask for pending in queue for mask in pending.masks)))
+    masks = {mask for *_, of_engines in shapes for mask in of_engines}
+    bins = _bins(offering_classes_of(state, masks))
     bins_by_engine: dict[EngineShape, list[_Bin]] = {}
-    choices_by_shape, size = [], 0
-    for _, engines, masks in shapes:
-        choices_by_shape.append(list(_choices(state, engines, masks, bins, bins_by_engine)))
+    allowed = {mask: {bin for bin in bins if bin.offering_class.mask & mask} for mask in masks}
+    choices_by_shape, size = list[list[_Choice]](), 0
+    share = _COMBINATIONS // max(1, sum(len(engines) > 1 for _, engines, _ in shapes))
+    for (_, engines, of_engines), members in shapes.items():
+        usable = []
+        for engine, mask in zip(engines, of_engines, strict=True):
+            if engine not in bins_by_engine:
+                bins_by_engine[engine] = [bin for bin in bins if _takes(bin, engine)]
+                for bin in bins_by_engine[engine]:
+                    bin.engines[engine] = None
+            usable.append(list(filter(allowed[mask].__contains__, bins_by_engine[engine])))
+        most = max(share, _FEWEST_COMBINATIONS + sum(pending.replicas for pending in members))
+        choices_by_shape.append(list(_choices(engines, usable, most, turn=len(choices_by_shape))))
         if (size := size + len(choices_by_shape[-1])) > _MAX_COLUMNS and len(shapes) > 1:
             raise TooLargeError
 
@@ -108,7 +126,8 @@ def allocate(state: FleetState, queue: list[PendingReplicas]) -> Allocation | No
         if solution[column]
     ]
     nodes = {source: solution[column] for source, (_, column) in node_columns.items()}
-    return Allocation(shares, nodes, sum(cost * solution[column] for cost, column in node_columns.values()))
+    added_cost = sum(cost * solution[column] for cost, column in node_columns.values())
+    return Allocation(shares, nodes, added_cost, tuple(sum(solution[column] for column in tier) for tier in unplaced))
 
 
 def _bins(classes: list[OfferingClass]) -> list[_Bin]:
@@ -120,39 +139,47 @@ def _bins(classes: list[OfferingClass]) -> list[_Bin]:
     return new + existing
 
 
-def _choices(
-    state: FleetState,
-    engines: tuple[EngineShape, ...],
-    masks: tuple[int, ...],
-    bins: list[_Bin],
-    bins_by_engine: dict[EngineShape, list[_Bin]],
-) -> Iterator[_Choice]:
-    """Return the ways to put one replica in bins. For several engines, those are the best few on each cluster."""
-    usable = []
-    for engine, mask in zip(engines, masks, strict=True):
-        if engine not in bins_by_engine:
-            bins_by_engine[engine] = [bin for bin in bins if _takes(bin, engine)]
-            for bin in bins_by_engine[engine]:
-                bin.engines[engine] = None
-        usable.append([bin for bin in bins_by_engine[engine] if bin.offering_class.mask & mask])
+def _choices(engines: tuple[EngineShape, ...], usable: list[list[_Bin]], most: int, turn: int) -> Iterable[_Choice]:
+    """Return the ways to put one replica in bins that have a cluster in common.
+
+    Where there are more than `most`, each bin of each engine is offered with the other engines in that same bin, or
+    failing that on what is paid for, and with the others on the rented nodes of best value. If those are still too
+    many, shapes take the paid-for bins in `turn`.
+    """
     if len(engines) == 1:
         return zip(usable[0])
-    widest = max(2, int(_OPTIONS_PER_CLUSTER ** (1 / len(engines))))
-    together: dict[_Choice, None] = {}
-    for in_cluster in state.supply.by_cluster.values():
-        shortlists = [
-            _shortlist([bin for bin in candidates if bin.offering_class.mask & in_cluster], engine, widest)
-            for candidates, engine in zip(usable, engines, strict=True)
-        ]
-        together.update(dict.fromkeys(itertools.product(*shortlists)))
-    return iter(together)
+    if math.prod(map(len, usable)) <= most:
+        return (choice for choice in itertools.product(*usable) if reduce(and_, (bin.clusters for bin in choice)))
+    ranked = [
+        sorted(bins, key=partial(_unit_cost, engine=engine)) for engine, bins in zip(engines, usable, strict=True)
+    ]
+    rented = [[bin for bin in bins if bin.offering_class.cost and not bin.counts] for bins in ranked]
+    choices: dict[_Choice, None] = {}
+    shared = set(usable[0]).intersection(*usable[1:])
+    step = math.ceil(2 * sum(map(len, usable)) / most)
+    for index, bins in enumerate(ranked):
+        for bin in rented[index][:2] + bins[(turn + index) % step :: step]:
+            choices[(bin,) * len(engines) if bin in shared else _on_one_cluster(bin, index, ranked, ranked)] = None
+            choices[_on_one_cluster(bin, index, rented, ranked)] = None
+    return filter(None, choices)
+
+
+def _on_one_cluster(bin: _Bin, index: int, preferred: list[list[_Bin]], ranked: list[list[_Bin]]) -> _Choice:
+    """Put one engine in a bin, and each other in the first bin that leaves them a cluster. Empty if there is none."""
+    choice, clusters = [], bin.clusters
+    for other, candidates in enumerate(map(itertools.chain, preferred, ranked)):
+        if (found := bin if other == index else next((c for c in candidates if c.clusters & clusters), None)) is None:
+            return ()
+        choice.append(found)
+        clusters &= found.clusters
+    return tuple(choice)
 
 
 def _takes(bin: _Bin, engine: EngineShape) -> bool:
     machine = bin.offering_class.machine
     if machine.misfit(engine) or not all(holds(bin.free, need) for need in machine.needs(engine)):
         return False
-    return engine.is_one_pod or bin.gangs(machine.fewest_nodes(engine)) >= 1
+    return engine.is_one_pod or bin.gangs(nodes := machine.fewest_nodes(engine), nodes) >= 1
 
 
 def _unit_cost(bin: _Bin, engine: EngineShape) -> float:
@@ -160,15 +187,6 @@ def _unit_cost(bin: _Bin, engine: EngineShape) -> float:
     if bin.counts:
         return 0
     return bin.offering_class.cost * bin.offering_class.machine.total(engine)[0] / bin.free[0]
-
-
-def _shortlist(bins: list[_Bin], engine: EngineShape, most: int) -> list[_Bin]:
-    """Return the cheapest bins. Half are kept for those that cost something, since the free ones run out."""
-    if len(bins) <= most:
-        return bins
-    ranked = sorted(bins, key=lambda bin: _unit_cost(bin, engine))
-    rented = [bin for bin in ranked if _unit_cost(bin, engine)][: most // 2]
-    return rented + [bin for bin in ranked if bin not in rented][: most - len(rented)]
 
 
 def _fallbacks(choices: list[_Choice], engines: tuple[EngineShape, ...]) -> set[int]:
@@ -216,7 +234,12 @@ def _add_capacity_rows(program: Program, bin: _Bin) -> None:
             bin.rows.append(add_row(sum(bin.counts or ()), shares))
     whole_nodes = [_whole_nodes(machine, bin.free, engine) for engine in engines]
     for gang_size in sorted({nodes for nodes in whole_nodes if nodes > 1}):
-        add_row(bin.gangs(gang_size), tuple(nodes // gang_size for nodes in whole_nodes))
+        add_row(bin.gangs(gang_size, gang_size), tuple(nodes // gang_size for nodes in whole_nodes))
+    # A gang whose pods leave room on their nodes still needs a group of that many nodes.
+    sizes = [(machine.fewest_nodes(engine), machine.total(engine)[0] / bin.free[0]) for engine in engines]
+    for width, share in sorted({(width, share) for width, share in sizes if 1 < width != share})[-_THRESHOLDS:]:
+        if (most := bin.gangs(width, share)) < math.floor(bin.gangs(1, 1) / share):
+            add_row(most, tuple(math.floor(own / share + 1e-9) * (nodes >= width) for nodes, own in sizes))
 
 
 def _node_shares(machine: Machine, free: Amounts, engines: list[EngineShape]) -> Iterator[tuple[float, ...]]:

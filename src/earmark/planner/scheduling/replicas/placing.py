@@ -1,8 +1,10 @@
 """Places new replicas: tries a few ways, stops at one that cannot be bettered, and otherwise keeps the best."""
 
+from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed, Score
-from earmark.planner.scheduling.replicas.greedy import fill, hardest_first, place_one
+from earmark.planner.scheduling.replicas.greedy import fill, hardest_first, quote
 from earmark.planner.scheduling.replicas.improve import improve
+from earmark.planner.scheduling.replicas.node_program import place_by_node
 from earmark.planner.scheduling.replicas.optimum import Allocation, TooLargeError, allocate
 from earmark.planner.scheduling.replicas.packing import pack
 from earmark.planner.scheduling.replicas.quota import passed_over
@@ -10,6 +12,12 @@ from earmark.planner.state.fleet_state import Change, FleetState
 
 _FEW_REPLICAS = 100
 """Up to this many are first placed greedily, which is often enough."""
+_PACKINGS = ((True, False), (False, True), (False, False))
+"""Whether to spread over clusters and whether to fill nodes evenly, in the order in which these are tried."""
+_NEAR_PODS, _NEAR_GANGS = 1.001, 1.005
+"""A packing that costs at most this multiple of its allocation is kept. Gangs leave more room that sums miss."""
+_FAR = 1.02
+"""Beyond this multiple, many replicas are also placed greedily, which is slow."""
 
 
 def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
@@ -18,7 +26,8 @@ def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
     if not queue:
         return []
     attempts = _Attempts(state, queue)
-    replicas = sum(pending.replicas for pending in queue)
+    replicas, has_room = sum(pending.replicas for pending in queue), bool(state.with_room(1))
+    is_single_pods = all(pending.is_one_pod for pending in queue)
     if replicas <= _FEW_REPLICAS:
         score = attempts.make(None)
         is_one_engine = replicas == len(queue[0].masks) == 1
@@ -31,15 +40,17 @@ def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
         return place(state, queue[: len(queue) // 2]) + place(state, queue[len(queue) // 2 :])
     is_as_allocated = False
     if allocation:
-        unplaced = replicas - sum(count for _, _, count in allocation.shares)
-        cost = (state.cost + allocation.cost) * 1.001 + 1e-6
-        for spread in (True, False):
-            score = attempts.make(allocation, spread=spread)
-            if is_as_allocated := sum(score.unplaced) <= unplaced and score.cost <= cost:
-                break
-    if replicas > _FEW_REPLICAS and (not is_as_allocated or any(score.unplaced)):
+        cost = (state.cost + allocation.cost) * (_NEAR_PODS if is_single_pods else _NEAR_GANGS) + 1e-6
+        for spread, evenly in _PACKINGS:
+            if not (is_as_allocated or (evenly and is_single_pods)):
+                score = attempts.make(allocation, spread=spread, evenly=evenly)
+                is_as_allocated = (score.unplaced, score.cost) <= (allocation.unplaced, cost)
+    if replicas > _FEW_REPLICAS and (not allocation or any(score.unplaced) or score.cost > cost * _FAR):
         attempts.make(None)
-    if attempts.reached_quota:
+    # An allocation bounds what is possible, except that it never puts one gang on both running nodes and new ones.
+    if not is_single_pods and (not is_as_allocated or has_room):
+        attempts.make_by_node()
+    if attempts.reached_quota and (not is_as_allocated or any(score.unplaced)):
         attempts.take_back()
         state.withheld = passed_over(state, queue, attempts.reached_quota)
         if state.withheld:
@@ -54,15 +65,19 @@ def _those_that_might_fit(state: FleetState, queue: list[PendingReplicas]) -> li
     for pending in queue:
         engines, barred = pending.demand.engines, attempt.barred(pending)
         if (shape := (engines, pending.masks, barred)) not in verdicts:
-            is_one_pod = len(engines) == 1 and engines[0].is_one_pod
-            verdicts[shape] = is_one_pod and bool(pending.masks[0] & ~barred & state.growable)
-            if not verdicts[shape]:
-                mark = state.mark()
-                verdicts[shape] = place_one(attempt, pending) is not None
-                state.undo(mark)
+            verdicts[shape] = all(
+                _might_fit(state, engine, mask & ~barred) for engine, mask in zip(engines, pending.masks, strict=True)
+            )
         if verdicts[shape]:
             possible.append(pending)
     return possible
+
+
+def _might_fit(state: FleetState, engine: EngineShape, mask: int) -> bool:
+    if engine.is_one_pod and mask & state.growable:
+        return True
+    offerings = state.supply.among(mask & (state.growable | state.with_room(engine.fewest_devices)))
+    return any(quote(state, offering, engine, 0) for offering in offerings)
 
 
 class _Attempts:
@@ -77,12 +92,21 @@ class _Attempts:
         self._best_changes: list[Change] | None = None
         """None while the best attempt is the one in the state."""
 
-    def make(self, allocation: Allocation | None, *, spread: bool = True) -> Score:
+    def make(self, allocation: Allocation | None, *, spread: bool = True, evenly: bool = False) -> Score:
         """Pack as the allocation says, if there is one, and place the rest greedily."""
         self.take_back()
         attempt = Attempt(self._state, self._queue)
         if allocation:
-            pack(attempt, allocation, spread=spread)
+            pack(attempt, allocation, spread=spread, evenly=evenly)
+        return self._finish(attempt)
+
+    def make_by_node(self) -> None:
+        """Solve node by node, if the problem is small enough."""
+        self.take_back()
+        if place_by_node(attempt := Attempt(self._state, self._queue)):
+            self._finish(attempt)
+
+    def _finish(self, attempt: Attempt) -> Score:
         fill(attempt)
         self._state.withheld = 0
         improve(attempt)

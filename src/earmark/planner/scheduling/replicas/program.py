@@ -1,6 +1,6 @@
 """An integer program, solved with a bounded amount of work and the same result every time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import highspy
@@ -27,6 +27,8 @@ class Program:
         self._limits: list[float] = []
         self._starts, self._rows = [0], list[int]()
         self._values: list[float] = []
+        self._later_cells: list[tuple[int, int, float]] = []
+        """The column, row and weight of each cell of the rows that were added after their columns."""
         self.essential: list[int] = []
         """Columns that the search keeps even where the relaxation leaves them at zero."""
 
@@ -35,7 +37,7 @@ class Program:
         self._row_bounds.append((low, high))
         return len(self._row_bounds) - 1
 
-    def column(self, cost: float, limit: float, rows: Iterable[int], values: Iterable[float]) -> int:
+    def column(self, cost: float, limit: float, rows: Iterable[int] = (), values: Iterable[float] = ()) -> int:
         """Add a column with its weight in each of these rows, and return its index."""
         self._costs.append(cost)
         self._limits.append(limit)
@@ -44,6 +46,22 @@ class Program:
         self._starts.append(len(self._rows))
         return len(self._costs) - 1
 
+    def constrain(self, low: float, high: float, weights: Mapping[int, float]) -> None:
+        """Add a row with its weight for each of these columns."""
+        row = self.row(low, high)
+        self._later_cells += [(column, row, weight) for column, weight in weights.items()]
+
+    @property
+    def size(self) -> int:
+        return len(self._costs)
+
+    def limit(self, column: int) -> float:
+        return self._limits[column]
+
+    def solve_whole(self, shortfalls: list[list[int]]) -> list[int] | None:
+        """Solve as `solve` does, but among all columns. That suits a program whose relaxation says little."""
+        return _whole(self._staged(np.arange(self.size), np.array(self._limits), shortfalls, integer=True, gap=0))
+
     def solve(self, shortfalls: list[list[int]]) -> list[int] | None:
         """Minimise the sum of each list of shortfall columns in turn, and then the cost."""
         costs, limits = np.array(self._costs), np.array(self._limits)
@@ -51,7 +69,7 @@ class Program:
         is_small = len(costs) <= _SMALL_COLUMNS
         relaxed = None if is_small else self._staged(everything, limits, shortfalls, integer=False)
         if relaxed is None:
-            return _whole(self._staged(everything, limits, shortfalls, integer=True)) if is_small else None
+            return self.solve_whole(shortfalls) if is_small else None
 
         def rank(values: Vector | None) -> tuple[float, ...]:
             if values is None:
@@ -68,7 +86,14 @@ class Program:
         return _whole(np.floor(relaxed + 1e-6) if best is None else best)
 
     def _staged(
-        self, columns: Any, limits: Vector, shortfalls: list[list[int]], *, integer: bool, start: Vector | None = None
+        self,
+        columns: Any,
+        limits: Vector,
+        shortfalls: list[list[int]],
+        *,
+        integer: bool,
+        start: Vector | None = None,
+        gap: float = _NEAR,
     ) -> Vector | None:
         """Solve over some columns: with no shortfall if that is possible, and otherwise one tier of them at a time."""
         solver, costs = self._solver(columns, limits, integer), np.array(self._costs)[columns]
@@ -86,7 +111,6 @@ class Program:
             found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
             return np.array(solver.getSolution().col_value) if found else None
 
-        gap = 0.0 if len(self._costs) <= _SMALL_COLUMNS else _NEAR
         solver.changeColsBounds(len(slack), slack, zeros, zeros)
         values = run(costs, gap, None if start is None else start[columns])
         if values is None:
@@ -104,19 +128,21 @@ class Program:
         return result
 
     def _solver(self, columns: Any, limits: Vector, integer: bool) -> highspy.Highs:
-        starts = np.array(self._starts)
-        lengths = np.diff(starts)
-        chosen = np.zeros(len(lengths), dtype=bool)
-        chosen[columns] = True
-        cells = np.repeat(chosen, lengths)
+        owners = np.repeat(np.arange(self.size), np.diff(self._starts))
+        rows, values = np.array(self._rows, dtype=int), np.array(self._values)
+        if self._later_cells:
+            later_owners, later_rows, later_values = zip(*self._later_cells, strict=True)
+            owners = np.concatenate((owners, later_owners))
+            rows, values = np.concatenate((rows, later_rows)), np.concatenate((values, later_values))
+        cells = np.flatnonzero(np.isin(owners, columns))
+        cells = cells[np.argsort(owners[cells], kind="stable")]
         model = highspy.HighsLp()
         model.num_col_, model.num_row_ = len(columns), len(self._row_bounds)
         model.col_cost_, model.col_lower_ = np.zeros(len(columns)), np.zeros(len(columns))
         model.col_upper_ = limits[columns]
         model.row_lower_, model.row_upper_ = np.array(self._row_bounds).T
-        model.a_matrix_.start_ = np.concatenate(([0], np.cumsum(lengths[columns])))
-        model.a_matrix_.index_ = np.array(self._rows)[cells]
-        model.a_matrix_.value_ = np.array(self._values)[cells]
+        model.a_matrix_.start_ = np.append(np.searchsorted(owners[cells], columns), len(cells))
+        model.a_matrix_.index_, model.a_matrix_.value_ = rows[cells], values[cells]
         if integer:
             model.integrality_ = [highspy.HighsVarType.kInteger] * len(columns)
         solver = highspy.Highs()  # type: ignore[no-untyped-call]
