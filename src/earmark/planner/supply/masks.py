@@ -33,6 +33,12 @@ def bits_of(mask: int) -> np.ndarray[Any, np.dtype[np.bool_]]:
     return np.unpackbits(packed, bitorder="little").view(np.bool_)
 
 
+def has_bits(mask: int, positions: list[int]) -> list[bool]:
+    """Return whether each of these positions is in a mask."""
+    bits = bits_of(mask)
+    return [position < len(bits) and bool(bits[position]) for position in positions]
+
+
 def mask_of(positions: list[int]) -> int:
     """Return the mask that has the bits at these positions, which are distinct and in ascending order."""
     if not positions or positions[-1] < _SHORT:
@@ -41,10 +47,11 @@ def mask_of(positions: list[int]) -> int:
         bits = np.zeros(positions[-1] + 1, dtype=np.bool_)
         bits[positions] = True
         return int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
-    packed = bytearray(positions[-1] // 8 + 1)
+    lowest = positions[0] >> 3
+    packed = bytearray((positions[-1] >> 3) - lowest + 1)
     for position in positions:
-        packed[position >> 3] |= 1 << (position & 7)
-    return int.from_bytes(packed, "little")
+        packed[(position >> 3) - lowest] |= 1 << (position & 7)
+    return int.from_bytes(packed, "little") << 8 * lowest
 
 
 def masks_by_key(keys: Iterable[tuple[int, K]]) -> dict[K, int]:

@@ -83,10 +83,12 @@ class Offering:
         zone: str | None,
         capacity_type: CapacityType,
         reservation: CapacityReservation | None = None,
+        place: str | None = None,
     ) -> None:
-        self.pool, self.cluster, self.listed, self.of_class = pool, pool.cluster.name, listed, of_class
+        """The reservation's `place` can be given by a caller that has worked it out."""
+        self.pool, self.cluster, self.listed, self.of_class = pool, pool.key[0], listed, of_class
         self.instance_type, self.zone, self.capacity_type = listed.name, zone, capacity_type
-        self.reservation, self.reservation_id = reservation, reservation.place if reservation else None
+        self.reservation, self.reservation_id = reservation, (place or reservation.place) if reservation else None
         self.price, self.capacity = listed.spec.price_of(capacity_type), listed.spec.capacity
         """What each node adds to the hourly bill, and what it has. Overlays change both."""
         # `Supply` fills in the rest, once it has seen every offering.

@@ -1,6 +1,7 @@
 """Turns a cluster's `nodePools` into pools and their offerings."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
@@ -30,6 +31,17 @@ _OFFERING_LABELS = (
 """Labels that differ among the offerings of one instance type."""
 
 
+class _Selected(NamedTuple):
+    """A reservation that a pool selects."""
+
+    reservation: CapacityReservation
+    name: str
+    place: str
+    zone: str | None
+    mismatch: str | None
+    """Why the pool could not launch into it."""
+
+
 def could_choose(pool: NodePool, listed: Listed) -> bool:
     """Return whether an instance type meets those of a pool's requirements that are about the type."""
     about_type = (need for need in needs_of(pool.requirements or []) if need[0] not in _OFFERING_LABELS)
@@ -56,7 +68,7 @@ class PoolBuilder:
         self._reservations = {reservation.name: reservation for reservation in reservations}
         self._by_region: dict[tuple[str, str | None], list[CapacityReservation]] = {}
         self._named: dict[tuple[str | None, str | None], list[CapacityReservation]] = {}
-        self._selected: dict[Hashable, list[tuple[CapacityReservation, str | None]]] = {}
+        self._selected: dict[Hashable, list[_Selected]] = {}
         """What `_selected_reservations` has answered, since many pools of a region ask the same."""
         for reservation in self._reservations.values():
             self._by_region.setdefault((reservation.spec.provider, reservation.spec.region), []).append(reservation)
@@ -143,19 +155,19 @@ class PoolBuilder:
 
     def _selected_reservations(
         self, pool: Pool, types: Types, terms: list[ReservationSelectorTerm], named: dict[str, CapacityReservation]
-    ) -> list[tuple[CapacityReservation, str | None]]:
-        """Return the reservations that a pool selects, by name, each with why it could not launch into it, if so."""
+    ) -> list[_Selected]:
+        """Return the reservations that a pool selects, in the order of their names."""
         provider, region = pool.cluster.spec.cluster.source, pool.cluster.spec.cluster.region
         zones, instance_type = pool.spec.zones, pool.instance_type
         key = provider, region, tuple(zones), instance_type, tuple(types), *(term.model_dump_json() for term in terms)
         if key not in self._selected:
             in_region = self._by_region.get((provider, region), [])
             of_its_types = {found.name: found for found in in_region if found.status.instance_type in (None, *types)}
-            self._selected[key] = [
-                (found, mismatch(found, provider, region, zones, instance_type or found.status.instance_type))
-                for _, found in sorted((of_its_types | named).items())
-                if any(is_selected(found, term) for term in terms)
-            ]
+            self._selected[key] = []
+            for name, found in sorted((of_its_types | named).items()):
+                if any(is_selected(found, term) for term in terms):
+                    difference = mismatch(found, provider, region, zones, instance_type or found.status.instance_type)
+                    self._selected[key].append(_Selected(found, name, found.place, found.zone, difference))
         return self._selected[key]
 
     def _offer_reserved(self, pool: Pool, types: Types) -> None:
@@ -164,8 +176,8 @@ class PoolBuilder:
         waiting, mismatched = ConditionReason.WAITING_FOR_RESERVATION, ConditionReason.RESERVATION_MISMATCH
         named = self._named_reservations(pool, terms)
         offered: dict[str, CapacityReservation] = {}
-        for reservation, difference in self._selected_reservations(pool, types, terms, named):
-            name, status = reservation.name, reservation.status
+        for reservation, name, place, zone, difference in self._selected_reservations(pool, types, terms, named):
+            status = reservation.status
             reserved_type = pool.instance_type or status.instance_type
             if difference:
                 if name in named:
@@ -179,9 +191,9 @@ class PoolBuilder:
                 ruled_out = f"is for {reserved_type}, which the pool's requirements rule out"
                 why = ruled_out if reserved_type else "has no status.instanceType"
                 pool.problem = Problem(mismatched, f"reservation {name} {why}")
-            elif (place := reservation.place) not in offered:
+            elif place not in offered:
                 offered[place] = reservation
-                pool.offerings.append(Offering(pool, *types[reserved_type], reservation.zone, "reserved", reservation))
+                pool.offerings.append(Offering(pool, *types[reserved_type], zone, "reserved", reservation, place))
         if pool.reserved_only and not offered:
             pool.freeze(*pool.problem or Problem(waiting, "no CapacityReservation matches the pool"))
         elif pool.reserved_only and all(reservation.status.state == "Expired" for reservation in offered.values()):

@@ -79,6 +79,8 @@ class Supply:
 
         self.everything = (1 << len(self.offerings)) - 1
         self.by_cluster = self.masks(lambda offering: offering.cluster)
+        self.cluster_names = sorted(self.by_cluster)
+        self.cluster_indexes = {name: index for index, name in enumerate(self.cluster_names)}
         self.by_pool = self.masks(lambda offering: offering.pool)
         self.by_machine = self.masks(lambda offering: offering.machine)
         self.device_counts = DeviceCounts.of([device for machine in self.by_machine for device in machine.device_facts])
@@ -179,18 +181,17 @@ class Supply:
         """Yield a mask's offerings, the cheapest first."""
         return map(self.offerings.__getitem__, positions_in(mask))
 
-    def cheapest_by_cluster(self, mask: int) -> dict[str, float]:
-        """Return the cost of a mask's cheapest offering on each cluster where it has any."""
-        positions = np.flatnonzero(bits_of(mask))[::-1]
-        first = np.full(len(self.by_cluster), -1)
-        first[self._cluster_indexes[positions]] = positions
-        offerings = map(self.offerings.__getitem__, first[first >= 0].tolist())
-        return {offering.cluster: offering.cost for offering in offerings}
+    def least_costs(self, mask: int) -> np.ndarray[Any, np.dtype[np.float64]]:
+        """Return the cost of a mask's cheapest offering on each of the `cluster_names`, or infinity if it has none."""
+        positions, (clusters, costs) = np.flatnonzero(bits_of(mask)), self._clusters_and_costs
+        least = np.full(len(self.cluster_names), np.inf)
+        np.minimum.at(least, clusters[positions], costs[positions])
+        return least
 
     @cached_property
-    def _cluster_indexes(self) -> np.ndarray[Any, np.dtype[np.int64]]:
-        indexes = {name: index for index, name in enumerate(self.by_cluster)}
-        return np.array([indexes[offering.cluster] for offering in self.offerings], dtype=np.int64)
+    def _clusters_and_costs(self) -> tuple[Any, Any]:
+        clusters = np.array([self.cluster_indexes[offering.cluster] for offering in self.offerings], dtype=np.intp)
+        return clusters, np.array([offering.cost for offering in self.offerings])
 
     def costing_at_most(self, cost: float) -> int:
         """Return the mask of the offerings of which one node adds no more than this."""
