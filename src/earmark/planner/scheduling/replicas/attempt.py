@@ -54,6 +54,13 @@ class Attempt:
         self.missing = {pending: pending.replicas for pending in queue}
         self.clusters = {pending: dict(pending.clusters) for pending in queue}
 
+    def copy(self) -> "Attempt":
+        """Return an attempt that has placed the same, for trying out changes. The state is shared."""
+        other = Attempt(self.state, [])
+        other.placed, other.missing = self.placed.copy(), self.missing.copy()
+        other.clusters = {pending: counts.copy() for pending, counts in self.clusters.items()}
+        return other
+
     def add(self, placed: Placed) -> None:
         """Record a replica for which the state has taken room."""
         self.placed[placed] = None

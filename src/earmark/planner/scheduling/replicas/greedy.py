@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import add
 from typing import NamedTuple
 
+import numpy as np
+
 from earmark.planner.demand.replicas import Assignment
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.state.fleet_state import Change, FleetState
+from earmark.planner.supply.machines import holds
 from earmark.planner.supply.offerings import Offering
 
 _CLUSTERS_TRIED = 6
@@ -38,12 +41,17 @@ def quote(state: FleetState, offering: Offering, engine: EngineShape, crowding: 
     """Return what it would mean to put an engine on an offering, or None if there is no room. Changes nothing."""
     group, pool = state.group(offering), offering.pool
     capacity, needs = group.machine.capacity, group.machine.needs(engine)
-    if engine.is_one_pod:
-        node = group.tightest(needs[0])
-        if node is None and not offering.bit & state.growable:
+    if engine.copies == 1 and (need := needs[0])[0] and needs.count(need) == len(needs):
+        # Equal pods take the fullest nodes that hold them, one each, and then new ones.
+        added, opened, devices_left = len(needs), 0, 0
+        for free in sorted(group.rooms):
+            if added and holds(free, need):
+                nodes = min(added, len(group.rooms[free]))
+                added, opened = added - nodes, opened + nodes * (free == capacity)
+                devices_left += nodes * (free[0] - need[0])
+        if added and state.headroom(offering) < added:
             return None
-        free = node.free if node else capacity
-        added, opened, devices_left = int(node is None), int(free == capacity), free[0] - needs[0][0]
+        opened, devices_left = opened + added, devices_left + added * (capacity[0] - need[0])
     else:
         mark, nodes_before, idle_before = state.mark(), len(group.nodes), len(group.rooms.get(capacity, ()))
         if (assignment := state.assign(offering, engine)) is None:
@@ -130,14 +138,16 @@ def _masks_by_cluster(
     usable = [free | (mask & affordable) for free, mask in zip(paid_for, masks, strict=True)]
     if not all(usable):
         return
-    free_on = [supply.cheapest_by_cluster(mask) for mask in paid_for]
-    cheapest = [supply.cheapest_by_cluster(mask) for mask in usable]
-    rents = {
-        name: [0 if name in free else costs[name] for costs, free in zip(cheapest, free_on, strict=True)]
-        for name in set(cheapest[0]).intersection(*cheapest[1:])
-    }
-    for name in sorted(rents, key=lambda name: (sum(rents[name]), clusters.get(name, 0), name)):
-        yield max(rents[name]), [mask & supply.by_cluster[name] for mask in masks]  # They might share one new node.
+    rents = np.array([supply.least_costs(mask) for mask in usable])
+    for rent, free in zip(rents, paid_for, strict=True):
+        rent[supply.least_costs(free) < math.inf] = 0
+    crowding = np.zeros(len(supply.cluster_names))
+    for name in clusters.keys() & supply.cluster_indexes.keys():
+        crowding[supply.cluster_indexes[name]] = clusters[name]
+    total = rents.sum(axis=0)
+    for index in np.lexsort((crowding, total))[: np.count_nonzero(total < math.inf)]:
+        in_cluster = supply.by_cluster[supply.cluster_names[index]]
+        yield rents[:, index].max(), [mask & in_cluster for mask in masks]  # They might share one new node.
 
 
 def _assign_in_turn(

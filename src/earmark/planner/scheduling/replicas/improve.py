@@ -5,9 +5,9 @@ from earmark.planner.scheduling.replicas.greedy import place_one
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.supply.offerings import Offering
 
-_FAILED_MOVES = 100
+_FAILED_MOVES = 64
 """A pass ends after this many moves of one pod have failed, and a few more for each move that has been made."""
-_FAILURES_PER_MOVE = 4
+_FAILURES_PER_MOVE = 2
 
 
 def improve(attempt: Attempt) -> None:

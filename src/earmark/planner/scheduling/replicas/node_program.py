@@ -53,7 +53,9 @@ def place_by_node(attempt: Attempt, within: int = -1) -> bool:
     """Place the missing replicas `within` a mask as well as can be. Returns False if the problem is too large."""
     state = attempt.state
     usable = within & (state.growable | state.with_room(1))
-    queue = [pending for pending, missing in attempt.missing.items() if missing]
+    queue = [pending for pending, missing in attempt.missing.items() if missing and pending.masks[0] & usable]
+    if not queue:
+        return True
     wanted = state.below_minimum
     for pending in queue:
         for mask in pending.masks:

@@ -51,7 +51,7 @@ def offering_classes_of(state: FleetState, masks: Iterable[int]) -> list[Offerin
     classes = _split_tiers(state, sorted(set(masks)), growable | with_room)
     members = {offering_class: list(supply.among(offering_class.mask & growable)) for offering_class in classes}
     families = _pool_families(state, members)
-    cluster_bits = {name: 1 << index for index, name in enumerate(supply.by_cluster)}
+    cluster_bits = {name: 1 << index for index, name in enumerate(supply.cluster_names)}
     for offering_class, offerings in members.items():
         sources: dict[Hashable, Source] = {}
         for offering in offerings:

@@ -18,12 +18,13 @@ from earmark.planner.scheduling.replicas.offering_classes import OfferingClass, 
 from earmark.planner.scheduling.replicas.program import INFINITY, Program
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.supply.machines import Amounts, Machine, holds
+from earmark.planner.supply.masks import has_bits
 from earmark.planner.supply.offerings import Pool
 
 _MAX_COLUMNS = 150_000
 _COMBINATIONS = 4000
 """The columns that the shapes of several engines share. One that would need more than its part gets a selection."""
-_FEWEST_COMBINATIONS = 16
+_FEWEST_COMBINATIONS, _MOST_COMBINATIONS = 16, 144
 _THRESHOLDS = 6
 _RESERVED_NODE_COST = 1e-5
 """For each device. Too little to outweigh any price, and enough to keep whole nodes free."""
@@ -44,6 +45,9 @@ class Allocation:
     """What the new nodes add."""
     unplaced: tuple[int, ...]
     """By priority, highest first."""
+    is_bound: bool
+    """Nothing can do better. That is unknown if it left out some combinations of bins for a replica's engines, or
+    if nodes have room already, since it never puts one gang in two bins."""
 
 
 @dataclass(eq=False)
@@ -85,9 +89,11 @@ def allocate(state: FleetState, queue: list[PendingReplicas]) -> Allocation | No
     masks = {mask for *_, of_engines in shapes for mask in of_engines}
     bins = _bins(offering_classes_of(state, masks))
     bins_by_engine: dict[EngineShape, list[_Bin]] = {}
-    allowed = {mask: {bin for bin in bins if bin.offering_class.mask & mask} for mask in masks}
+    members_of_bins = [bin.offering_class.offerings[0].position for bin in bins]
+    allowed = {mask: set(itertools.compress(bins, has_bits(mask, members_of_bins))) for mask in masks}
     choices_by_shape, size = list[list[_Choice]](), 0
     share = _COMBINATIONS // max(1, sum(len(engines) > 1 for _, engines, _ in shapes))
+    is_bound = all(bin.counts is None for bin in bins)
     for (_, engines, of_engines), members in shapes.items():
         usable = []
         for engine, mask in zip(engines, of_engines, strict=True):
@@ -96,7 +102,8 @@ def allocate(state: FleetState, queue: list[PendingReplicas]) -> Allocation | No
                 for bin in bins_by_engine[engine]:
                     bin.engines[engine] = None
             usable.append(list(filter(allowed[mask].__contains__, bins_by_engine[engine])))
-        most = max(share, _FEWEST_COMBINATIONS + sum(pending.replicas for pending in members))
+        most = max(min(share, _MOST_COMBINATIONS), _FEWEST_COMBINATIONS + sum(pending.replicas for pending in members))
+        is_bound &= len(engines) == 1 or math.prod(map(len, usable)) <= most
         choices_by_shape.append(list(_choices(engines, usable, most, turn=len(choices_by_shape))))
         if (size := size + len(choices_by_shape[-1])) > _MAX_COLUMNS and len(shapes) > 1:
             raise TooLargeError
@@ -127,7 +134,8 @@ def allocate(state: FleetState, queue: list[PendingReplicas]) -> Allocation | No
     ]
     nodes = {source: solution[column] for source, (_, column) in node_columns.items()}
     added_cost = sum(cost * solution[column] for cost, column in node_columns.values())
-    return Allocation(shares, nodes, added_cost, tuple(sum(solution[column] for column in tier) for tier in unplaced))
+    left_out = tuple(sum(solution[column] for column in tier) for tier in unplaced)
+    return Allocation(shares, nodes, added_cost, left_out, is_bound)
 
 
 def _bins(classes: list[OfferingClass]) -> list[_Bin]:

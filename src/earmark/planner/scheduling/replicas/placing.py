@@ -1,13 +1,14 @@
 """Places new replicas: tries a few ways, stops at one that cannot be bettered, and otherwise keeps the best."""
 
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed, Score
+from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed, Score, barred
 from earmark.planner.scheduling.replicas.greedy import fill, hardest_first, quote
 from earmark.planner.scheduling.replicas.improve import improve
 from earmark.planner.scheduling.replicas.node_program import place_by_node
 from earmark.planner.scheduling.replicas.optimum import Allocation, TooLargeError, allocate
 from earmark.planner.scheduling.replicas.packing import pack
 from earmark.planner.scheduling.replicas.quota import passed_over
+from earmark.planner.scheduling.replicas.resolve import resolve_by_cluster
 from earmark.planner.state.fleet_state import Change, FleetState
 
 _FEW_REPLICAS = 100
@@ -26,7 +27,7 @@ def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
     if not queue:
         return []
     attempts = _Attempts(state, queue)
-    replicas, has_room = sum(pending.replicas for pending in queue), bool(state.with_room(1))
+    replicas = sum(pending.replicas for pending in queue)
     is_single_pods = all(pending.is_one_pod for pending in queue)
     if replicas <= _FEW_REPLICAS:
         score = attempts.make(None)
@@ -47,9 +48,10 @@ def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
                 is_as_allocated = (score.unplaced, score.cost) <= (allocation.unplaced, cost)
     if replicas > _FEW_REPLICAS and (not allocation or any(score.unplaced) or score.cost > cost * _FAR):
         attempts.make(None)
-    # An allocation bounds what is possible, except that it never puts one gang on both running nodes and new ones.
-    if not is_single_pods and (not is_as_allocated or has_room):
-        attempts.make_by_node()
+    if not (is_single_pods or (allocation and allocation.is_bound and is_as_allocated)):
+        is_solved = attempts.make_by_node()
+        if not (is_solved or is_as_allocated):
+            attempts.resolve_best()
     if attempts.reached_quota and (not is_as_allocated or any(score.unplaced)):
         attempts.take_back()
         state.withheld = passed_over(state, queue, attempts.reached_quota)
@@ -60,15 +62,14 @@ def place(state: FleetState, queue: list[PendingReplicas]) -> list[Placed]:
 
 def _those_that_might_fit(state: FleetState, queue: list[PendingReplicas]) -> list[PendingReplicas]:
     """Leave out deployments with no room for even one replica, which would otherwise cost a solve in every plan."""
-    attempt, verdicts = Attempt(state, queue), {}
-    possible = []
+    possible, verdicts = [], dict[object, bool]()
     for pending in queue:
-        engines, barred = pending.demand.engines, attempt.barred(pending)
-        if (shape := (engines, pending.masks, barred)) not in verdicts:
-            verdicts[shape] = all(
-                _might_fit(state, engine, mask & ~barred) for engine, mask in zip(engines, pending.masks, strict=True)
+        engines, avoided = pending.demand.engines, barred(state, pending.demand, pending.clusters)
+        if (might_fit := verdicts.get(shape := (engines, pending.masks, avoided))) is None:
+            might_fit = verdicts[shape] = all(
+                _might_fit(state, engine, mask & ~avoided) for engine, mask in zip(engines, pending.masks, strict=True)
             )
-        if verdicts[shape]:
+        if might_fit:
             possible.append(pending)
     return possible
 
@@ -88,7 +89,7 @@ class _Attempts:
         self.cost_before = Attempt(state, []).score().cost
         self.reached_quota: set[str] = set()
         """The clusters on which some attempt used every node group that is allowed."""
-        self._best: tuple[Score, list[Placed]] | None = None
+        self._best: tuple[Score, Attempt] | None = None
         self._best_changes: list[Change] | None = None
         """None while the best attempt is the one in the state."""
 
@@ -100,11 +101,19 @@ class _Attempts:
             pack(attempt, allocation, spread=spread, evenly=evenly)
         return self._finish(attempt)
 
-    def make_by_node(self) -> None:
-        """Solve node by node, if the problem is small enough."""
+    def make_by_node(self) -> bool:
+        """Solve node by node. Returns whether the problem is small enough for that."""
         self.take_back()
-        if place_by_node(attempt := Attempt(self._state, self._queue)):
+        if is_small := place_by_node(attempt := Attempt(self._state, self._queue)):
             self._finish(attempt)
+        return is_small
+
+    def resolve_best(self) -> None:
+        """Make an attempt from the best one, by solving parts of it node by node."""
+        assert self._best
+        self.take_back()
+        self._state.redo(self._best_changes or [])
+        self._finish(resolve_by_cluster(self._best[1].copy()))
 
     def _finish(self, attempt: Attempt) -> Score:
         fill(attempt)
@@ -114,7 +123,7 @@ class _Attempts:
         self.reached_quota |= self._state.clusters_at_quota
         score = attempt.score()
         if self._best is None or score < self._best[0]:
-            self._best, self._best_changes = (score, list(attempt.placed)), None
+            self._best, self._best_changes = (score, attempt), None
         return score
 
     def take_back(self) -> None:
@@ -127,4 +136,4 @@ class _Attempts:
         if self._best_changes is not None:
             self._state.undo(self._mark)
             self._state.redo(self._best_changes)
-        return self._best[1]
+        return list(self._best[1].placed)

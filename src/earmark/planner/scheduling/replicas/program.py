@@ -14,6 +14,8 @@ _NEAR = 0.005
 """An answer this close to the relaxation's bound is kept."""
 _SMALL_COLUMNS = 300
 _EXACT_COLUMNS = 12_000
+_WIDER_COLUMNS = 2000
+"""A second search also has this many columns, those that would add least to the relaxation's cost."""
 _SEARCH_NODES = 200
 _STAGES = 32
 
@@ -29,6 +31,7 @@ class Program:
         self._values: list[float] = []
         self._later_cells: list[tuple[int, int, float]] = []
         """The column, row and weight of each cell of the rows that were added after their columns."""
+        self._reduced_costs: list[float] = []
         self.essential: list[int] = []
         """Columns that the search keeps even where the relaxation leaves them at zero."""
 
@@ -82,7 +85,8 @@ class Program:
         best = self._staged(everything[support], limits, shortfalls, integer=True)
         *missed, bound = rank(relaxed)
         if rank(best) > (*missed, bound * (1 + 3 * _NEAR) + _NEAR) and len(costs) <= _EXACT_COLUMNS:
-            best = min(best, self._staged(everything, limits, shortfalls, integer=True, start=best), key=rank)
+            support[np.argsort(self._reduced_costs, kind="stable")[:_WIDER_COLUMNS]] = True
+            best = min(best, self._staged(everything[support], limits, shortfalls, integer=True, start=best), key=rank)
         return _whole(np.floor(relaxed + 1e-6) if best is None else best)
 
     def _staged(
@@ -107,7 +111,10 @@ class Program:
             solver.setOptionValue("mip_rel_gap", gap)
             if integer and known is not None:
                 solver.setSolution(len(indexes), indexes, known)
-            solver.run()
+            if solver.run() == highspy.HighsStatus.kError:
+                # HiGHS refuses to run if other code on this thread has started its workers with another count.
+                solver.setOptionValue("threads", 0)
+                solver.run()
             found = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
             return np.array(solver.getSolution().col_value) if found else None
 
@@ -123,6 +130,8 @@ class Program:
                 solver.addRow(0, values[tier].sum() + 1e-6, len(tier), tier, np.ones(len(tier)))
             cheapest = run(costs, gap, values)
             values = values if cheapest is None else cheapest
+        if not integer:
+            self._reduced_costs = solver.getSolution().col_dual
         result = np.zeros(len(self._costs))
         result[columns] = values
         return result
