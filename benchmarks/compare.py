@@ -15,13 +15,14 @@ from pathlib import Path
 
 from tests.compatibility.releases import RELEASES, unpack
 
-BENCHMARKS = ("planner", "pods")
+BENCHMARKS = {"planner": ["--only", "plain"], "pods": []}
+"""The arguments with which today's benchmark does the same work as the release's."""
 SLOWEST_RATIO = 1.1
 ON_CPU_TIME = "import time; time.perf_counter = time.process_time; from benchmarks.{name} import main; main()"
 
 
-def start(name, folder, environment):
-    command = [sys.executable, "-c", ON_CPU_TIME.format(name=name)]
+def start(name, folder, environment, arguments=()):
+    command = [sys.executable, "-c", ON_CPU_TIME.format(name=name), *arguments]
     return subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
 
 
@@ -41,10 +42,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         environment = unpack(RELEASES[args.release], Path(folder))
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        for name in BENCHMARKS:
+        for name, arguments in BENCHMARKS.items():
             ratios = []
             for _ in range(args.rounds):
-                released, current = start(name, folder, environment), start(name, Path(__file__).parents[1], {})
+                released = start(name, folder, environment)
+                current = start(name, Path(__file__).parents[1], {}, arguments)
                 ratios.append(seconds_of(current) / seconds_of(released))
             ratio = statistics.median(ratios)
             missed |= ratio > SLOWEST_RATIO

@@ -161,7 +161,6 @@ class _Exact:
         self._solver = solver = highspy.Highs()
         solver.silent()
         solver.setOptionValue("mip_rel_gap", 0)
-        solver.setOptionValue("threads", 1)
         self._groups, self._load = {}, defaultdict(list)
         self._add_nodes(fleet)
         self._placed = defaultdict(list)

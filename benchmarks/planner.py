@@ -1,12 +1,14 @@
-"""How fast and how cheaply the planner places a large fleet. Exits 1 if a target is missed."""
+"""How fast and how cheaply the planner places small, large and very large fleets. Exits 1 if a target is missed."""
 
 import argparse
 import gc
+import multiprocessing
 import resource
 import statistics
 import sys
 import time
 
+from benchmarks.gangs import SmallFleet
 from benchmarks.synthetic import Synthetic
 from earmark.files.manifests import Manifests
 from earmark.planner.output import manifests
@@ -51,28 +53,90 @@ def after_one_change(fleet, read, first, repeats):
     return statistics.median(times)
 
 
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def speed_and_cost(fleet, result, seconds):
+    replicas, ratio = len(result.replicas), result.added_hourly_cost / fleet.least_cost()
+    yield f"{replicas} replicas in {seconds:.2f} s: {replicas / seconds:.0f} a second", replicas / seconds >= 5000
+    yield f"${result.added_hourly_cost:.0f} an hour: {ratio:.4f} times the lower bound", ratio <= 1.02
+
+
+def plain(args):
+    """Yield the figures of a fleet whose replicas have one engine, and whose gangs take whole nodes."""
+    *_, tenth = from_empty(Synthetic(args.seed, max(1, args.clusters // 10)), args.repeats)
+    fleet = Synthetic(args.seed, args.clusters)
+    read, result, whole = from_empty(fleet, args.repeats)
+    again = after_one_change(fleet, read, result, 3 * args.repeats)
+    peak = peak_mib()
+    yield from speed_and_cost(fleet, result, whole)
+    yield f"{whole / tenth:.1f} times as long as a tenth of the fleet ({tenth:.2f} s)", whole <= 15 * tenth
+    yield f"one change re-planned in {again * 1000:.0f} ms: {again / whole:.3f} of the whole", again <= whole / 10
+    yield f"peak memory {peak:.0f} MiB", peak < 1000
+
+
+def mixed(args):
+    """Yield the figures of a fleet that also has gangs of small pods, and replicas of two engines."""
+    fleet = Synthetic(args.seed, args.clusters, mixed=True)
+    for text, met in speed_and_cost(fleet, *from_empty(fleet, args.repeats)[1:]):
+        yield f"with gangs and two engines, {text}", met
+
+
+def exact(args):
+    """Yield how small fleets with gangs and two engines compare with their exact optimum."""
+    fewer, dearer, worst, first = [], [], 1.0, (args.seed - 1) * args.fleets
+    for seed in range(first, first + args.fleets):
+        fleet = SmallFleet(seed)
+        planned, optimum = fleet.planned(), fleet.optimum()
+        assert planned.placed <= optimum.placed, f"the exact solve is wrong on fleet {seed}"
+        if planned.placed < optimum.placed:
+            fewer.append(seed)
+            continue
+        assert planned.cost >= optimum.cost - 0.01, f"the exact solve is wrong on fleet {seed}"
+        worst = max(worst, ratio := max(planned.cost, 0.01) / max(optimum.cost, 0.01))
+        if ratio > 1.02:
+            dearer.append(seed)
+    yield f"{len(fewer)} of {args.fleets} small fleets place fewer replicas than fit {fewer or ''}", not fewer
+    yield f"{len(dearer)} cost over 2% more than the optimum, at worst {worst:.4f} times {dearer or ''}", not dearer
+
+
+def measured(seed, clusters, is_mixed, repeats):
+    """Return the seconds that a fleet takes from empty, and the peak memory of the process after its first plan."""
+    fleet = Synthetic(seed, clusters, is_mixed)
+    first = from_empty(fleet, 1)[-1]
+    peak = peak_mib()
+    return statistics.median([first, *(from_empty(fleet, 1)[-1] for _ in range(repeats - 1))]), peak
+
+
+def tenfold(args):
+    """Yield how time and memory grow with ten times the fleet. Each size is planned in a new process."""
+    # A process that this one forked or spawned would inherit its peak memory.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+        for is_mixed, title in ((False, "ten times the fleet"), (True, "with gangs and two engines, ten times")):
+            seconds, peak = pool.apply(measured, (args.seed, args.clusters, is_mixed, args.repeats))
+            longer, higher = pool.apply(measured, (args.seed, 10 * args.clusters, is_mixed, 1))
+            yield f"{title}: {longer:.1f} s, {longer / seconds:.1f} times {seconds:.2f} s", longer <= 15 * seconds
+            yield f"{title}: {higher:.0f} MiB, {higher / peak:.1f} times {peak:.0f} MiB", higher <= 15 * peak
+
+
+PARTS = {part.__name__: part for part in (plain, mixed, exact, tenfold)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--clusters", type=int, default=100, help="with 100 replicas each")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--fleets", type=int, default=150, help="small ones, to compare with an exact solve")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
-    *_, tenth = from_empty(Synthetic(args.seed, max(1, args.clusters // 10)), args.repeats)
-    fleet = Synthetic(args.seed, args.clusters)
-    read, result, whole = from_empty(fleet, args.repeats)
-    again = after_one_change(fleet, read, result, 3 * args.repeats)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    replicas, ratio = len(result.replicas), result.added_hourly_cost / fleet.least_cost()
-    figures = [
-        (f"{replicas} replicas in {whole:.2f} s: {replicas / whole:.0f} a second", replicas / whole >= 5000),
-        (f"${result.added_hourly_cost:.0f} an hour: {ratio:.4f} times the lower bound", ratio <= 1.02),
-        (f"{whole / tenth:.1f} times as long as a tenth of the fleet ({tenth:.2f} s)", whole <= 15 * tenth),
-        (f"one change re-planned in {again * 1000:.0f} ms: {again / whole:.3f} of the whole", again <= whole / 10),
-        (f"peak memory {peak:.0f} MiB", peak < 1000),
-    ]
-    for text, met in figures:
-        print("ok    " if met else "MISSED", text)
-    return not all(met for _, met in figures)
+    missed = False
+    for name in args.only:
+        for text, met in PARTS[name](args):
+            print("ok    " if met else "MISSED", text.strip(), flush=True)
+            missed |= not met
+    return missed
 
 
 if __name__ == "__main__":
