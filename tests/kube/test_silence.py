@@ -1,6 +1,8 @@
 """A proxy or load balancer can swallow a watch without closing it."""
 
 import asyncio
+import contextlib
+import gc
 import json
 
 import aiohttp
@@ -10,6 +12,7 @@ from aiohttp import web
 from earmark import http_server, processes
 from earmark.kube import apis
 from earmark.kube.client import Client
+from earmark.kube.errors import UnreachableError
 from earmark.kube.informer import Informer
 from earmark.kube.kubeconfig import Kubeconfig
 
@@ -50,3 +53,19 @@ async def test_an_informer_gets_past_a_swallowed_watch(monkeypatch, is_answered,
         async with processes.background(informer.run()):
             await asyncio.wait_for(seen.wait(), 60)
     assert (list(informer.objects), asked.count("list")) == ([("default", "note")], lists)
+
+
+async def test_a_connection_that_fails_is_freed_without_the_garbage_collector():
+    def live_errors():
+        return sum(type(found) is aiohttp.ClientConnectorError for found in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = live_errors()
+        async with Client(Kubeconfig(f"http://{processes.LOOPBACK}:{processes.free_port()}")) as client:
+            with contextlib.suppress(UnreachableError):
+                await client.ping()
+        assert live_errors() == before
+    finally:
+        gc.enable()

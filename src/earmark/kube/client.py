@@ -93,6 +93,7 @@ class Client:
                     yield response
                     return
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            _drop_tracebacks(error)
             # Only the cause: aiohttp's own text can hold a request's headers.
             cause = (
                 getattr(error, "certificate_error", None) or getattr(error, "strerror", None) or type(error).__name__
@@ -211,6 +212,13 @@ class Client:
             if error.code != 404:
                 raise
             return None
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Free a failed connection now. Its error's frames hold it in a cycle, with its TLS buffers, for many minutes."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 def _encoded(body: object) -> bytes:
