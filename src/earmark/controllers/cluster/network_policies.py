@@ -5,6 +5,9 @@ lack the right to read them. They are listed when a connection is new, and then 
 """
 
 import logging
+from typing import NamedTuple
+
+import orjson
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json
@@ -30,16 +33,25 @@ _APPLIED = "NetworkPoliciesApplied"
 _CURE = "Let Earmark list, create, patch and delete networkpolicies there; the controller's log has the cluster's words"
 
 
+class _Policy(NamedTuple):
+    """What is needed to compare a stored policy and to delete it. Its spec takes a tenth of the room as text."""
+
+    owner: str
+    spec: bytes
+
+
 class NetworkPolicies:
     """The policies on one cluster, as far as one connection to it has seen them."""
 
     def __init__(self, store: Store, connection: Connection) -> None:
         self.store = store
         self.connection = connection
-        self._stored: dict[Key, Json] | None = None
+        self._stored: dict[Key, _Policy] | None = None
         """The cluster's policies, or None if they could not be listed."""
         self._last_inputs: object = None
         """What the last complete pass was made from. Most events, such as a pod turning ready, change none of it."""
+        self._is_complete = False
+        """Whether that pass left one policy for each replica's workloads, and no other."""
         self._refusing_namespaces: set[str] = set()
         """Those that have refused a write since the last list. Nothing more is sent to them until the next."""
 
@@ -52,14 +64,20 @@ class NetworkPolicies:
         workloads = [workload for api in kinds for workload in self.connection.all(api)]
         inputs = cluster.spec.network_policy, {annotations_of(workload).get(labels.DIGEST) for workload in workloads}
         if verify or self._last_inputs is None:
+            before = self._stored
             await self._list(cluster)
+            if self._is_complete and (inputs, self._stored) == (self._last_inputs, before):
+                return
         elif inputs == self._last_inputs:
             return
-        wanted = self._wanted(cluster, workloads)
+        self._is_complete = False
+        places = {(owner, key_of(workload)[0]) for workload in workloads if (owner := replica_key(workload))}
+        wanted = self._wanted(cluster, places)
         if self._stored is None:
             refused = len(wanted)
         else:
             refused = await self._write(cluster, wanted, self._stored)
+            self._is_complete = not refused and len(self._stored) == len(wanted) == len(places)
         if refused:
             self.connection.policy_conditions[_APPLIED] = _refusal(cluster, refused)
         else:
@@ -77,39 +95,37 @@ class NetworkPolicies:
             self._stored = {key_of(policy): _trimmed(policy) for policy in listed}
         self._refusing_namespaces.clear()
 
-    def _wanted(self, cluster: InferenceCluster, workloads: list[Json]) -> dict[Key, Json]:
+    def _wanted(self, cluster: InferenceCluster, places: set[tuple[Key, str]]) -> dict[Key, Json]:
         """Return a policy for each replica that has a workload on the cluster, and that can be read."""
         if not cluster.restricts_engines:
             return {}
         scrapers = cluster.spec.network_policy.scrapers if cluster.spec.network_policy else None
-        places = {(replica_key(workload), key_of(workload)[0]) for workload in workloads}
         policies = (
             network_policy(replica, namespace, scrapers or ())
             for key, namespace in places
-            if key and (replica := self.store.get(ModelReplica, key))
+            if (replica := self.store.get(ModelReplica, key))
         )
         return {key_of(policy): policy for policy in policies}
 
-    async def _write(self, cluster: InferenceCluster, wanted: dict[Key, Json], stored: dict[Key, Json]) -> int:
+    async def _write(self, cluster: InferenceCluster, wanted: dict[Key, Json], stored: dict[Key, _Policy]) -> int:
         """Bring the cluster's policies into line, and return how many writes were refused."""
         refused = 0
         for key, policy in wanted.items():
-            if key not in stored or stored[key]["spec"] != policy["spec"]:
+            if key not in stored or stored[key].spec != _trimmed(policy).spec:
                 if await self._attempt(cluster, policy, delete=False):
                     stored[key] = _trimmed(policy)
                 else:
                     refused += 1
         for key in stored.keys() - wanted.keys():
-            if not (cluster.restricts_engines and self._is_in_use(stored[key])):
-                if await self._attempt(cluster, stored[key], delete=True):
+            if not (cluster.restricts_engines and self._is_in_use(key[0], stored[key].owner)):
+                if await self._attempt(cluster, apis.NETWORK_POLICIES.new(key), delete=True):
                     del stored[key]
                 else:
                     refused += 1
         return refused
 
-    def _is_in_use(self, policy: Json) -> bool:
-        """Return whether the policy still has pods to protect, as it has while they stop or their replica is lost."""
-        namespace, owner = key_of(policy)[0], labels_of(policy)[labels.MODEL_REPLICA]
+    def _is_in_use(self, namespace: str, owner: str) -> bool:
+        """Return whether a policy still has pods to protect, as it has while they stop or their replica is lost."""
         kinds = (apis.PODS, *POD_OWNER_KINDS)
         labelled = (found for api in kinds for found in self.connection.labelled(api, labels.MODEL_REPLICA, owner))
         return any(key_of(found)[0] == namespace for found in labelled)
@@ -143,11 +159,10 @@ async def _listed(connection: Connection) -> list[Json]:
     return [policy for policy in labelled if replica_key(policy)]
 
 
-def _trimmed(policy: Json) -> Json:
-    """Keep what is needed to compare a policy and to delete it."""
-    trimmed = apis.NETWORK_POLICIES.new(key_of(policy), spec=policy["spec"])
-    trimmed["metadata"]["labels"] = labels_of(policy)
-    return trimmed
+def _trimmed(policy: Json) -> _Policy:
+    # orjson's own result keeps a buffer of several kilobytes, so it is copied.
+    spec = bytes(memoryview(orjson.dumps(policy["spec"], option=orjson.OPT_SORT_KEYS)))
+    return _Policy(labels_of(policy)[labels.MODEL_REPLICA], spec)
 
 
 def _refusal(cluster: InferenceCluster, replicas: int) -> Condition:

@@ -34,6 +34,7 @@ class _Reading(NamedTuple):
     cluster_pods: ClusterPods
     daemons: list[PodNeeds]
     parsed_pods: _ParsedPods
+    node_documents: dict[str, Json]
     connection_id: int
 
 
@@ -93,10 +94,14 @@ class ClusterPodsReader:
         self._changed_clusters.discard(cluster)
         self.version += 1
         parsed_pods = _parse_pods(cluster, connection, last.parsed_pods if last else {})
-        nodes = {node["metadata"]["name"]: node_of(node) for node in connection.all(apis.NODES)}
+        documents = {node["metadata"]["name"]: node for node in connection.all(apis.NODES)}
+        nodes = {
+            name: last.cluster_pods.nodes[name] if last and last.node_documents.get(name) is node else node_of(node)
+            for name, node in documents.items()
+        }
         budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]
         cluster_pods = ClusterPods([pod for _, pod in parsed_pods.values()], nodes, budgets)
-        return _Reading(cluster_pods, list(daemon_sets_of(connection).values()), parsed_pods, connection.id)
+        return _Reading(cluster_pods, list(daemon_sets_of(connection).values()), parsed_pods, documents, connection.id)
 
 
 def _parse_pods(cluster: str, connection: Connection, last: _ParsedPods) -> _ParsedPods:
