@@ -1,6 +1,8 @@
 """Planning waits a little for what has not been read, and describes only the input that it planned."""
 
 import asyncio
+import gc
+import weakref
 
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
@@ -83,3 +85,16 @@ async def test_an_observer_warns_of_a_cluster_that_was_read_only_during_its_plan
     assert await warns()
     assert not await warns()
     assert world.writes == []
+
+
+async def test_a_plan_that_nobody_holds_is_freed_without_the_garbage_collector(world):
+    await store(world, FLEET)
+    gc.disable()
+    try:
+        group = weakref.ref((await world.plan()).groups[0])
+        assert group().nodes
+        await world.plan()
+        await asyncio.sleep(0)
+        assert group() is None
+    finally:
+        gc.enable()

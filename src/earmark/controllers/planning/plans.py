@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import weakref
 from collections.abc import Hashable
 
 from earmark.api.base import Json
@@ -28,6 +29,7 @@ from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import FLEET_KINDS, Snapshot, Snapshots
+from earmark.planner.state.node import Group
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +173,7 @@ class Planning(Controller):
         finally:
             end_of_pause.cancel()
             self.may_work.set()
+        weakref.finalize(result.state, _unlink_nodes, result.state.groups)
         give_way()
         searches.planned(result)
         if search:
@@ -201,6 +204,15 @@ class Planning(Controller):
         ]
         self._unread_since = {reservation.uid: self._unread_since.get(reservation.uid, now) for reservation in unread}
         return any(now - since < _FIRST_READ_SECONDS for since in self._unread_since.values())
+
+
+def _unlink_nodes(groups: dict[str, Group]) -> None:
+    """Break the cycles between the groups and nodes of a plan that nobody holds, so that they are freed at once.
+
+    The garbage collector would stop every thread for that, and would miss a plan that was frozen while in use.
+    """
+    for group in groups.values():
+        group.nodes, group.known, group.rooms = {}, {}, {}
 
 
 def _planned_parts(deployment: ModelDeployment) -> object:
