@@ -16,6 +16,7 @@ from benchmarks.calendar_exact import Schedule
 from benchmarks.calendar_fleets import WEEK, generate, manifests
 from benchmarks.calendar_timelines import Timeline
 from earmark import sdk
+from earmark.options import DISRUPTION_BUDGET_PERCENT
 from tests.builders import NOW
 
 COST_TARGET = 0.02
@@ -38,6 +39,12 @@ class Comparison(NamedTuple):
     @property
     def strands_more(self):
         return self.played.stranded > self.exact.stranded
+
+    @property
+    def avoidable_minutes(self):
+        """The replica-minutes that the exact solve saves, at the highest priority at which the two differ."""
+        pairs = zip(self.played.stranded, self.exact.stranded, strict=True)
+        return next((played - exact for played, exact in pairs if played != exact), 0)
 
     @property
     def strands_the_same(self):
@@ -63,9 +70,11 @@ def _excess(cost, least):
     return (cost - least) / max(least, _CENT)
 
 
-def compare(seed, **solver_options):
+def compare(seed, disruption_budget=DISRUPTION_BUDGET_PERCENT, **solver_options):
     calendar = generate(seed)
-    report = sdk.plan(manifests(calendar), at=NOW, until=NOW + timedelta(minutes=WEEK))
+    report = sdk.plan(
+        manifests(calendar), at=NOW, until=NOW + timedelta(minutes=WEEK), disruption_budget=disruption_budget
+    )
     return Comparison(seed, Timeline(calendar, report), calendar_exact.solve(calendar, **solver_options))
 
 
@@ -132,6 +141,10 @@ def summarise(comparisons):
     print(
         f"{stranding} strand more than the exact solve (target 0); {played:,.0f} replica-minutes against {exact:,.0f}"
     )
+    slight = sum(0 < comparison.avoidable_minutes <= 60 for comparison in comparisons)
+    whole = [comparison for comparison in comparisons if not any(comparison.exact.stranded)]
+    print(f"{slight} of them by 60 replica-minutes or less, at the highest priority that differs")
+    print(f"{sum(one.strands_more for one in whole)} of the {len(whole)} in which the exact solve strands nothing")
     equal = [comparison for comparison in comparisons if comparison.strands_the_same]
     dearer = sum(comparison.costs_more for comparison in equal)
     if equal:
@@ -147,17 +160,20 @@ def main():
     parser.add_argument("--seeds", type=int, default=100, help="how many calendars to play")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--steps", type=int, default=calendar_exact.STEPS, help="of the exact solve, at each change")
+    parser.add_argument(
+        "--disruption-budget", type=int, default=DISRUPTION_BUDGET_PERCENT, help="Earmark's, in percent"
+    )
     parser.add_argument("--show", type=int, metavar="SEED", help="print one calendar, its timeline and its schedule")
     parser.add_argument("--manifests", type=int, metavar="SEED", help="print one calendar for `earmark plan -f -`")
     options = parser.parse_args()
     if options.manifests is not None:
         yaml.safe_dump_all(sdk.load(manifests(generate(options.manifests))), sys.stdout)
     elif options.show is not None:
-        show(compare(options.show, steps=options.steps, fewest_starts=True))
+        show(compare(options.show, options.disruption_budget, steps=options.steps, fewest_starts=True))
     else:
         comparisons = []
         for seed in range(options.first, options.first + options.seeds):
-            comparisons.append(comparison := compare(seed, steps=options.steps))
+            comparisons.append(comparison := compare(seed, options.disruption_budget, steps=options.steps))
             if (faults := comparison.faults) or comparison.strands_more or comparison.costs_more:
                 print(comparison, *faults[:3], sep="\n  ", flush=True)
         sys.exit(not summarise(comparisons))

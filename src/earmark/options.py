@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from earmark.errors import BadInputError
 
+DISRUPTION_BUDGET_PERCENT = 10
 DRAIN_LEAD_MINUTES = 30
 MAX_DRAIN_LEAD_MINUTES = 7 * 24 * 60
 ENDING_WITHIN_DAYS = 7

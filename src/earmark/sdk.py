@@ -48,12 +48,14 @@ def plan(
     drain_lead: float = options.DRAIN_LEAD_MINUTES,
     min_saving: float = Settings.min_saving,
     until: datetime | str | None = None,
+    disruption_budget: float = options.DISRUPTION_BUDGET_PERCENT,
 ) -> dict[str, Any]:
     """Return what `earmark plan -o json` prints for the manifests in the sources.
 
     The plan is made as of `at`. Work leaves a reservation `drain_lead` minutes before the cloud reclaims it, and a
     move must save `min_saving` dollars an hour. What is invalid is listed under `errors`, and the rest is planned.
-    With `until`, the fleet is also played forward to that time, which adds `timeline` and `totalAddedCost`.
+    With `until`, the fleet is also played forward to that time, which adds `timeline` and `totalAddedCost`. In
+    that, `disruption_budget` is the percentage of the replicas that may be moving by choice at once.
     Raise BadInputError if there is no source or an option is wrong.
     """
     if not sources:
@@ -61,6 +63,7 @@ def plan(
     settings = Settings(
         drain_lead=timedelta(minutes=_number("drain_lead", drain_lead, options.MAX_DRAIN_LEAD_MINUTES)),
         min_saving=_number("min_saving", min_saving, options.MAX_MIN_SAVING),
+        budget=_number("disruption_budget", disruption_budget, 100) / 100,
     )
     now = options.time_in_utc("at", at)
     end = None if until is None else options.end_in_utc("until", until, now)

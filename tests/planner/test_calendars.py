@@ -93,7 +93,7 @@ def test_the_planner_breaks_no_rule_in_a_contended_week(seed):
     assert compare(seed).faults == []
 
 
-@pytest.mark.parametrize("seed", [1, 5, 6, 9, 12])
+@pytest.mark.parametrize("seed", [1, 4, 5, 6, 9, 12, 33, 92])
 def test_the_planner_still_meets_the_targets_on_these_calendars(seed):
     comparison = compare(seed)
     assert (comparison.faults, comparison.strands_more, comparison.costs_more) == ([], False, False), str(comparison)

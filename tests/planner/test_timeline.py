@@ -70,6 +70,13 @@ def test_the_python_api_plays_forward_too():
         sdk.plan(*documents, at=b.NOW, until=b.NOW - timedelta(hours=2))
 
 
+@pytest.mark.parametrize(("percent", "minutes_rented"), [(0, 4 * 120), (10, 4 * 60 + 100), (100, 4 * 70)])
+def test_the_disruption_budget_paces_the_moves(percent, minutes_rented):
+    fleet = list(b.flattened([MACHINES, EAST, block("next-week", 1, 200), b.deployment(replicas=4)]))
+    report = sdk.plan(fleet, at=b.NOW, until=b.stamp(hours=2), disruption_budget=percent)
+    assert report["totalAddedCost"] == pytest.approx(minutes_rented / 60)
+
+
 def test_slots_that_others_hold_stay_theirs_however_long_it_plays():
     shared = b.reservation(count=4, available=2)
     played = Timeline(MACHINES, b.cluster("east", b.reserved_first()), shared, NEXT_WEEK, b.deployment(replicas=4))

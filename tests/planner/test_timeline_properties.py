@@ -28,7 +28,9 @@ def a_fleet_with_blocks(rng):
             fleet[index] = rng.choice([document] * 6 + [marked(document), started_in(document, 25)])
     for index in range(rng.randint(2, 5)):
         starts = rng.choice([-1, -1, 10, 20, 30])
-        fleet.append(block(f"b{index}", starts, starts + rng.choice([11, 21, 30]), rng.randint(1, 3), rng.choice(TYPES)))
+        fleet.append(
+            block(f"b{index}", starts, starts + rng.choice([11, 21, 30]), rng.randint(1, 3), rng.choice(TYPES))
+        )
     owned = {"ownerReferences": [{"kind": "ReplicaSet"}]}
     template, *pods = gpu_pods(rng.choice([0, 0, 3]), rng.choice([1, 4]), labels={"modelplane.ai/cluster": "c0"})
     return [*fleet, template, *(pod | {"metadata": pod["metadata"] | owned} for pod in pods)]
@@ -41,7 +43,7 @@ def assert_played_safely(rng):
     for count, (_, step) in enumerate(play(snapshot, b.NOW, UNTIL)):
         result = step.plan
         assert count < 400, "it never comes to rest"
-        assert not (result.written or result.removed), "plans at one time never agree"
+        assert (result.written, result.removed) == ({}, {}), "plans at one time never agree"
         assert all(min(node.free) >= 0 for node in result.nodes)
         for reservation in snapshot.supply.reservations.values():
             status, used = reservation.status, sum(node.reservation == reservation.place for node in result.nodes)

@@ -22,6 +22,9 @@ LogFormat = Annotated[Literal["text", "json"], Option(envvar="EARMARK_LOG_FORMAT
 At = Annotated[
     str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
 ]
+DisruptionBudget = Annotated[
+    int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
+]
 DrainLead = Annotated[
     int,
     Option(

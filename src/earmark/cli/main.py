@@ -15,6 +15,7 @@ from earmark.cli import production
 from earmark.cli.flags import (
     At,
     Binaries,
+    DisruptionBudget,
     DrainLead,
     Files,
     Kubeconfig,
@@ -129,6 +130,7 @@ def plan(
     min_saving: MinSaving = Settings.min_saving,
     output: Annotated[Literal["text", "json", "manifests"], Option("--output", "-o")] = "text",
     until: Annotated[str | None, Option(help="Also play the controller's decisions forward to this time.")] = None,
+    disruption_budget: DisruptionBudget = options.DISRUPTION_BUDGET_PERCENT,
 ) -> None:
     """Show what would run where, and what it would cost, from manifests alone."""
     from earmark.cli import plan
@@ -136,7 +138,7 @@ def plan(
     paths = _paths(files, more)
     if not paths:
         raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
-    settings = Settings(drain_lead=timedelta(minutes=drain_lead), min_saving=min_saving)
+    settings = Settings(drain_lead=timedelta(minutes=drain_lead), min_saving=min_saving, budget=disruption_budget / 100)
     raise typer.Exit(plan.run(paths, at, settings, output, until))
 
 

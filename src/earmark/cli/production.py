@@ -8,9 +8,9 @@ from typer import Option
 
 from earmark import _moved
 from earmark.cli import proxy
-from earmark.cli.flags import DrainLead, LogFormat, MinSaving, PodKubeconfig, address
+from earmark.cli.flags import DisruptionBudget, DrainLead, LogFormat, MinSaving, PodKubeconfig, address
 from earmark.cli.output import print_json
-from earmark.options import DRAIN_LEAD_MINUTES
+from earmark.options import DISRUPTION_BUDGET_PERCENT, DRAIN_LEAD_MINUTES
 from earmark.planner.settings import Settings
 
 __getattr__ = _moved.getattr_for(__name__)
@@ -28,9 +28,7 @@ def controller(
         int,
         Option(min=0, max=10**7, metavar="SECONDS", help="How long a replica serves before it moves to save money."),
     ] = 300,
-    disruption_budget: Annotated[
-        int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
-    ] = 10,
+    disruption_budget: DisruptionBudget = DISRUPTION_BUDGET_PERCENT,
     poll: Annotated[float, Option(min=0.1, max=600, metavar="SECONDS", help="How often to ask the clouds.")] = 15,
     public_edges: Annotated[
         bool, Option(help="Put edges on the internet, for clusters with no common network.")

@@ -10,6 +10,7 @@ from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.claims import mark_preemptible
 from earmark.planner.disruption.consolidation import Consolidation
 from earmark.planner.disruption.drain import Drain
+from earmark.planner.disruption.early_moves import move_early
 from earmark.planner.disruption.failed_starts import FailedStarts, unable_to_start
 from earmark.planner.disruption.handover import Handover
 from earmark.planner.disruption.pod_consolidation import consolidate_pods
@@ -23,7 +24,7 @@ from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.load_replicas import load_replicas, open_early_windows
+from earmark.planner.state.load_replicas import load_replicas
 from earmark.planner.state.look_ahead import LookAhead
 from earmark.planner.state.moves import emptied_by, has_made_room, under_way
 from earmark.planner.state.node import Group, Node, NodePhase
@@ -129,11 +130,10 @@ def plan(
     being_emptied = emptied_by(moving, fleet.replicas)
     state = build_state(fleet, now, being_emptied)
     between_steps()
-    deployments, orphans = load_replicas(fleet, state, moving)
+    calendar = Calendar(fleet.supply, now)
+    deployments, orphans = load_replicas(fleet, state, moving, calendar)
     if being_emptied:
         _mark_draining(state, deployments, being_emptied)
-    calendar = Calendar(fleet.supply, now)
-    open_early_windows(state, deployments, calendar, fleet.settings)
     between_steps()
     rollout = Rollout(state, deployments, fleet.settings, ReplicaNames(fleet), calendar)
     schedulers = _pod_schedulers(fleet, state, now)
@@ -153,6 +153,10 @@ def plan(
         handover.release()
         rollout.advance()
         while simulator.let_time_pass():
+            rollout.advance()
+        if move_early(simulator):
+            if fleet.to_the_end:
+                continue
             rollout.advance()
         if handover.run(displace=save or fleet.to_the_end, save=save):
             if fleet.to_the_end:

@@ -147,6 +147,12 @@ def test_nothing_is_moved_in_vain_for_work_that_waits(most):
     assert (after.unplaced, after.seats) == ({"large": 1}, before.seats)
 
 
+def test_a_deployment_that_lacks_replicas_still_moves_onto_a_reservation():
+    short = running(SMALL, b.cluster("east", b.reserved_first(most=1)), b.deployment(replicas=2))
+    *_, after = short.then(b.reservation(count=1)).until_quiet()
+    assert (after.cost, after.unplaced, len(after.seats)) == (0, {"model": 1}, 1)
+
+
 def test_nothing_moves_before_it_has_settled():
     before = running(SMALL, EAST, b.deployment())
     assert before.then(b.reservation(), now=b.NOW + timedelta(minutes=4)).plan.written == {}

@@ -123,8 +123,37 @@ def test_a_borrower_is_told_beforehand_and_its_mark_is_stored():
     assert [removed["reason"][:9] for removed in borrowing.then(now=WINDOW).report["removed"]].count("preempted") == 1
 
 
-@pytest.mark.parametrize("priority", [0, 1000])
-def test_work_that_was_there_first_or_is_as_important_is_never_stopped(priority):
+def test_a_model_that_runs_gets_the_next_block_before_one_that_waits_with_the_same_priority():
+    waiting = b.deployment("waiting", gpus=8, memory="80Gi", priority=1000)
+    running = Planned(MACHINES, EAST, THIS_WEEK, NEXT_WEEK, BIG).then(waiting)
+    played = Timeline.of(running)
+    assert (played.homes("waiting"), played.first_on("big", "next-week")) == (["this-week"], b.NOW + timedelta(days=1))
+    assert played.minutes_short.keys() == {"waiting"}
+    assert [warning.partition(":")[0] for warning in running.report["warnings"]] == ["team/waiting"]
+
+
+def test_all_the_cheap_work_in_the_way_leaves_together_whatever_the_budget():
+    east = b.cluster("east", b.reserved_first("large"), b.pool())
+    played = Timeline(MACHINES, east, THIS_WEEK, NEXT_WEEK, BIG, b.deployment("small", 8))
+    assert (played.homes("big"), played.highest_hourly_cost) == (["this-week", "next-week"], 8)
+
+
+def test_new_replicas_that_cannot_rent_get_the_block_that_lasts_by_priority():
+    for names in (("a", "b"), ("b", "a")):
+        blocks = block(names[0], -1, 48), block(names[1], -1, 200)
+        assert Planned(MACHINES, EAST, blocks, BIG, WAITING).where("reservation", "big") == {names[1]: 1}
+
+
+def test_a_less_important_replica_does_not_split_the_node_that_must_be_cleared():
+    blocks = block("this-week", -1, 48, count=2), block("next-week", 24, 200)
+    east = b.cluster("east", large_pool(), b.pool(), b.pool("medium"))
+    medium = b.machine("medium", 4, price=9, memory="40Gi"), b.deployment("medium", gpus=4)
+    running = Planned(MACHINES, east, blocks, BIG, medium).then(STARTED, b.deployment("small", 4, capacity="Any"))
+    assert Timeline.of(running.then(b.deployment("small", 7))).minutes_short == {}
+
+
+@pytest.mark.parametrize("priority", [0, 1001])
+def test_work_that_was_there_first_or_is_more_important_is_never_stopped(priority):
     other = b.deployment("waiting", gpus=8, memory="80Gi", priority=priority)
     if priority:
         running = Planned(MACHINES, EAST, THIS_WEEK, BIG).then(STARTED, other)

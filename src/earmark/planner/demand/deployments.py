@@ -48,6 +48,11 @@ class Demand:
         return "/".join(self.key)
 
     @property
+    def devices(self) -> int:
+        """What one replica claims."""
+        return sum(engine.devices for engine in self.engines)
+
+    @property
     def expected_start(self) -> timedelta:
         return ASSUMED_START if self.start_time is None else self.start_time
 

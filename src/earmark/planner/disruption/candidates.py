@@ -64,12 +64,15 @@ class Candidates:
                     self._movable.pop(replica, None)
 
     def _at_rest(self, deployment: DeploymentState) -> list[Replica]:
-        """Return a deployment's replicas that are no part of a move, or none while it is scaling or rolling out."""
-        if deployment.missing or deployment.outdated or deployment.demand.problem:
+        """Return a deployment's replicas that are no part of a move, or none while it scales down or rolls out.
+
+        Nor does any move while another is unwell. One that is only starting holds up no other.
+        """
+        if deployment.missing < 0 or deployment.outdated or deployment.demand.problem:
             return []
         replacements = deployment.replacements.values() if deployment.leaving else ()
         others = [replica for replica in deployment.staying if replica not in replacements]
-        if not all(map(self._state.is_ready, others)):
+        if any((other.has_served or other.start_failure) and not self._state.is_ready(other) for other in others):
             return []
         return [replica for replica in others if replica in self._simulator.rollout.written or self._has_nodes(replica)]
 

@@ -4,16 +4,86 @@ Most may use it meanwhile, since they can be moved aside. One marked do-not-disr
 that may have nowhere to go by then is marked as preemptible, if its priority is the lower.
 """
 
+import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.scheduling.replicas.greedy import place_one
+from earmark.planner.scheduling.replicas.placing import place
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.look_ahead import Claim, LookAhead, offerings_in
 from earmark.planner.state.node import Node
 from earmark.planner.supply.machines import Amounts
+
+
+def place_lasting_first(state: FleetState, look_ahead: LookAhead, queue: list[PendingReplicas]) -> list[Placed]:
+    """Place replicas, and give the reserved room that lasts longest to those that would be the worst to lose.
+
+    That second attempt is kept if it places as many replicas at the same cost.
+    """
+    mark, all_placed = state.mark(), place(state, queue)
+    at_risk = (
+        [pending for pending in queue if not can_rent(state, pending.demand, pending.masks)]
+        if look_ahead.ending
+        else []
+    )
+    used = offerings_in(
+        state, (assignment for placed in all_placed for assignment in placed.assignments) if at_risk else ()
+    )
+    by_end = look_ahead.by_end(used & state.supply.reserved)
+    if len(by_end) < 2 or len(queue) < 2:
+        return all_placed
+    best, changes = _outcome(state, queue, all_placed), state.undo(mark)
+    at_risk.sort(key=lambda pending: (-pending.demand.priority, pending.demand.devices))
+    for count in sorted({len(at_risk), len(at_risk) // 2, 1} - {0}, reverse=True):
+        other = _lasting_first(state, queue, at_risk[:count], by_end)
+        if _outcome(state, queue, other) <= best:
+            return other
+        state.undo(mark)
+    state.redo(changes)
+    return all_placed
+
+
+def can_rent(state: FleetState, demand: Demand, masks: tuple[int, ...]) -> bool:
+    """Return whether the pools could rent enough devices for all of a deployment, if nothing else were in them."""
+    for engine, mask in zip(demand.engines, masks, strict=True):
+        wanted, rentable = demand.replicas * engine.devices, mask & ~state.supply.reserved
+        while wanted > 0 and rentable:
+            offering = state.supply.first(rentable)
+            wanted -= offering.pool.maximum * offering.machine.capacity[0]
+            rentable &= ~state.supply.by_pool[offering.pool]
+        if wanted > 0:
+            return False
+    return True
+
+
+def _lasting_first(
+    state: FleetState, queue: list[PendingReplicas], at_risk: list[PendingReplicas], by_end: list[int]
+) -> list[Placed]:
+    attempt = Attempt(state, queue)
+    for pending in at_risk:
+        for offerings in by_end[:-1]:
+            while attempt.missing[pending] and place_one(attempt, pending, offerings):
+                pass
+    rest = {
+        PendingReplicas(pending.demand, missing, pending.masks, Counter(attempt.clusters[pending])): pending
+        for pending, missing in attempt.missing.items()
+        if missing
+    }
+    others = (dataclasses.replace(placed, pending=rest[placed.pending]) for placed in place(state, list(rest)))
+    return [*attempt.placed, *others]
+
+
+def _outcome(state: FleetState, queue: list[PendingReplicas], all_placed: list[Placed]) -> tuple[object, ...]:
+    """Return the unplaced replicas by priority, and then the cost."""
+    attempt = Attempt(state, queue)
+    for placed in all_placed:
+        attempt.add(placed)
+    return attempt.score()[:2]
 
 
 def around_claims(
@@ -41,8 +111,7 @@ def _elsewhere(state: FleetState, deployment: DeploymentState, placed: Placed, c
     for assignment, engine in zip(placed.assignments, demand.engines, strict=True):
         state.release(assignment, engine)
     rents = [claim.rent for claim in claims if claim.rent is not None]
-    devices = sum(engine.devices for engine in demand.engines)
-    ceiling = float("inf") if len(rents) < len(claims) else max(rents) * devices - 1e-6
+    ceiling = float("inf") if len(rents) < len(claims) else max(rents) * demand.devices - 1e-6
     pending = PendingReplicas(demand, 1, placed.pending.masks, deployment.clusters)
     if other := place_one(Attempt(state, [pending]), pending, ~sum(kept_off), ceiling):
         return Placed(placed.pending, other.cluster, other.assignments)

@@ -3,9 +3,10 @@
 It works in a preview of the state, in which moves take no time. `handover` undoes the preview and starts the moves.
 """
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import add, sub
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from earmark.planner.state.node import Node, NodePhase, Occupant
 from earmark.planner.supply.machines import Amounts, holds
 from earmark.planner.supply.offerings import Offering
 
-_OPTIONS_TRIED = 4
+_OPTIONS_TRIED, _CLUSTERS_TRIED = 6, 16
 _LONGEST_CHAIN = 2
 """A displaced replica may displace others in turn, and those must find free room."""
 _NODES_EXAMINED = 20_000
@@ -57,18 +58,22 @@ class _Eviction(NamedTuple):
     replicas: tuple[Replica, ...]
     pods: tuple[Pod, ...]
     without_room: int
-    """How many of the replicas have no free room anywhere, and so would have to displace others or be preempted."""
+    """How many of the replicas have no free room anywhere, and so would have to displace others."""
+    preempted: list[int]
+    """The priorities of those that have none either, but may be stopped. The highest is first."""
     rent: float
 
     @property
-    def rank(self) -> tuple[int, float, int]:
-        return self.without_room, self.rent, len(self.replicas) + len(self.pods)
+    def rank(self) -> tuple[int, list[int], float, int]:
+        return self.without_room, self.preempted, self.rent, len(self.replicas) + len(self.pods)
 
 
 class Clearing:
-    """One plan's search for occupants to displace."""
+    """A search for occupants to displace. It ranks nodes once, so it suits a preview that only fills up."""
 
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: Simulator, destinations: int) -> None:
+        """Displaced work goes only to the offerings in `destinations`."""
+        self._destinations = destinations & simulator.lasting
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._nodes_left = _NODES_EXAMINED
         self._rents: dict[tuple[DeploymentState, str | None], float] = {}
@@ -79,48 +84,64 @@ class Clearing:
     ) -> Room | None:
         """Take room for a replica by the option that preempts the fewest replicas, and then adds the least cost."""
         state, options = self._state, []
-        for within in self._places_to_try(engines, masks, requester):
+        for within, first in self._options(engines, masks, requester):
             self._simulator.between_steps()
             mark = state.mark()
-            room = self._try(engines, [mask & within for mask in masks], requester, chain)
+            room = self._try(engines, [mask & within for mask in masks], requester, chain, first)
             cost, changes = round(state.cost, 6), state.undo(mark)
             if room:
-                options.append(((self._preemptions(room), cost, len(room.moved)), room, changes))
+                options.append(((self._priorities_of(room.preempted), cost, len(room.moved)), room, changes))
         if not options:
             return None
         _, room, changes = min(options, key=lambda option: option[0])
         state.redo(changes)
         return room
 
-    def _preemptions(self, room: Room) -> list[int]:
-        """Return the priorities of the preempted replicas, highest first, so that a lower list is the lesser loss."""
-        deployments = (self._simulator.deployments[replica.deployment_key] for replica in room.preempted)
+    def _priorities_of(self, replicas: Iterable[Replica]) -> list[int]:
+        """Return the replicas' priorities, highest first, so that a lower list is the lesser loss."""
+        deployments = (self._simulator.deployments[replica.deployment_key] for replica in replicas)
         return sorted((deployment.demand.priority for deployment in deployments), reverse=True)
 
-    def _places_to_try(self, engines: Sequence[EngineShape], masks: Sequence[int], requester: Requester) -> list[int]:
-        """Return the masks of a few offerings, or for several engines, which must stay together, of a few clusters."""
+    def _options(
+        self, engines: Sequence[EngineShape], masks: Sequence[int], requester: Requester
+    ) -> Sequence[tuple[int, _Eviction | None]]:
+        """Return a few offerings, each with the eviction to begin with. Several engines get whole clusters instead."""
         if len(engines) == 1:
-            return [offering.bit for offering in self._cheapest_to_clear(engines[0], masks[0], requester)]
+            return [
+                (offering.bit, first) for offering, first in self._cheapest_to_clear(engines[0], masks[0], requester)
+            ]
         clusters = (mask for mask in self._supply.by_cluster.values() if all(mask & usable for usable in masks))
-        return list(clusters)[: _OPTIONS_TRIED**2]
+        return [(mask, None) for mask in clusters][:_CLUSTERS_TRIED]
 
-    def _cheapest_to_clear(self, engine: EngineShape, mask: int, requester: Requester) -> list[Offering]:
-        ranks = {
-            offering: eviction.rank
-            for offering in self._supply.among(mask)
-            if (eviction := next(self._evictions(offering, engine, requester), None))
-        }
-        return sorted(ranks, key=ranks.__getitem__)[:_OPTIONS_TRIED]
+    def _cheapest_to_clear(
+        self, engine: EngineShape, mask: int, requester: Requester
+    ) -> list[tuple[Offering, _Eviction]]:
+        """Return the best few evictions on the offerings, of which no two take the same work off one offering."""
+        by_kind: dict[object, tuple[Offering, _Eviction]] = {}
+        for offering in self._supply.among(mask):
+            for eviction in itertools.islice(self._evictions(offering, engine, requester), _OPTIONS_TRIED):
+                work = frozenset((replica.deployment_key, replica.preemptible) for replica in eviction.replicas)
+                by_kind.setdefault((offering, work, bool(eviction.pods)), (offering, eviction))
+        return sorted(by_kind.values(), key=lambda option: option[1].rank)[:_OPTIONS_TRIED]
 
-    def _try(self, engines: Sequence[EngineShape], masks: list[int], requester: Requester, chain: int) -> Room | None:
+    def _try(
+        self,
+        engines: Sequence[EngineShape],
+        masks: list[int],
+        requester: Requester,
+        chain: int,
+        first: _Eviction | None,
+    ) -> Room | None:
         """Take room for every engine, and then for all that this displaces. The caller undoes a failure."""
         state, room, evictions = self._state, Room(), list[_Eviction]()
         for engine, mask in zip(engines, masks, strict=True):
             if len(engines) > 1 and (spot := assign_best(state, [engine], [mask], {})):
                 room.assignments += spot.assignments
                 continue
-            offerings = self._cheapest_to_clear(engine, mask, requester)
-            if not (cleared := next(filter(None, (self._clear(one, engine, requester) for one in offerings)), None)):
+            options = [(self._supply.first(mask), first)] if first else self._cheapest_to_clear(engine, mask, requester)
+            if not (
+                cleared := next(filter(None, (self._clear(*option, engine, requester) for option in options)), None)
+            ):
                 return None
             room.assignments.append(cleared[0])
             evictions += cleared[1]
@@ -133,7 +154,7 @@ class Clearing:
         for replica in sorted(displaced, key=self._hardest_first):
             if not self._find_other_room(replica, room, requester, chain):
                 return None
-        with state.open_only(self._simulator.lasting):
+        with state.open_only(self._destinations):
             for eviction in evictions:
                 scheduler = self._simulator.schedulers.get(eviction.node.group.cluster)
                 if eviction.pods and not (scheduler and scheduler.reschedule(eviction.pods, NewNodes.CHEAPEST)):
@@ -141,15 +162,18 @@ class Clearing:
         self._simulator.reopen(closed)
         return room
 
+    def _masks(self, deployment: DeploymentState) -> list[int]:
+        return [mask & self._destinations for mask in self._simulator.masks(deployment)]
+
     def _hardest_first(self, replica: Replica) -> tuple[object, ...]:
         demand = self._simulator.deployments[replica.deployment_key].demand
-        return replica.preemptible, -demand.priority, -sum(engine.devices for engine in demand.engines), replica.key
+        return replica.preemptible, -demand.priority, -demand.devices, replica.key
 
     def _find_other_room(self, replica: Replica, room: Room, requester: Requester, chain: int) -> bool:
         """Record where a displaced replica goes: to free room, to the room of others, or if it may, nowhere."""
         deployment = self._simulator.deployments[replica.deployment_key]
         demand, clusters = deployment.demand, deployment.clusters - Counter([replica.cluster])
-        masks = [mask & ~barred(self._state, demand, clusters) for mask in self._simulator.masks(deployment)]
+        masks = [mask & ~barred(self._state, demand, clusters) for mask in self._masks(deployment)]
         if spot := assign_best(self._state, demand.engines, masks, clusters):
             room.moved[replica] = list(spot.assignments)
             return True
@@ -158,18 +182,23 @@ class Clearing:
             room.moved |= {replica: other.assignments} | other.moved
             room.drained += other.drained
             return True
-        if replica.preemptible and requester.preempts_below is not None and demand.priority < requester.preempts_below:
+        if may_preempt := self._may_preempt(replica, requester):
             room.preempted.append(replica)
-            return True
-        return False
+        return may_preempt
+
+    def _may_preempt(self, replica: Replica, requester: Requester) -> bool:
+        """One that this plan has only just added is not marked yet, and is as good as not placed."""
+        if requester.preempts_below is None or not (replica.preemptible or self._simulator.rollout.is_new(replica)):
+            return False
+        return self._simulator.deployments[replica.deployment_key].demand.priority < requester.preempts_below
 
     def _clear(
-        self, offering: Offering, engine: EngineShape, requester: Requester
+        self, offering: Offering, first: _Eviction, engine: EngineShape, requester: Requester
     ) -> tuple[Assignment, list[_Eviction]] | None:
         """Evict from one node after another until the engine fits, and then leave out the evictions not needed."""
         state, mark, evictions = self._state, self._state.mark(), list[_Eviction]()
         most = 2 * len(engine.pods) * engine.copies + 1
-        for eviction in self._evictions(offering, engine, requester):
+        for eviction in itertools.chain([first], self._evictions(offering, engine, requester)):
             self._evict(eviction)
             evictions.append(eviction)
             if len(evictions) == most or self._fits(offering, engine):
@@ -237,7 +266,7 @@ class Clearing:
         if is_own and holds(node.free, need):
             return None
         movable = [replica for replica in node.replicas if requester.may_move(replica, node)]
-        chosen = self._least_to_take_off(node, movable, need) if is_own else None
+        chosen = self._least_to_take_off(node, movable, need, requester) if is_own else None
         if chosen is None:
             are_pods_movable = not node.has_unlisted_pods and all(requester.may_move(pod, node) for pod in node.pods)
             if len(movable) < len(node.replicas) or not (are_pods_movable and node.occupants):
@@ -245,14 +274,26 @@ class Clearing:
             if is_own and not node.pods:
                 return None
         replicas, pods = (movable, node.pods) if chosen is None else (chosen, ())
-        rents = list(map(self._rent, replicas))
-        return _Eviction(node, tuple(replicas), pods, rents.count(math.inf), sum(filter(math.isfinite, rents)))
+        without_room = [replica for replica in replicas if self._rent(replica) == math.inf]
+        preempted = self._priorities_of(replica for replica in without_room if self._may_preempt(replica, requester))
+        rent = sum(filter(math.isfinite, map(self._rent, replicas)))
+        return _Eviction(node, tuple(replicas), pods, len(without_room) - len(preempted), preempted, rent)
 
-    def _least_to_take_off(self, node: Node, movable: list[Replica], need: Amounts) -> list[Replica] | None:
+    def _least_to_take_off(
+        self, node: Node, movable: list[Replica], need: Amounts, requester: Requester
+    ) -> list[Replica] | None:
         """Take replicas off a node, the cheapest for their devices first, and then put back each that fits."""
         held = {replica: self._held_by(replica, node) for replica in movable}
         free, chosen = node.free, []
-        for replica in sorted(movable, key=lambda one: (self._rent(one) / max(1, held[one][0]), -held[one][0])):
+
+        def rank(replica: Replica) -> tuple[object, ...]:
+            rent, devices = self._rent(replica), held[replica][0]
+            loss = (
+                (not self._may_preempt(replica, requester), self._priorities_of([replica])) if rent == math.inf else ()
+            )
+            return rent / max(1, devices), loss, -devices
+
+        for replica in sorted(movable, key=rank):
             if not holds(free, need):
                 free = tuple(map(add, free, held[replica]))
                 chosen.append(replica)
@@ -279,7 +320,7 @@ class Clearing:
                 if mask & (state.with_room(engine.most_devices) & ~(own.bit if own else 0))
                 or mask & state.growable & self._supply.reserved
                 else least_rent(self._supply, engine, mask & state.growable)
-                for engine, mask in zip(deployment.demand.engines, self._simulator.masks(deployment), strict=True)
+                for engine, mask in zip(deployment.demand.engines, self._masks(deployment), strict=True)
             )
         return self._rents[key]
 

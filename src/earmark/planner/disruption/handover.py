@@ -134,14 +134,47 @@ class Handover:
         self, needs: dict[PendingReplicas, _Need], *, displace: bool, save: bool
     ) -> tuple[list[Assignment], list[_Displacement]]:
         """Place the replicas in the preview. Return the room that they take, and what must be displaced for that."""
-        attempt, clearing = Attempt(self._state, list(needs)), Clearing(self._simulator)
+        state, mark = self._state, self._state.mark()
+        attempt = Attempt(state, list(needs))
         if not displace:
             fill(attempt)
             return _assignments(attempt), []
-        for placed in place(self._state, list(needs)):
+        for placed in place(state, list(needs)):
             attempt.add(placed)
-        displacements, failed = list[_Displacement](), set[object]()
-        for pending in sorted(hardest_first(needs), key=lambda one: (-one.demand.priority, not needs[one].must_move)):
+        largest_first = sorted(hardest_first(needs), key=lambda one: (-one.demand.priority, not needs[one].must_move))
+        displacements = list(self._for_the_missing(attempt, largest_first, needs))
+        # Replicas that were placed together may have split up the room that a more important one could have had.
+        smallest_first = sorted(largest_first, key=lambda one: (-one.demand.priority, one.demand.devices))
+        for order in dict.fromkeys(map(tuple, (largest_first, smallest_first))) if attempt.placed else ():
+            if not (loss := self._loss(attempt, displacements)):
+                break
+            changes, in_turn = state.undo(mark), Attempt(state, list(needs))
+            others = list(self._for_the_missing(in_turn, order, needs))
+            if self._loss(in_turn, others) < loss:
+                attempt, displacements = in_turn, others
+            else:
+                state.undo(mark)
+                state.redo(changes)
+        if save and self._settings.budget:
+            displacements += self._instead_of_renting(attempt, needs)
+        return _assignments(attempt), displacements
+
+    def _loss(self, attempt: Attempt, displacements: list[_Displacement]) -> list[int]:
+        """Return the priority of each replica that would be without room, highest first. A lower list is better."""
+        missing = (pending.demand for pending, count in attempt.missing.items() for _ in range(count))
+        preempted = (self._deployment_of(old).demand for one in displacements for old in one.room.preempted)
+        return sorted((demand.priority for demand in (*missing, *preempted)), reverse=True)
+
+    def _clearing(self) -> Clearing:
+        """Start a search that moves no work onto a reservation whose own handover has begun."""
+        return Clearing(self._simulator, ~self._calendar.reclaimed_within(self._lead + self._settings.drain_lead))
+
+    def _for_the_missing(
+        self, attempt: Attempt, order: Iterable[PendingReplicas], needs: dict[PendingReplicas, _Need]
+    ) -> Iterator[_Displacement]:
+        """Place the replicas that have no room yet one by one, and displace work where none is free."""
+        clearing, failed = self._clearing(), set[object]()
+        for pending in order:
             need, demand = needs[pending], pending.demand
             may_move = self._has_no_objection if need.must_move else self._may_move_by_choice
             requester = Requester(may_move, preempts_below=demand.priority)
@@ -149,22 +182,17 @@ class Handover:
                 masks = tuple(mask & ~attempt.barred(pending) for mask in pending.masks)
                 if (kind := (demand.engines, masks, requester)) in failed:
                     break
-                if place_one(attempt, pending):  # An earlier displacement has left room.
+                if place_one(attempt, pending):
                     continue
-                if (room := clearing.take_room(demand.engines, masks, requester)) is None:
+                if room := clearing.take_room(demand.engines, masks, requester):
+                    attempt.add(self._placed(pending, room))
+                    yield _Displacement(need, room, "Displaced" if need.must_move else "MakingRoom")
+                else:
                     failed.add(kind)
-                    break
-                attempt.add(self._placed(pending, room))
-                displacements.append(_Displacement(need, room, "Displaced" if need.must_move else "MakingRoom"))
-        if save and self._settings.budget:
-            displacements += self._instead_of_renting(attempt, needs, clearing)
-        return _assignments(attempt), displacements
 
-    def _instead_of_renting(
-        self, attempt: Attempt, needs: dict[PendingReplicas, _Need], clearing: Clearing
-    ) -> Iterator[_Displacement]:
+    def _instead_of_renting(self, attempt: Attempt, needs: dict[PendingReplicas, _Need]) -> Iterator[_Displacement]:
         """Give reserved room to the replicas that the preview has rented for, wherever cheaper work can leave it."""
-        state, reserved = self._state, self._state.supply.reserved
+        state, reserved, clearing = self._state, self._state.supply.reserved, self._clearing()
         rented = {placed: cost for placed in attempt.placed if (cost := self._price_of_nodes(placed))}
         failed: set[object] = set()
         for placed in sorted(rented, key=lambda placed: -rented[placed]):
@@ -198,9 +226,7 @@ class Handover:
 
     def _may_move_by_choice(self, occupant: Occupant, node: Node) -> bool:
         is_allowed = self._settings.budget > 0 and self._can_be_replaced(occupant)
-        return is_allowed and (
-            occupant in self._rollout.written or not self._simulator.blockers.blocker(occupant, node)
-        )
+        return is_allowed and (self._rollout.is_new(occupant) or not self._simulator.blockers.blocker(occupant, node))
 
     def _can_be_replaced(self, occupant: Occupant) -> bool:
         if not isinstance(occupant, Replica):
@@ -246,8 +272,14 @@ class Handover:
         return True
 
     def _start(self, displacement: _Displacement) -> bool:
-        """Start each of a displacement's moves whose destination is free now, and return whether there was one."""
+        """Start each of a displacement's moves whose destination is free now, and return whether there was one.
+
+        The fleet's budget takes them as one move, and holds back none that has a drain window to meet.
+        """
         state, room, has_started = self._state, displacement.room, False
+        moving = len(room.moved) + sum(len(node.replicas) for node in room.drained)
+        if not (displacement.need.must_move or self._simulator.budgets.has_room(Replica, moving)):
+            return False
         for node in room.drained:
             same_reservation = (
                 state.supply.by_reservation[node.group.reservation_id] if node.group.reservation_id else 0
@@ -266,8 +298,7 @@ class Handover:
             state.set_phase(node, NodePhase.CLOSED)
         with state.open_only(within):
             trial = simulator.simulate(replicas, emptied, reason=reason, ceiling=float("inf"))
-        is_allowed = simulator.budgets.pod_budgets_allow if reason == "Displaced" else simulator.budgets.allows
-        if not (trial and is_allowed(trial.disruption)):
+        if not (trial and simulator.budgets.pod_budgets_allow(trial.disruption)):
             state.undo(mark)
             return False
         self._held |= dict.fromkeys(closed)

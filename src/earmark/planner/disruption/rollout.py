@@ -7,17 +7,17 @@ from datetime import timedelta
 
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Move, Replica
-from earmark.planner.disruption.claims import around_claims
+from earmark.planner.disruption.claims import around_claims, place_lasting_first
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.replicas.attempt import PendingReplicas, barred
 from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
-from earmark.planner.scheduling.replicas.placing import place
 from earmark.planner.settings import Settings
 from earmark.planner.state.backoffs import offerings_of
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.load_replicas import is_movable
 from earmark.planner.state.look_ahead import LookAhead, open_after
+from earmark.planner.state.node import Occupant
 from earmark.planner.state.replica_names import ReplicaNames
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.calendar import Calendar
@@ -50,6 +50,10 @@ class Rollout:
         while self._one_round():
             self.unsettled = [deployment for deployment in self.unsettled if not deployment.is_settled]
 
+    def is_new(self, occupant: Occupant) -> bool:
+        """Return whether this plan made a replica, which therefore runs nowhere yet."""
+        return isinstance(occupant, Replica) and occupant in self.written and not (occupant.started or occupant.ready)
+
     def reconsider(self, deployment: DeploymentState) -> None:
         """Have `advance` look at a deployment that was settled until one of its replicas was displaced."""
         if deployment not in self.unsettled:
@@ -61,7 +65,7 @@ class Rollout:
         state.remove_idle_nodes()
         state.keep_minimums(reserved_only=True)
         queue = {pending: deployment for deployment in self.unsettled if (pending := self.pending(deployment))}
-        all_placed = place(state, list(queue))
+        all_placed = place_lasting_first(state, self.look_ahead, list(queue))
         # Those on reservations get the lowest indexes.
         all_placed.sort(key=lambda placed: state.groups[placed.assignments[0].group or ""].reservation_id is None)
         for placed in around_claims(self._state, self.look_ahead, all_placed, queue):
@@ -182,6 +186,11 @@ class Rollout:
     def _retire(self, deployment: DeploymentState) -> bool:
         """Remove what a deployment no longer needs, without leaving too few serving. Returns whether anything went."""
         before = len(deployment.kept)
+        for old, new in deployment.replacements.items() if deployment.leaving else ():
+            # A replica that the deployment lacks, or that is slow to start, may never come to serve instead.
+            cannot_wait = deployment.missing > 0 or deployment.leaving[old].reason.reason is Reason.DISPLACED
+            if cannot_wait and new in deployment.staying and self._state.is_routed(new) and old.may_be_disrupted:
+                self.remove(deployment, old)
         for choose in (self._least_needed, self._first_replaced):
             while replica := choose(deployment):
                 count_unrouted = not self._waits_for_gateways(deployment, replica)

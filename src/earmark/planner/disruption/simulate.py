@@ -60,7 +60,8 @@ class Simulator:
         self.pod_moves: list[Disruption] = []
         """The disruptions under way that evict pods. Those of replicas are in their deployments' states."""
         self.calendar = rollout.calendar
-        self.lasting = state.open & ~self._too_short(self.settings.drain_lead + _SHORTEST_STAY)
+        ending = self.calendar.reclaimed_within(self.settings.drain_lead + _SHORTEST_STAY)
+        self.lasting = state.open & ~ending & ~self.calendar.lapsing_within(_SHORTEST_STAY)
         """The offerings that work may move to by choice."""
         self.pays_back_at: datetime | None = None
         """The first time at which a move that was turned down would be expected to pay for itself."""
@@ -76,11 +77,8 @@ class Simulator:
         """Return the offerings that each of a deployment's engines may move to by choice."""
         demand = deployment.demand
         stay = max(_SHORTEST_STAY, 2 * demand.expected_start)
-        lasting = self.lasting & ~self._too_short(self.settings.lead_for(demand.start_time) + stay)
+        lasting = self.lasting & ~self.calendar.reclaimed_within(self.settings.lead_for(demand.start_time) + stay)
         return tuple(mask & lasting for mask in self.rollout.masks(deployment))
-
-    def _too_short(self, duration: timedelta) -> int:
-        return self.calendar.reclaimed_within(duration - timedelta.resolution)
 
     def simulate(
         self,

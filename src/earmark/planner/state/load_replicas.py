@@ -1,5 +1,6 @@
 """Puts the stored replicas on their nodes, and decides which of them may stay there."""
 
+from itertools import chain
 from operator import attrgetter, sub
 
 from earmark.matching.taints import first_untolerated
@@ -8,7 +9,6 @@ from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.refusals import Reason, Refusal
-from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
@@ -19,12 +19,13 @@ from earmark.planner.supply.calendar import Calendar, early_window
 
 
 def load_replicas(
-    snapshot: Snapshot, state: FleetState, moving: dict[Replica, Replica]
+    snapshot: Snapshot, state: FleetState, moving: dict[Replica, Replica], calendar: Calendar | None = None
 ) -> tuple[Deployments, list[Replica]]:
     """Add the snapshot's replicas to a new state and start it.
 
     Returns the state of each deployment, and the orphans: replicas whose deployment is absent or cannot be read,
     which are left alone. `moving` holds the replacement of each replica that an earlier plan chose to move.
+    With a `calendar`, a deployment that starts slowly also leaves the reservations that end within its own drain lead.
     """
     deployments = {demand.key: DeploymentState(demand) for demand in sorted(snapshot.demands, key=attrgetter("key"))}
     orphans = []
@@ -35,6 +36,11 @@ def load_replicas(
             orphans.append(replica)
             _occupy(state, replica)
     for deployment in deployments.values():
+        if (
+            calendar
+            and (lead := snapshot.settings.lead_for(deployment.demand.start_time)) > snapshot.settings.drain_lead
+        ):
+            deployment.kept_off += ((calendar.reclaimed_within(lead) & state.open, early_window(lead)),)
         if deployment.existing:
             _classify(state, deployment)
     overcommitted = {node for node in state.nodes() if min(node.free) < 0}
@@ -48,23 +54,10 @@ def load_replicas(
         deployment = deployments.get(old.deployment_key)
         if deployment and old in deployment.staying and new in deployment.staying:
             _resume_move(state, deployment, old, new)
+    for deployment in deployments.values():  # By now a replica that is moving counts once.
+        if deployment.demand.min_clusters > 1:
+            _spread_over_clusters(state, deployment)
     return deployments, sorted(orphans, key=attrgetter("key"))
-
-
-def open_early_windows(state: FleetState, deployments: Deployments, calendar: Calendar, settings: Settings) -> None:
-    """Have each deployment that starts slowly leave, and keep off, the reservations that end within its own lead."""
-    for deployment in deployments.values():
-        lead = settings.lead_for(deployment.demand.start_time)
-        if lead == settings.drain_lead or not (draining := calendar.reclaimed_within(lead) & state.open):
-            continue
-        reason = early_window(lead)
-        deployment.kept_off += ((draining, reason),)
-        for replicas in (deployment.staying, deployment.outdated):
-            for replica in replicas.copy():
-                offerings = (node.group.offering for node in state.nodes_of([replica]))
-                if is_movable(state, replica) and any(offering and offering.bit & draining for offering in offerings):
-                    replicas.remove(replica)
-                    deployment.force_out(replica, reason)
 
 
 def is_movable(state: FleetState, replica: Replica) -> bool:
@@ -106,6 +99,8 @@ def _classify(state: FleetState, deployment: DeploymentState) -> None:
     """Put each of a deployment's replicas on its nodes, and in the collection that says what becomes of it."""
     demand = deployment.demand
     permitted = hard_rules.allowed(state.supply, demand.constraints, running=True)
+    for offerings, _ in deployment.kept_off:
+        permitted &= ~offerings
     deployment.existing.sort(key=attrgetter("index", "name"))
     for replica in deployment.existing:
         if replica.deleting:
@@ -116,14 +111,12 @@ def _classify(state: FleetState, deployment: DeploymentState) -> None:
             _classify_without_nodes(state, deployment, replica)
         elif not is_movable(state, replica):
             deployment.staying.append(replica)
-        elif reason := _why_leave(state, demand, replica, permitted):
+        elif reason := _why_leave(state, deployment, replica, permitted):
             deployment.force_out(replica, reason)
         elif replica.revision not in (demand.revision, None) or _lacks_new_toleration(state, demand, replica):
             deployment.outdated.append(replica)
         else:
             deployment.staying.append(replica)
-    if demand.min_clusters > 1:
-        _spread_over_clusters(state, deployment)
 
 
 def _classify_without_nodes(state: FleetState, deployment: DeploymentState, replica: Replica) -> None:
@@ -136,22 +129,27 @@ def _classify_without_nodes(state: FleetState, deployment: DeploymentState, repl
         deployment.unassigned.append(replica)
 
 
-def _why_leave(state: FleetState, demand: Demand, replica: Replica, permitted: int) -> Refusal | None:
+def _why_leave(state: FleetState, deployment: DeploymentState, replica: Replica, permitted: int) -> Refusal | None:
     """Return why a replica cannot stay where it is, by the last of its engines that has a reason."""
     for assignment, engine in zip(replica.assignments[::-1], replica.engines[::-1], strict=True):
-        if reason := _why_engine_leaves(state, demand, replica, assignment, engine, permitted):
+        if reason := _why_engine_leaves(state, deployment, replica, assignment, engine, permitted):
             return reason
     return None
 
 
 def _why_engine_leaves(
-    state: FleetState, demand: Demand, replica: Replica, assignment: Assignment, engine: EngineShape, permitted: int
+    state: FleetState,
+    deployment: DeploymentState,
+    replica: Replica,
+    assignment: Assignment,
+    engine: EngineShape,
+    permitted: int,
 ) -> Refusal | None:
-    group, constraints = state.groups[assignment.group or ""], demand.constraints
+    group, constraints = state.groups[assignment.group or ""], deployment.demand.constraints
     if group.draining or not group.offering:
         return group.draining
     if not permitted & group.offering.bit:
-        refusals = hard_rules.refusals(state.supply, constraints, running=True)
+        refusals = chain(hard_rules.refusals(state.supply, constraints, running=True), deployment.kept_off)
         return next(refusal for mask, refusal in refusals if mask & group.offering.bit)
     if group.lapsed and (constraints.reservation or constraints.capacity == "RequireReserved"):
         return group.lapsed

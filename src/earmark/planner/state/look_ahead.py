@@ -5,7 +5,7 @@ shortly before each drain window.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -75,6 +75,14 @@ class LookAhead:
         places = (self._state.groups[assignment.group or ""].reservation_id for assignment in assignments)
         return min(self._calendar.reclaimed_in.get(place or "", timedelta.max) for place in places)
 
+    def by_end(self, offerings: int) -> list[int]:
+        """Split a mask by when its offerings are reclaimed, the latest first. All beyond the horizon are alike."""
+        masks = {timedelta.max: offerings & ~self.ending}
+        for offering in self._supply.among(offerings & self.ending):
+            ends_in = self._calendar.reclaimed_in[offering.reservation_id or ""]
+            masks[ends_in] = masks.get(ends_in, 0) | offering.bit
+        return [masks[ends_in] for ends_in in sorted(masks, reverse=True) if masks[ends_in]]
+
     def claims_on(self, place: str | None) -> list[Claim]:
         return self._current().claims.get(place or "", [])
 
@@ -91,26 +99,36 @@ class LookAhead:
         for node, need in pods:
             taken[node] += need[0]
         places = dict.fromkeys(node.group.reservation_id or "" for node in taken)
-        overdrawn = (place for place in places if self.claims_on(place) and self.spare_devices(place, taken) < 0)
+        overdrawn = (
+            place
+            for place in filter(self.claims_on, places)
+            if self._spare_devices(place, lambda node: self._fixed_devices(node) + taken[node]) < 0
+        )
         return [claim for place in overdrawn for claim in self.claims_on(place)]
 
-    def spare_devices(self, place: str, also_fixed: Mapping[Node, int]) -> float:
-        """Return the devices of a claimed reservation that are neither claimed nor held by work that cannot move."""
+    def has_free_room(self, place: str) -> bool:
+        """Return whether a claimed reservation could meet its claims now, with no work moved aside."""
+        return self._spare_devices(place, lambda node: node.group.machine.capacity[0] - node.free[0]) >= 0
+
+    def _spare_devices(self, place: str, taken: Callable[[Node], int]) -> float:
+        """Return the devices of a claimed reservation that are neither claimed nor `taken` on one of its nodes."""
         claims = self.claims_on(place)
         machine = claims[0].offering.machine
         largest_pod = max(need[0] for claim in claims for need in claim.offering.machine.needs(claim.engine))
         usable = self._state.slots(place) * (machine.capacity[0] // largest_pod * largest_pod)
         for offering in self._supply.among(self._supply.by_reservation[place] & self._state.occupied):
             for node in self._state.group(offering).nodes.values():
-                fixed = self._fixed_devices(node) + also_fixed.get(node, 0)
-                usable += max(0, node.group.machine.capacity[0] - fixed) // largest_pod * largest_pod
+                usable += max(0, node.group.machine.capacity[0] - taken(node)) // largest_pod * largest_pod
         return usable - sum(claim.devices for claim in claims)
 
     def without_spare_nodes(self, nodes: int) -> Iterator[Claim]:
         """Yield the claims of replicas that cannot rent, on the reservations that cannot spare this many nodes."""
         for place, claims in self._current().claims.items():
             needed = [claim for claim in claims if claim.rent is None]
-            if needed and self.spare_devices(place, {}) < nodes * claims[0].offering.machine.capacity[0]:
+            if (
+                needed
+                and self._spare_devices(place, self._fixed_devices) < nodes * claims[0].offering.machine.capacity[0]
+            ):
                 yield from needed
 
     def _fixed_devices(self, node: Node) -> int:

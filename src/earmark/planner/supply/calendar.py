@@ -19,10 +19,13 @@ class Calendar:
         """By place: the time until the cloud starts to take its nodes. An end that takes none is left out."""
         self.starts_in: dict[str, timedelta] = {}
         """By place, for the reservations that the cloud has yet to start."""
+        self._lapses_in: dict[str, timedelta] = {}
         for reservation in supply.reservations.values():
             status, place = reservation.status, reservation.place
             if reclaimed := drains_at(reservation, timedelta(0)):
                 self.reclaimed_in[place] = min(reclaimed - now, self.reclaimed_in.get(place, timedelta.max))
+            elif status.end_time:
+                self._lapses_in[place] = status.end_time - now
             if status.state == "Scheduled" and status.start_time:
                 self.starts_in[place] = status.start_time - now
         ending = sorted(self.reclaimed_in, key=self.reclaimed_in.__getitem__)
@@ -35,8 +38,16 @@ class Calendar:
 
     def starting_within(self, duration: timedelta) -> int:
         """Return the offerings of the reservations that have not started, and will have by then."""
-        places = (place for place, starts_in in self.starts_in.items() if starts_in <= duration)
-        return sum(self._supply.by_reservation.get(place, 0) for place in places)
+        return self._within(self.starts_in, duration)
+
+    def lapsing_within(self, duration: timedelta) -> int:
+        """Return the offerings of the reservations that will have ended by then, and left their nodes running."""
+        return self._within(self._lapses_in, duration)
+
+    def _within(self, by_place: dict[str, timedelta], duration: timedelta) -> int:
+        return sum(
+            self._supply.by_reservation.get(place, 0) for place, due_in in by_place.items() if due_in <= duration
+        )
 
     def name_of(self, place: str) -> str:
         """Return the name of the first CapacityReservation that points at a place."""

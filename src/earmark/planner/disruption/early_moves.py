@@ -1,0 +1,85 @@
+"""Moves replicas to their next reservation early, when waiting work of the same priority would take it for good.
+
+Nothing is stopped for an equal priority. So the replicas that run get the room that lasts, and the waiting ones get
+the ending reservation once that is free.
+"""
+
+import math
+
+from earmark.planner.demand.replicas import Replica
+from earmark.planner.disruption.claims import can_rent
+from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.state.look_ahead import Claim, offerings_in
+
+
+def move_early(simulator: Simulator) -> bool:
+    """Withdraw new replicas from claimed room, and start the claimants there. Returns whether any move started."""
+    state, rollout = simulator.state, simulator.rollout
+    if not (simulator.settings.budget and rollout.written and rollout.look_ahead.ending & state.occupied):
+        return False
+    newcomers: dict[str, list[Replica]] = {}
+    for deployment in dict.fromkeys(rollout.written.values()):
+        if not (
+            deployment.leaving or deployment.outdated or can_rent(state, deployment.demand, rollout.masks(deployment))
+        ):
+            for replica in filter(rollout.is_new, deployment.staying):
+                place = state.groups[replica.assignments[0].group or ""].reservation_id
+                newcomers.setdefault(place or "", []).append(replica)
+    rollout.look_ahead.forget()
+    moved = [place for place, replicas in newcomers.items() if _instead_of(simulator, place, replicas)]
+    return bool(moved)
+
+
+def _instead_of(simulator: Simulator, place: str, newcomers: list[Replica]) -> bool:
+    state, rollout = simulator.state, simulator.rollout
+    claims = [claim for claim in rollout.look_ahead.claims_on(place) if claim.rent is None]
+    withdrawn = [new for new in newcomers if any(_could_swap(simulator, new, claim) for claim in claims)]
+    if not withdrawn or rollout.look_ahead.has_free_room(place):
+        return False
+    mark, has_started = state.mark(), False
+    for new in withdrawn:
+        state.remove_replica(new)
+    priorities = {simulator.deployments[new.deployment_key].demand.priority for new in withdrawn}
+    with state.open_only(state.supply.by_reservation[place]):
+        for claim in sorted(claims, key=lambda claim: (-claim.demand.priority, claim.demand.devices)):
+            for old in _claimants(simulator, claim) if claim.demand.priority in priorities else ():
+                before = state.mark()
+                trial = simulator.simulate([old], [], reason="MakingRoom", ceiling=math.inf)
+                if trial and simulator.budgets.pod_budgets_allow(trial.disruption):
+                    simulator.start(trial)
+                    rollout.reconsider(simulator.deployments[old.deployment_key])
+                    has_started = True
+                else:
+                    state.undo(before)
+    if not has_started:
+        state.undo(mark)
+        return False
+    for new in withdrawn:
+        rollout.record_removal(simulator.deployments[new.deployment_key], new)
+        rollout.reconsider(simulator.deployments[new.deployment_key])
+    return True
+
+
+def _could_swap(simulator: Simulator, new: Replica, claim: Claim) -> bool:
+    """Return whether a new replica is as important as a claim of another deployment, and fits where that is now."""
+    deployment = simulator.deployments[new.deployment_key]
+    is_equal = deployment.demand.priority == claim.demand.priority and deployment.demand.key != claim.demand.key
+    return is_equal and all(mask & _ending(simulator, claim) for mask in simulator.masks(deployment))
+
+
+def _ending(simulator: Simulator, claim: Claim) -> int:
+    supply = simulator.state.supply
+    return supply.by_reservation[supply.reservations[claim.leaves].place]
+
+
+def _claimants(simulator: Simulator, claim: Claim) -> list[Replica]:
+    """Return the replicas behind a claim that ran before this plan, and may move by choice."""
+    state, deployment = simulator.state, simulator.deployments[claim.demand.key]
+    found = [
+        replica
+        for replica in deployment.staying
+        if offerings_in(state, replica.assignments) & _ending(simulator, claim)
+        and not simulator.rollout.is_new(replica)
+        if not any(simulator.blockers.blocker(replica, node) for node in state.nodes_of([replica]))
+    ]
+    return [] if deployment.demand.problem else found[: claim.replicas]
