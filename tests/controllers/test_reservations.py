@@ -1,5 +1,7 @@
 """A reservation's status follows what its cloud says, and what the cloud cannot say changes nothing."""
 
+import asyncio
+
 import pytest
 
 from earmark.api import labels
@@ -94,3 +96,22 @@ async def test_it_warns_of_replicas_with_nowhere_to_go_until_they_have_somewhere
     assert await warning() == "NowhereToGo"
     await world.start(b.cluster("east", b.strict("bought"), b.pool("rented", "small")))
     assert await warning() is None
+
+
+async def test_the_forecast_pauses_for_a_plan_that_a_team_waits_for(world):
+    world.sold["reservations"] = [b.purchase(type="CapacityBlock", endTime=world.clock.stamp(days=2))]
+    await world.apply(b.reservation(count=None, block=True))
+    await read(world)
+    await world.start(b.machine(), b.cluster("east", b.strict("bought")), b.deployment())
+    await world.plan()
+    pauses = []
+
+    class UrgentPlan(asyncio.Event):
+        async def wait(self):
+            pauses.append(list(world.context.latest_stranded.value))
+            self.set()
+
+    forecast = world.controller(Forecast)
+    forecast.may_work = UrgentPlan()
+    await world.reconcile(Forecast)
+    assert (pauses, len(world.context.latest_stranded.value)) == ([[]], 1)

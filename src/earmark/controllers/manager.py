@@ -73,7 +73,9 @@ CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
         context.latest_plan,
         context.terminations,
     ),
-    Forecast: lambda context: Forecast(context.settings, context.latest_plan, context.latest_stranded),
+    Forecast: lambda context: Forecast(
+        context.settings, context.clock, context.may_work, context.latest_plan, context.latest_stranded
+    ),
     NodeGroups: lambda context: NodeGroups(
         context.store,
         context.connections,

@@ -71,7 +71,7 @@ class Stranded(NamedTuple):
 def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> Iterator[Stranded]:
     """Play a plan forward to the horizon, with moves that take no time, and yield each loss of replicas in turn.
 
-    `between_steps` may raise, to give up.
+    `between_steps` is called often, and may pause or raise.
     """
     calendar, settings = Calendar(result.snapshot.supply, result.now), result.snapshot.settings
     if not calendar.reclaimed_within(HORIZON + settings.drain_lead) & result.state.occupied:

@@ -79,7 +79,11 @@ class Reservations(Controller):
         stranded = [entry for entry in self.latest_stranded.value or () if entry.reservation == reservation.name]
         if stranded:
             count, when = plural(sum(entry.replicas for entry in stranded), "replica"), stamp(stranded[0].drains_at)
-            message = f"{count} must leave it from {when}, and would have nowhere to go. Extend it, or add capacity."
+            cure = "Add capacity" if all(entry.is_preempted for entry in stranded) else "Extend it, or add capacity"
+            message = (
+                f"{count} must leave it from {when}, and would have nowhere to go. {cure}."
+                " The same condition on each ModelDeployment says for how long it would be down."
+            )
             yield unmet("CapacityAhead", ConditionReason.NOWHERE_TO_GO, message)
 
 
