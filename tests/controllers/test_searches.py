@@ -1,6 +1,7 @@
 """The search for savings gives way to changes, and still finds its moves. No test here depends on speed."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -10,6 +11,7 @@ from earmark.controllers.planning import plans
 from earmark.controllers.planning.plans import Planning
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.settings import Settings
+from earmark.planner.state.node import Node
 from tests import builders as b
 
 UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
@@ -74,6 +76,28 @@ async def test_a_change_ends_a_search_and_is_planned_before_the_next(world, monk
     assert moves(world) == 0
     await world.plan()
     assert (searches, moves(world) > 0) == ([True, False, True], True)
+
+
+async def test_a_search_that_gives_way_leaves_no_nodes_for_the_garbage_collector(world, monkeypatch):
+    async def make_a_change():
+        await world.apply(b.deployment("new"))
+        await world.sync()
+
+    def live_nodes():
+        return sum(type(found) is Node for found in gc.get_objects())
+
+    await start(world)
+    await buy_a_reservation(world, seconds=15)
+    during_each_trial(world, monkeypatch, make_a_change)
+    gc.collect()
+    gc.disable()
+    try:
+        before = live_nodes()
+        await world.plan()
+        await asyncio.sleep(0)
+        assert (moves(world), live_nodes()) == (0, before)
+    finally:
+        gc.enable()
 
 
 async def test_under_a_steady_stream_of_changes_a_search_stops_early_and_keeps_its_moves(world, monkeypatch):

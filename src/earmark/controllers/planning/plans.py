@@ -170,6 +170,10 @@ class Planning(Controller):
         end_of_pause = asyncio.get_running_loop().call_later(_LONGEST_PAUSE_SECONDS, self.may_work.set)
         try:
             result = await asyncio.to_thread(plan, snapshot, self.clock.now(), save=search, between_steps=limit)
+        except _SupersededError:
+            if limit.state:
+                _unlink_nodes(limit.state.groups)
+            raise
         finally:
             end_of_pause.cancel()
             self.may_work.set()

@@ -22,7 +22,7 @@ class Consolidation:
         self._simulator, self._state, self._budgets = simulator, simulator.state, simulator.budgets
         simulator.count_under_way()
         self._candidates = Candidates(simulator)
-        self._limit = limit_of(simulator.between_steps)
+        self._limit = limit_of(simulator)
         self._has_moved = False
 
     def fill(self) -> bool:

@@ -26,7 +26,7 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
 
     Nodes that this plan added can be packed again at no cost to anyone. Those that run pods need `may_evict`.
     """
-    limit = limit_of(simulator.between_steps)
+    limit = limit_of(simulator)
     for _ in range(_MOST_MOVES):
         may_evict = may_evict and not limit.is_reached()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
@@ -122,6 +122,6 @@ def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes) -> bool:
 def _start(simulator: Simulator, trial: Trial | None) -> bool:
     """Start a trial's move if there is one, and return whether there was."""
     if trial:
-        limit_of(simulator.between_steps).count(trial.disruption)
+        limit_of(simulator).count(trial.disruption)
         simulator.start(trial)
     return trial is not None

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
+from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.state.disruption import Disruption
+from earmark.planner.state.fleet_state import FleetState
 
 
 class SearchLimit:
@@ -19,6 +21,8 @@ class SearchLimit:
         self._between_steps, self._is_out_of_time, self._most_moves = between_steps, is_out_of_time, most_moves
         self.moves = 0
         self.ran_out_of_time = False
+        self.state: FleetState | None = None
+        """What is being searched, so that a caller who gives the plan up can free it."""
 
     def __call__(self) -> None:
         self._between_steps()
@@ -38,6 +42,9 @@ class SearchLimit:
         self.moves += len(disruption.replicas) + len(disruption.pods)
 
 
-def limit_of(between_steps: Callable[[], None]) -> SearchLimit:
+def limit_of(simulator: Simulator) -> SearchLimit:
     """Return the limit that a plan was given, or one that is never reached."""
-    return between_steps if isinstance(between_steps, SearchLimit) else SearchLimit(between_steps)
+    given = simulator.between_steps
+    limit = given if isinstance(given, SearchLimit) else SearchLimit(given)
+    limit.state = simulator.state
+    return limit
