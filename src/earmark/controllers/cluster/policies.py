@@ -118,6 +118,8 @@ class Policies(Controller):
     def _restrictions(self, cluster: InferenceCluster, connection: Connection) -> _Restrictions | None:
         """Return what the access policy must enforce. While an input cannot be read, None keeps the last policy."""
         restrictions: _Restrictions = {}
+        # Only the objects that have an access list bear on who may use a reservation.
+        restricted = [other for other in self.store.all(CapacityReservation) if other.spec.access]
         for group in self.store.labelled(NodeGroup, labels.CLUSTER, cluster.name):
             if not isinstance(group, NodeGroup):
                 return None
@@ -126,7 +128,7 @@ class Policies(Controller):
                 continue
             if (reservation := self.store.get(CapacityReservation, group.spec.reservation.name)) is None:
                 return None
-            aliases = [other for other in self.store.all(CapacityReservation) if other.place == reservation.place]
+            aliases = [other for other in restricted if other.place == reservation.place]
             if (allowed := namespaces_allowed(aliases)) is not None:
                 node_names, _ = restrictions.setdefault(reservation.name, (set(), allowed))
                 node_names.update(node["metadata"]["name"] for node in nodes)

@@ -24,6 +24,8 @@ class Store(Objects):
         self.clock = clock
         self.secrets = Informer(client, apis.SECRETS, fieldSelector=_SECRETS_THAT_PODS_USE)
         self.config_maps = Informer(client, apis.CONFIG_MAPS)
+        self._by_region: dict[tuple[str, str | None], list[InferenceCluster]] = {}
+        self.on([InferenceCluster], lambda _: self._by_region.clear())
 
     @property
     def caches(self) -> list[Informer]:
@@ -38,12 +40,11 @@ class Store(Objects):
 
     def clusters_in(self, provider: str, region: str | None) -> list[InferenceCluster]:
         """Return the clusters in one region of a cloud, in order of name."""
-        clusters = [
-            cluster
-            for cluster in self.all(InferenceCluster)
-            if cluster.spec.cluster.source == provider and cluster.spec.cluster.region == region
-        ]
-        return sorted(clusters, key=lambda cluster: cluster.name)
+        if not self._by_region:
+            for cluster in sorted(self.all(InferenceCluster), key=lambda cluster: cluster.name):
+                source = cluster.spec.cluster
+                self._by_region.setdefault((source.source, source.region), []).append(cluster)
+        return list(self._by_region.get((provider, region), ()))
 
     async def apply(self, kind: type[Resource], document: Json) -> None:
         self.informers[kind].remember(await self.client.apply(document))
