@@ -175,6 +175,7 @@ def plan(
     managed = [scheduler for scheduler in schedulers.values() if scheduler.is_managed]
     rollout.look_ahead.forget()
     for scheduler in managed:
+        handover.release_to_pods(scheduler.nodes.cluster)
         if kept_off := set(scheduler.add_nodes(rollout.look_ahead)):  # Packing their nodes again could undo that.
             handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
         drain.finish(scheduler)

@@ -251,6 +251,32 @@ def test_a_pod_that_cannot_be_evicted_is_kept_off_the_room_that_is_needed():
     assert reservations(fleet.plan()) == [None]
 
 
-def test_a_pod_that_fits_only_the_block_waits_for_more_important_work():
-    (waiting,) = live(gpu_pods(1, 8)).plan()["unplaced"]
+def test_a_pod_that_fits_only_the_blocks_gets_the_ending_one_or_waits_for_more_important_work():
+    assert reservations(live(gpu_pods(1, 8)).plan()) == ["this-week"]
+    (waiting,) = live(gpu_pods(1, 8), marked(BIG)).plan()["unplaced"]
     assert "reservation kept for replicas that must move" in waiting["reason"]
+
+
+def owned(documents):
+    return [one | {"metadata": one["metadata"] | {"ownerReferences": [{"kind": "Job"}]}} for one in documents]
+
+
+@pytest.mark.parametrize("in_the_way", [SMALL, owned(gpu_pods(1, 1, "small"))], ids=["a replica", "a pod"])
+@pytest.mark.parametrize("by_resource", [False, True])
+def test_room_is_made_for_an_ordinary_pod_that_cannot_be_rented(in_the_way, by_resource):
+    machines = b.machine("small", 1), b.machine("large", 8, 55, "80Gi", capacity={"nvidia.com/gpu": 8})
+    large = [b.pod("large", extended={"nvidia.com/gpu": 8})] if by_resource else gpu_pods(1, 8, "large")
+    played = Timeline(machines, EAST, THIS_WEEK, NEXT_WEEK, owned(large), in_the_way)
+    assert [entry["unplaced"] for entry in played.entries if entry["unplaced"]] == []
+    assert min(entry["addedHourlyCost"] for entry in played.entries) == 0, "the small one used the block meanwhile"
+    assert {node["reservation"] for node in played.entries[-1]["nodes"]} == {"next-week", None}
+
+
+def test_a_borrower_is_not_stopped_for_a_new_deployment():
+    borrowing = Planned(MACHINES, EAST, THIS_WEEK, BIG).then(STARTED, WAITING)
+    assert borrowing.then(b.deployment("new", gpus=8, memory="80Gi", priority=9999)).unplaced == {"new": 1}
+
+
+def test_after_a_gap_the_next_block_goes_to_the_pod_that_waits_before_work_that_is_rented():
+    played = Timeline(MACHINES, EAST, THIS_WEEK, block("next-week", 60, 200), owned(gpu_pods(1, 8)), SMALL)
+    assert (played.homes("small"), played.entries[-1]["unplaced"]) == ([None], [])

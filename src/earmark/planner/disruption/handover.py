@@ -1,4 +1,4 @@
-"""Makes room for replicas that have none, and keeps room for those whose drain window is about to open.
+"""Makes room for replicas that have none, and keeps room for the work whose drain window is about to open.
 
 Every plan works this out afresh, in a preview of the state in which the moves under way are over. A displacement that
 an earlier plan started is therefore found to be enough, and nothing but the moves themselves has to be stored.
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from earmark.planner.demand.replicas import Assignment, MoveReason, Replica
 from earmark.planner.disruption.clearing import Clearing, Requester, Room, nodes_in
+from earmark.planner.disruption.pods_without_room import PodWithoutRoom, pods_without_room
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
-from earmark.planner.scheduling.replicas.greedy import fill, hardest_first, place_one
+from earmark.planner.scheduling.replicas.greedy import assign_best, fill, hardest_first, place_one
 from earmark.planner.scheduling.replicas.placing import place
 from earmark.planner.settings import Settings
 from earmark.planner.state.deployments import Deployments, DeploymentState
@@ -22,6 +23,7 @@ from earmark.planner.state.load_replicas import is_movable
 from earmark.planner.state.look_ahead import offerings_in, open_after
 from earmark.planner.state.node import Node, NodePhase, Occupant
 
+_ENDS = (Reason.RESERVATION_DRAINING, Reason.RESERVATION_ENDED)
 _PREEMPTED = Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go")
 
 
@@ -33,12 +35,19 @@ class _Need(NamedTuple):
     """Zero if they need it now."""
     must_move: bool
     """They run, and have to leave. Otherwise they only wait."""
+    may_preempt: bool
+    """What they leave is a reservation that ends. No team can bring that about by changing its deployment."""
 
 
 class _Displacement(NamedTuple):
-    need: _Need
+    """Room that other work has to leave."""
+
     room: Room
     reason: MoveReason
+    has_deadline: bool
+    """What needs the room has to move, so the fleet's budget does not hold the displaced work back."""
+    need: _Need | None = None
+    """None if the room is for an ordinary pod."""
 
 
 def handover_lead(deployments: Deployments, settings: Settings) -> timedelta:
@@ -55,6 +64,7 @@ class Handover:
         self._calendar, self._settings = simulator.calendar, simulator.settings
         self._lead = handover_lead(simulator.deployments, simulator.settings)
         self._held: dict[Node, None] = {}
+        self._held_for_pods: list[Node] = []
 
     def run(self, *, displace: bool, save: bool) -> bool:
         """Hold room for the replicas that will soon move, and return whether any work was displaced.
@@ -65,18 +75,27 @@ class Handover:
         self.release()
         soon = self._moving_soon()
         needs = dict(self._needs(soon, with_missing=displace))
-        if not needs:
+        pods = list(pods_without_room(self._simulator, self._lead))
+        if not (needs or pods):
             return False
         self._simulator.count_under_way()
         state, mark, open_now = self._state, self._state.mark(), self._state.open
         try:
-            self._preview(soon, max(need.window_opens_in for need in needs.values()))
+            self._preview(
+                soon,
+                pods,
+                max([need.window_opens_in for need in needs.values()] + [pod.needed_in for pod in pods]),
+            )
             assignments, displacements = self._find_room(needs, displace=displace, save=save)
+            of_pods = list(self._find_room_for_pods(pods, displace=displace))
         finally:
             state.undo(mark)
             state.open = open_now
         outcomes = list(map(self._preempt, displacements))
-        self._hold(assignments)
+        displacements += (_for(room, must_move=pod.leaves is not None) for pod, room in of_pods)
+        self._hold([*assignments, *(assignment for _, room in of_pods for assignment in room.assignments)])
+        due = [assignment for pod, room in of_pods if not pod.needed_in for assignment in room.assignments]
+        self._held_for_pods = nodes_in(self._simulator, due)
         outcomes += map(self._start, displacements)
         for displacement in displacements:  # Slots that drains have freed, and the room of moves that have to wait.
             waiting = (room for old, room in displacement.room.moved.items() if self._is_staying(old))
@@ -85,11 +104,18 @@ class Handover:
 
     def release(self) -> None:
         """Open the held nodes again. An empty one stays if it runs in a reservation, since it is about to be used."""
-        self._simulator.reopen(self._held)
-        for node in self._held:
+        self._release(list(self._held))
+
+    def release_to_pods(self, cluster: str) -> None:
+        """Open only the nodes that were held for those of a cluster's ordinary pods that need them now."""
+        self._release([node for node in self._held_for_pods if node in self._held and node.group.cluster == cluster])
+
+    def _release(self, nodes: list[Node]) -> None:
+        self._simulator.reopen(nodes)
+        for node in nodes:
+            del self._held[node]
             if node.is_planned and not node.occupants and not (node.is_stored and node.reservation):
                 self._state.remove_pods(node)
-        self._held = {}
 
     def _moving_soon(self) -> dict[Replica, timedelta]:
         """Return the replicas whose handover has begun, each with the time until its drain window opens."""
@@ -107,11 +133,12 @@ class Handover:
     def _needs(self, soon: dict[Replica, timedelta], *, with_missing: bool) -> Iterator[tuple[PendingReplicas, _Need]]:
         for deployment in self._rollout.unsettled if with_missing else ():
             if pending := self._rollout.pending(deployment):
-                must_move = any(disruption.forced for disruption in deployment.leaving.values())
-                yield pending, _Need(deployment, timedelta(0), must_move)
+                reasons = {disruption.reason.reason for disruption in deployment.leaving.values() if disruption.forced}
+                yield pending, _Need(deployment, timedelta(0), bool(reasons), not reasons.isdisjoint(_ENDS))
         together: dict[_Need, list[Replica]] = {}
         for replica, opens_in in soon.items():
-            together.setdefault(_Need(self._deployment_of(replica), opens_in, must_move=True), []).append(replica)
+            need = _Need(self._deployment_of(replica), opens_in, must_move=True, may_preempt=True)
+            together.setdefault(need, []).append(replica)
         for need, replicas in together.items():
             deployment, opens_in = need.deployment, need.window_opens_in
             if not deployment.demand.problem:
@@ -119,15 +146,16 @@ class Handover:
                 others = deployment.clusters - Counter(replica.cluster for replica in replicas)
                 yield PendingReplicas(deployment.demand, len(replicas), masks, others), need
 
-    def _preview(self, soon: dict[Replica, timedelta], duration: timedelta) -> None:
+    def _preview(self, soon: dict[Replica, timedelta], pods: list[PodWithoutRoom], duration: timedelta) -> None:
         """Put the state as it will be when the windows open: moves are over, and the nodes that end do not count."""
         state = self._state
         for deployment in self._simulator.deployments.values():
             for old, disruption in deployment.leaving.items():
                 if old in disruption.replacements or deployment.missing <= 0:
                     state.remove_replica(old)
-        for node in state.nodes_of(soon):
-            state.set_phase(node, NodePhase.DRAINING)
+        for node in (*state.nodes_of(soon), *(pod.leaves for pod in pods if pod.leaves)):
+            if node.group.reservation_id in self._calendar.reclaimed_in:
+                state.set_phase(node, NodePhase.DRAINING)
         state.open = open_after(state, self._calendar, duration)
 
     def _find_room(
@@ -159,6 +187,22 @@ class Handover:
             displacements += self._instead_of_renting(attempt, needs)
         return _assignments(attempt), displacements
 
+    def _find_room_for_pods(
+        self, pods: list[PodWithoutRoom], *, displace: bool
+    ) -> Iterator[tuple[PodWithoutRoom, Room]]:
+        """Place ordinary pods in what the replicas have left of the preview, and yield each that gets room."""
+        clearing, failed = self._clearing(), set[object]()
+        for pod in pods:
+            requester = Requester(self._has_no_objection if pod.leaves else self._may_move_for_pending_pod)
+            if (kind := (pod.engine, pod.offerings, requester)) in failed:
+                continue
+            if spot := assign_best(self._state, [pod.engine], [pod.offerings], {}):
+                yield pod, Room(list(spot.assignments))
+            elif displace and (room := clearing.take_room([pod.engine], [pod.offerings], requester)):
+                yield pod, room
+            else:
+                failed.add(kind)
+
     def _loss(self, attempt: Attempt, displacements: list[_Displacement]) -> list[int]:
         """Return the priority of each replica that would be without room, highest first. A lower list is better."""
         missing = (pending.demand for pending, count in attempt.missing.items() for _ in range(count))
@@ -177,7 +221,7 @@ class Handover:
         for pending in order:
             need, demand = needs[pending], pending.demand
             may_move = self._has_no_objection if need.must_move else self._may_move_by_choice
-            requester = Requester(may_move, preempts_below=demand.priority)
+            requester = Requester(may_move, preempts_below=demand.priority if need.may_preempt else None)
             while attempt.missing[pending]:
                 masks = tuple(mask & ~attempt.barred(pending) for mask in pending.masks)
                 if (kind := (demand.engines, masks, requester)) in failed:
@@ -186,7 +230,7 @@ class Handover:
                     continue
                 if room := clearing.take_room(demand.engines, masks, requester):
                     attempt.add(self._placed(pending, room))
-                    yield _Displacement(need, room, "Displaced" if need.must_move else "MakingRoom")
+                    yield _for(room, must_move=need.must_move)._replace(need=need)
                 else:
                     failed.add(kind)
 
@@ -208,7 +252,7 @@ class Handover:
             room = clearing.take_room(pending.demand.engines, masks, requester) if freed else None
             if room and self._simulator.saves_enough(cost_before - state.cost, freed):
                 attempt.add(self._placed(pending, room))
-                yield _Displacement(need, room, "MakingRoom")
+                yield _Displacement(room, "MakingRoom", has_deadline=True)
             else:
                 state.undo(mark)
                 attempt.add(placed)
@@ -227,6 +271,10 @@ class Handover:
     def _may_move_by_choice(self, occupant: Occupant, node: Node) -> bool:
         is_allowed = self._settings.budget > 0 and self._can_be_replaced(occupant)
         return is_allowed and (self._rollout.is_new(occupant) or not self._simulator.blockers.blocker(occupant, node))
+
+    def _may_move_for_pending_pod(self, occupant: Occupant, node: Node) -> bool:
+        """Only replicas do here. `pod_consolidation` has other pods give a slot up to it."""
+        return isinstance(occupant, Replica) and self._may_move_by_choice(occupant, node)
 
     def _can_be_replaced(self, occupant: Occupant) -> bool:
         if not isinstance(occupant, Replica):
@@ -256,8 +304,8 @@ class Handover:
 
     def _preempt(self, displacement: _Displacement) -> bool:
         """Stop the preemptible replicas, if the one that needs their room needs it now and then fits at once."""
-        need, room, _ = displacement
-        if need.window_opens_in or not room.preempted or not all(map(self._is_staying, room.preempted)):
+        need, room = displacement.need, displacement.room
+        if need is None or need.window_opens_in or not room.preempted or not all(map(self._is_staying, room.preempted)):
             return False
         state, mark, pending = self._state, self._state.mark(), self._rollout.pending(need.deployment)
         for replica in room.preempted:
@@ -274,11 +322,11 @@ class Handover:
     def _start(self, displacement: _Displacement) -> bool:
         """Start each of a displacement's moves whose destination is free now, and return whether there was one.
 
-        The fleet's budget takes them as one move, and holds back none that has a drain window to meet.
+        The fleet's budget takes them as one move.
         """
         state, room, has_started = self._state, displacement.room, False
         moving = len(room.moved) + sum(len(node.replicas) for node in room.drained)
-        if not (displacement.need.must_move or self._simulator.budgets.has_room(Replica, moving)):
+        if not (displacement.has_deadline or self._simulator.budgets.has_room(Replica, moving)):
             return False
         for node in room.drained:
             same_reservation = (
@@ -306,6 +354,11 @@ class Handover:
         for replica in replicas:
             self._rollout.reconsider(self._deployment_of(replica))
         return True
+
+
+def _for(room: Room, *, must_move: bool) -> _Displacement:
+    """Return the displacement for work that would otherwise have no room."""
+    return _Displacement(room, "Displaced" if must_move else "MakingRoom", has_deadline=must_move)
 
 
 def _assignments(attempt: Attempt) -> list[Assignment]:

@@ -51,6 +51,11 @@ class PodScheduler:
             elif pod.is_urgent:
                 self._refused[pod] = problem._replace(message=f"{problem.message}.")
 
+    @property
+    def waiting(self) -> list[Pod]:
+        """The pending pods that have been given no node so far."""
+        return self._waiting
+
     def use_existing_nodes(self) -> None:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
         self._waiting = self._pack(self._keep_nominations(self._waiting), NewNodes.NONE)
