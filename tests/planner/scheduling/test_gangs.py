@@ -26,6 +26,33 @@ def test_a_small_fleet_is_placed_as_well_as_by_an_exact_solve(seed):
     assert optimum.cost - 0.01 <= planned.cost <= 1.02 * optimum.cost + 0.01
 
 
+def on_its_own(fleet, suffix):
+    """Return a small fleet's manifests, renamed and with selectors so that it shares nothing with another."""
+    fleet.pools = [pool._replace(cluster=pool.cluster + suffix, region=pool.region + suffix) for pool in fleet.pools]
+    fleet.reservations = [
+        bought._replace(name=bought.name + suffix, region=bought.region + suffix) for bought in fleet.reservations
+    ]
+    fleet.deployments = [
+        wanted._replace(name=wanted.name + suffix, region=wanted.region and wanted.region + suffix)
+        for wanted in fleet.deployments
+    ]
+    for document in b.flattened(fleet.manifests()):
+        if document["kind"] == "InferenceCluster":
+            document["metadata"]["labels"]["part"] = suffix
+        elif document["kind"] == "ModelDeployment":
+            template = document["spec"]["template"]["spec"]
+            template.setdefault("clusterSelector", {"matchLabels": {}})["matchLabels"]["part"] = suffix
+        yield document
+
+
+def test_a_fleet_too_large_for_one_solve_is_placed_as_well_as_its_parts():
+    seeds = range(36, 48)
+    optima = [SmallFleet(seed).optimum() for seed in seeds]
+    planned = valid([list(on_its_own(SmallFleet(seed), str(seed))) for seed in seeds])
+    assert len(planned.report["replicas"]) == sum(sum(optimum.placed) for optimum in optima)
+    assert planned.cost <= 1.02 * sum(optimum.cost for optimum in optima)
+
+
 @pytest.mark.parametrize(
     ("nodes", "replicas", "engine"),
     [
