@@ -32,7 +32,7 @@ def a_fleet_with_blocks(rng):
             block(f"b{index}", starts, starts + rng.choice([11, 21, 30]), rng.randint(1, 3), rng.choice(TYPES))
         )
     owned = {"ownerReferences": [{"kind": "ReplicaSet"}]}
-    template, *pods = gpu_pods(rng.choice([0, 0, 3]), rng.choice([1, 4]), labels={"modelplane.ai/cluster": "c0"})
+    template, *pods = gpu_pods(rng.choice([0, 3, 3]), rng.choice([1, 4, 8]), labels={"modelplane.ai/cluster": "c0"})
     return [*fleet, template, *(pod | {"metadata": pod["metadata"] | owned} for pod in pods)]
 
 
