@@ -10,6 +10,7 @@ from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.simulate import SLACK, Simulator
 from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Node, NodePhase
 from earmark.planner.supply.machines import Machine, holds
 from earmark.planner.supply.offerings import Offering
@@ -35,6 +36,14 @@ class _Kind:
     def __init__(self, engines: tuple[EngineShape, ...], masks: tuple[int, ...], rent: float) -> None:
         self.engines, self.masks, self.rent = engines, masks, rent
         self.devices = sum(engine.devices for engine in engines)
+        self._paid_for = 0, 0, 0, False
+
+    def paid_for(self, state: FleetState) -> tuple[int, bool]:
+        """Return the offerings with room for its first engine, and whether a reservation has a slot for it."""
+        masks = with_room, growable = state.with_room(self.engines[0].fewest_devices), state.growable
+        if masks != self._paid_for[:2]:
+            self._paid_for = *masks, self.masks[0] & with_room, bool(self.masks[0] & growable & state.supply.reserved)
+        return self._paid_for[2:]
 
 
 def least_rent(supply: Supply, engine: EngineShape, mask: int) -> float:
@@ -51,6 +60,7 @@ class Candidates:
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._kinds: dict[object, _Kind] = {}
         self._kind_by_deployment: dict[DeploymentState, _Kind] = {}
+        self._kind_by_demand: dict[object, _Kind] = {}
         self._ranked: list[Candidate] | None = None
         self._clearing_prices: dict[Offering, list[tuple[float, Node]]] = {}
         self._movable: dict[Replica, DeploymentState] = {}
@@ -138,11 +148,22 @@ class Candidates:
 
     def _kind_for(self, deployment: DeploymentState) -> _Kind:
         if (kind := self._kind_by_deployment.get(deployment)) is None:
-            engines, masks = deployment.demand.engines, self._simulator.masks(deployment)
-            key = engines, masks, deployment if deployment.demand.min_clusters > 1 else None
-            if key not in self._kinds:
-                self._kinds[key] = _Kind(engines, masks, sum(map(partial(least_rent, self._supply), engines, masks)))
-            kind = self._kind_by_deployment[deployment] = self._kinds[key]
+            demand = deployment.demand
+            is_own = demand.min_clusters > 1 or demand.backoffs or deployment.kept_off
+            key = (
+                deployment if is_own else (demand.constraints, demand.engines, demand.start_time, demand.expected_start)
+            )
+            if key not in self._kind_by_demand:  # Masks are slow to work out and to hash.
+                self._kind_by_demand[key] = self._kind_with_masks(deployment)
+            kind = self._kind_by_deployment[deployment] = self._kind_by_demand[key]
+        return kind
+
+    def _kind_with_masks(self, deployment: DeploymentState) -> _Kind:
+        engines, masks = deployment.demand.engines, self._simulator.masks(deployment)
+        key = engines, masks, deployment if deployment.demand.min_clusters > 1 else None
+        if (kind := self._kinds.get(key)) is None:
+            rent = sum(map(partial(least_rent, self._supply), engines, masks))
+            kind = self._kinds[key] = _Kind(engines, masks, rent)
         return kind
 
     def could_be_free(self, candidate: Candidate) -> bool:
@@ -177,12 +198,12 @@ class Candidates:
     def _price_to_move(self, replica: Replica) -> float:
         """Return the least that moving a replica could add: nothing if there is room elsewhere, or else its rent."""
         kind, state, first = self._kind_of(replica), self._state, replica.assignments[0]
-        with_room, group = state.with_room(kind.engines[0].fewest_devices), state.groups[first.group or ""]
-        if group.offering and len(group.rooms) == 1:
+        (with_room, has_slot), group = kind.paid_for(state), state.groups[first.group or ""]
+        if with_room and group.offering and len(group.rooms) == 1:
             (nodes_with_room,) = group.rooms.values()
             if len(nodes_with_room) == 1 and group.nodes[first.nodes[0]] in nodes_with_room:
                 with_room &= ~group.offering.bit  # The group's only room is where it already is.
-        return 0 if kind.masks[0] & (with_room | (state.growable & self._supply.reserved)) else kind.rent
+        return 0 if with_room or has_slot else kind.rent
 
     def _price_per_device(self, replica: Replica) -> float:
         return self._price_to_move(replica) / max(1, self._kind_of(replica).devices)

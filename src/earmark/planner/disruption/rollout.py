@@ -36,6 +36,8 @@ class Rollout:
         self.removed: dict[Replica, Refusal] = {}
         self.unsettled: list[DeploymentState] = []
         self._names = names
+        self._masks: dict[object, tuple[int, tuple[int, ...]]] = {}
+        """For deployments that are alike: the offerings that were open when `masks` was asked, and its answer."""
 
     def begin(self) -> None:
         """Give up idle nodes, find nodes for stored replicas that have none, and remove what is no longer needed."""
@@ -81,8 +83,13 @@ class Rollout:
 
     def masks(self, deployment: DeploymentState, *, running: bool = False) -> tuple[int, ...]:
         """Return the open offerings that each of a deployment's engines may use."""
-        offerings = self._state.open if running else self._state.open & ~self._ruled_out(deployment)
-        return self._masks_among(offerings, deployment.demand, running=running)
+        demand, offerings = deployment.demand, self._state.open
+        if not running and (ruled_out := self._ruled_out(deployment)):
+            return self._masks_among(offerings & ~ruled_out, demand)
+        known = self._masks.get(key := (demand.constraints, demand.engines, running))
+        if known is None or known[0] is not offerings:
+            known = self._masks[key] = offerings, self._masks_among(offerings, demand, running=running)
+        return known[1]
 
     def masks_after(self, deployment: DeploymentState, duration: timedelta) -> tuple[int, ...]:
         """Return what `masks` will after some time, in which reservations start and drain windows open."""
