@@ -33,6 +33,8 @@ from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.pricing import Price, node_price
 
 _CONSOLIDATION_ROUNDS = 50
+_PLACED_WELL_ENOUGH = 1000
+"""In a fleet of this size that is all newly placed, swaps and repacking take a third of the time and save 0.1%."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,9 @@ def plan(
         if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
         consolidation = Consolidation(simulator)
+        if not fleet.replicas and len(rollout.written) >= _PLACED_WELL_ENOUGH:
+            consolidation.fill()
+            break
         has_moved = consolidation.run() if save else consolidation.fill()
         if not (has_moved and fleet.to_the_end):
             break

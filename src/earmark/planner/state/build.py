@@ -179,7 +179,7 @@ def _close_surplus(groups: list[Group], draining_nodes: set[str]) -> None:
     """Mark the nodes beyond each pool's maximum, which are the newest on its dearest offerings."""
     counts: Counter[Pool] = Counter()
     staying = [(group.offering, group) for group in groups if group.offering and not group.draining]
-    for offering, group in sorted(staying, key=lambda pair: (pair[1].cost, pair[0].bit)):
+    for offering, group in sorted(staying, key=lambda pair: (pair[1].cost, pair[0].position)):
         pool, nodes = offering.pool, [node for node in group.nodes.values() if node.phase is NodePhase.OPEN]
         if draining_nodes:
             nodes = [node for node in nodes if not (node.name in draining_nodes and node.is_rented)]
