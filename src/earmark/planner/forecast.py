@@ -10,6 +10,7 @@ from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, plural
 from earmark.planner.settings import HORIZON as HORIZON
 from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.state.node import unlink_nodes
 from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.reservations import stamp
 from earmark.planner.timeline import Playback, Step, reservation_moments
@@ -78,13 +79,14 @@ def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> 
         return iter(())
     playback = Playback(dataclasses.replace(result.snapshot, to_the_end=True), result.now, between_steps)
     playback.carry_out(result)
-    losses = _Losses(result, calendar)
+    losses, times = _Losses(result, calendar), _times(result)
     if any(deployment.leaving and deployment.missing > 0 for deployment in result.deployments.values()):
-        losses.note(playback.go_to(result.now, save=False))
-    for time in _times(result):
+        times.insert(0, result.now)
+    for time in times:
         if time - result.now > HORIZON and not losses.are_open:
             break
-        losses.note(playback.go_to(time, save=False))
+        losses.note(step := playback.go_to(time, save=False))
+        unlink_nodes(step.plan.state.groups)
     return losses.found()
 
 

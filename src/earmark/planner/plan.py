@@ -15,6 +15,7 @@ from earmark.planner.disruption.failed_starts import FailedStarts, unable_to_sta
 from earmark.planner.disruption.handover import Handover
 from earmark.planner.disruption.pod_consolidation import consolidate_pods
 from earmark.planner.disruption.rollout import Rollout
+from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.refusals import Refusal
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -27,12 +28,12 @@ from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.load_replicas import load_replicas
 from earmark.planner.state.look_ahead import LookAhead
 from earmark.planner.state.moves import emptied_by, has_made_room, under_way
-from earmark.planner.state.node import Group, Node, NodePhase
+from earmark.planner.state.node import Group, Node, NodePhase, unlink_nodes
 from earmark.planner.state.replica_names import ReplicaNames
 from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.pricing import Price, node_price
 
-_CONSOLIDATION_ROUNDS = 50
+_ROUNDS = 50
 _PLACED_WELL_ENOUGH = 1000
 """In a fleet of this size that is all newly placed, swaps and repacking take a third of the time and save 0.1%."""
 
@@ -119,27 +120,32 @@ class Plan:
 
 
 def plan(
-    fleet: Snapshot, now: datetime, *, save: bool = True, between_steps: Callable[[], None] = lambda: None
+    fleet: Snapshot,
+    now: datetime,
+    *,
+    save: bool = True,
+    between_steps: Callable[[], None] = lambda: None,
+    limit: SearchLimit | None = None,
 ) -> Plan:
     """Decide which nodes and replicas the fleet should have.
 
-    `save` also looks for moves that save money or make room for other replicas. That reads every node, so the
-    controller does not ask for it on every change. `between_steps` may raise, to give up the plan.
+    `save` also searches for moves that save money or make room for other work. That reads every node, so the controller
+    does not ask for it on every change, and gives it a `limit`. `between_steps` may raise, to give up the plan.
     """
     # Start from what is running.
     unable = unable_to_start(fleet.replicas, now)
     moving = {old: new for old, new in under_way(fleet.replicas).items() if new not in unable}
     being_emptied = emptied_by(moving, fleet.replicas)
-    state = build_state(fleet, now, being_emptied)
+    state, calendar = build_state(fleet, now, being_emptied), Calendar(fleet.supply, now)
+    between_steps = _freeing_if_given_up(between_steps, state.groups)
     between_steps()
-    calendar = Calendar(fleet.supply, now)
     deployments, orphans = load_replicas(fleet, state, moving, calendar)
     if being_emptied:
         _mark_draining(state, deployments, being_emptied)
     between_steps()
     rollout = Rollout(state, deployments, fleet.settings, ReplicaNames(fleet), calendar)
     schedulers = _pod_schedulers(fleet, state, now)
-    simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps)
+    simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps, limit or SearchLimit())
     drain, handover = Drain(simulator), Handover(simulator)
     failed_starts = FailedStarts(state, rollout, fleet.settings, now)
 
@@ -148,47 +154,23 @@ def plan(
         scheduler.use_existing_nodes()
         drain.resume(scheduler)
 
-    # Replicas have the first choice of everything else.
+    # Replicas have the first choice of everything else. In a what-if moves end at once, so each round may allow more.
     failed_starts.remove(deployments, unable)
     rollout.begin()
-    for _ in range(_CONSOLIDATION_ROUNDS):
-        handover.release()
-        rollout.advance()
-        while simulator.let_time_pass():
-            rollout.advance()
-        if move_early(simulator):
-            if fleet.to_the_end:
-                continue
-            rollout.advance()
-        if handover.run(displace=save or fleet.to_the_end, save=save):
-            if fleet.to_the_end:
-                continue
-            rollout.advance()
-            handover.run(displace=False, save=False)
+    for _ in range(_ROUNDS):
+        if _place_replicas(simulator, handover, save=save, to_the_end=fleet.to_the_end):
+            continue
         # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
         if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
+        is_new_fleet = not fleet.replicas and len(rollout.written) >= _PLACED_WELL_ENOUGH
         consolidation = Consolidation(simulator)
-        if not fleet.replicas and len(rollout.written) >= _PLACED_WELL_ENOUGH:
-            consolidation.fill()
-            break
-        has_moved = consolidation.run() if save else consolidation.fill()
-        if not (has_moved and fleet.to_the_end):
+        has_moved = consolidation.run() if save and not is_new_fleet else consolidation.fill()
+        if is_new_fleet or not (has_moved and fleet.to_the_end):
             break
 
     # Then pods get new nodes.
-    managed = [scheduler for scheduler in schedulers.values() if scheduler.is_managed]
-    rollout.look_ahead.forget()
-    for scheduler in managed:
-        handover.release_to_pods(scheduler.nodes.cluster)
-        if kept_off := set(scheduler.add_nodes(rollout.look_ahead)):  # Packing their nodes again could undo that.
-            handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
-        drain.finish(scheduler)
-    if managed:
-        simulator.let_time_pass()
-        simulator.count_under_way()
-    for scheduler in managed:
-        consolidate_pods(simulator, scheduler.nodes, may_evict=save and fleet.settings.budget > 0)
+    _place_pods(simulator, handover, drain, may_evict=save and fleet.settings.budget > 0)
     unschedulable = {cluster: scheduler.unschedulable() for cluster, scheduler in schedulers.items()}
 
     # A deployment whose replicas could not start is tried again in the room that is left.
@@ -211,6 +193,53 @@ def plan(
         look_ahead=rollout.look_ahead,
         pays_back_at=simulator.pays_back_at,
     )
+
+
+def _freeing_if_given_up(between_steps: Callable[[], None], groups: dict[str, Group]) -> Callable[[], None]:
+    def step() -> None:
+        try:
+            between_steps()
+        except Exception:
+            unlink_nodes(groups)
+            raise
+
+    return step
+
+
+def _place_replicas(simulator: Simulator, handover: Handover, *, save: bool, to_the_end: bool) -> bool:
+    """Place the missing replicas, and make room for those that need it. Returns whether a what-if moved work."""
+    rollout = simulator.rollout
+    handover.release()
+    rollout.advance()
+    while simulator.let_time_pass():
+        rollout.advance()
+    if move_early(simulator):
+        if to_the_end:
+            return True
+        rollout.advance()
+    if handover.run(displace=save or to_the_end, save=save):
+        if to_the_end:
+            return True
+        rollout.advance()
+        handover.run(displace=False, save=False)
+    return False
+
+
+def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_evict: bool) -> None:
+    """Add nodes for the ordinary pods that wait or have to move, and then look for savings among their nodes."""
+    managed = [scheduler for scheduler in simulator.schedulers.values() if scheduler.is_managed]
+    look_ahead = simulator.rollout.look_ahead
+    look_ahead.forget()
+    for scheduler in managed:
+        handover.release_to_pods(scheduler.nodes.cluster)
+        if kept_off := set(scheduler.add_nodes(look_ahead)):  # Packing their nodes again could undo that.
+            handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
+        drain.finish(scheduler)
+    if managed:
+        simulator.let_time_pass()
+        simulator.count_under_way()
+    for scheduler in managed:
+        consolidate_pods(simulator, scheduler.nodes, may_evict=may_evict)
 
 
 def _pod_schedulers(snapshot: Snapshot, state: FleetState, now: datetime) -> dict[str, PodScheduler]:

@@ -4,7 +4,9 @@ from datetime import timedelta
 
 import pytest
 
+from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.output.explain import explain_deployment, explain_reservation
+from earmark.planner.plan import plan
 from earmark.planner.settings import Settings
 from tests import builders as b
 from tests.planner.blocks import (
@@ -226,6 +228,14 @@ def test_the_node_that_was_cleared_is_kept_running_and_free_by_every_plan():
         assert not fleet.last.written
     report = fleet.wait(minutes=6).plan(save=False)
     assert [replica["pods"][0]["node"] for replica in report["replicas"] if replica["new"]] == [node]
+
+
+@pytest.mark.parametrize(("minutes_before", "moves"), [(29, 0), (0, 1)])
+def test_a_search_that_is_out_of_time_makes_room_only_for_what_has_to_move_now(minutes_before, moves):
+    fleet = live(SMALL)
+    fleet.plan()
+    result = plan(fleet.last.snapshot, WINDOW - timedelta(minutes=minutes_before), limit=SearchLimit(lambda: True))
+    assert len(result.written) == moves
 
 
 def test_an_extension_lets_the_displaced_work_come_back():

@@ -29,7 +29,7 @@ from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import FLEET_KINDS, Snapshot, Snapshots
-from earmark.planner.state.node import Group
+from earmark.planner.state.node import unlink_nodes
 
 log = logging.getLogger(__name__)
 
@@ -164,20 +164,18 @@ class Planning(Controller):
             is_waited_for = is_urgent or pods_were_waiting or self._urgent_plan_wanted or self._pods_are_waiting
             return is_overdue and is_waited_for and self.clock.monotonic() >= started + allowance
 
-        limit = SearchLimit(give_way, is_out_of_time, MOST_MOVES) if search else SearchLimit(give_way)
+        limit = SearchLimit(is_out_of_time, MOST_MOVES) if search else SearchLimit()
         if is_urgent:
             self.may_work.clear()
         end_of_pause = asyncio.get_running_loop().call_later(_LONGEST_PAUSE_SECONDS, self.may_work.set)
         try:
-            result = await asyncio.to_thread(plan, snapshot, self.clock.now(), save=search, between_steps=limit)
-        except _SupersededError:
-            if limit.state:
-                _unlink_nodes(limit.state.groups)
-            raise
+            result = await asyncio.to_thread(
+                plan, snapshot, self.clock.now(), save=search, between_steps=give_way, limit=limit
+            )
         finally:
             end_of_pause.cancel()
             self.may_work.set()
-        weakref.finalize(result.state, _unlink_nodes, result.state.groups)
+        weakref.finalize(result.state, unlink_nodes, result.state.groups)
         give_way()
         searches.planned(result)
         if search:
@@ -208,15 +206,6 @@ class Planning(Controller):
         ]
         self._unread_since = {reservation.uid: self._unread_since.get(reservation.uid, now) for reservation in unread}
         return any(now - since < _FIRST_READ_SECONDS for since in self._unread_since.values())
-
-
-def _unlink_nodes(groups: dict[str, Group]) -> None:
-    """Break the cycles between the groups and nodes of a plan that nobody holds, so that they are freed at once.
-
-    The garbage collector would stop every thread for that, and would miss a plan that was frozen while in use.
-    """
-    for group in groups.values():
-        group.nodes, group.known, group.rooms = {}, {}, {}
 
 
 def _planned_parts(deployment: ModelDeployment) -> object:

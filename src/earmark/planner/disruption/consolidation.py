@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 from earmark.planner.demand.replicas import MoveReason, Replica
 from earmark.planner.disruption.candidates import Candidate, Candidates
-from earmark.planner.disruption.search_limit import limit_of
 from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.state.node import NodePhase
@@ -22,7 +21,6 @@ class Consolidation:
         self._simulator, self._state, self._budgets = simulator, simulator.state, simulator.budgets
         simulator.count_under_way()
         self._candidates = Candidates(simulator)
-        self._limit = limit_of(simulator)
         self._has_moved = False
 
     def fill(self) -> bool:
@@ -43,7 +41,7 @@ class Consolidation:
         """Empty one rented node after another, onto room that costs no more than the ceiling for each replica."""
         failed: set[object] = set()
         for candidate in self._candidates.ranked():
-            if self._limit.is_reached():
+            if self._simulator.must_stop_searching():
                 return
             kind = self._candidates.kind_of(candidate)
             if kind in failed or not self._budgets.has_room(Replica, len(candidate.replicas)):
@@ -66,7 +64,7 @@ class Consolidation:
         """Have work that is cheap to rent for give up its reserved devices to work that is dear."""
         trials, failed = 0, set[object]()
         for candidate in self._candidates.ranked():
-            if self._budgets.is_making_room or self._limit.is_reached():
+            if self._budgets.is_making_room or self._simulator.must_stop_searching():
                 return
             if (kind := self._candidates.kind_of(candidate)) in failed:
                 continue
@@ -119,7 +117,11 @@ class Consolidation:
         """Have ordinary pods that are cheap to rent for give their reserved nodes up to replicas that are dear."""
 
         def attempt(vacating: Vacating) -> Trial | None:
-            return None if self._limit.is_reached() else vacating.for_rentals(self._rentals(vacating.offerings))
+            return (
+                None
+                if self._simulator.must_stop_searching()
+                else vacating.for_rentals(self._rentals(vacating.offerings))
+            )
 
         for scheduler in self._simulator.schedulers.values():
             while scheduler.is_managed and (trial := first_vacated(self._simulator, scheduler.nodes, attempt)):
@@ -137,7 +139,7 @@ class Consolidation:
 
     def _repack(self) -> None:
         """Empty several wasteful nodes at once, which only the optimiser can judge."""
-        if self._limit.is_reached():
+        if self._simulator.must_stop_searching():
             return
         wasteful = [candidate for candidate in self._candidates.ranked() if candidate.waste > SLACK]
         wasteful.sort(key=lambda candidate: -candidate.waste)
@@ -149,12 +151,14 @@ class Consolidation:
                 is_too_many = len(_replicas_of(batch)) > self._budgets.spare(Replica)
                 if rest and (saving := self._saving_from(rest)) is not None and (is_too_many or saving >= best - SLACK):
                     batch, best = rest, saving
-            if not self._limit.is_reached() and self._budgets.has_room(Replica, len(replicas := _replicas_of(batch))):
+            if not self._simulator.must_stop_searching() and self._budgets.has_room(
+                Replica, len(replicas := _replicas_of(batch))
+            ):
                 self._move(replicas, None)
 
     def _saving_from(self, batch: list[Candidate]) -> float | None:
         """Return what emptying these nodes would save, or None if that is too little or not allowed."""
-        if self._limit.is_reached():
+        if self._simulator.must_stop_searching():
             return None
         if sum(candidate.waste for candidate in batch) < self._simulator.settings.min_saving:
             return None
@@ -172,7 +176,7 @@ class Consolidation:
     def _start(self, trial: Trial) -> bool:
         """Start a move, and return whether it is over already."""
         self._candidates.pin(trial.disruption.replicas)
-        self._limit.count(trial.disruption)
+        self._simulator.limit.count(trial.disruption)
         self._has_moved = True
         return self._simulator.start(trial)
 

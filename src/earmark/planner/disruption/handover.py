@@ -80,17 +80,13 @@ class Handover:
             return False
         self._simulator.count_under_way()
         state, mark, open_now = self._state, self._state.mark(), self._state.open
-        try:
-            self._preview(
-                soon,
-                pods,
-                max([need.window_opens_in for need in needs.values()] + [pod.needed_in for pod in pods]),
-            )
-            assignments, displacements = self._find_room(needs, displace=displace, save=save)
-            of_pods = list(self._find_room_for_pods(pods, displace=displace))
-        finally:
-            state.undo(mark)
-            state.open = open_now
+        waits = [need.window_opens_in for need in needs.values()] + [pod.needed_in for pod in pods]
+        self._preview(soon, pods, max(waits))
+        assignments, displacements = self._find_room(needs, displace=displace, save=save)
+        of_pods = list(self._find_room_for_pods(pods, displace=displace))
+        state.undo(mark)
+        state.open = open_now
+
         outcomes = list(map(self._preempt, displacements))
         displacements += (_for(room, must_move=pod.leaves is not None) for pod, room in of_pods)
         self._hold([*assignments, *(assignment for _, room in of_pods for assignment in room.assignments)])
@@ -216,7 +212,10 @@ class Handover:
     def _for_the_missing(
         self, attempt: Attempt, order: Iterable[PendingReplicas], needs: dict[PendingReplicas, _Need]
     ) -> Iterator[_Displacement]:
-        """Place the replicas that have no room yet one by one, and displace work where none is free."""
+        """Place the replicas that have no room yet one by one, and displace work where none is free.
+
+        The limit on the search holds for all but the replicas that have to move now.
+        """
         clearing, failed = self._clearing(), set[object]()
         for pending in order:
             need, demand = needs[pending], pending.demand
@@ -228,6 +227,9 @@ class Handover:
                     break
                 if place_one(attempt, pending):
                     continue
+                is_due = need.must_move and not need.window_opens_in
+                if not is_due and self._simulator.must_stop_searching():
+                    break
                 if room := clearing.take_room(demand.engines, masks, requester):
                     attempt.add(self._placed(pending, room))
                     yield _for(room, must_move=need.must_move)._replace(need=need)
@@ -242,7 +244,7 @@ class Handover:
         for placed in sorted(rented, key=lambda placed: -rented[placed]):
             pending, need = placed.pending, needs[placed.pending]
             kind = pending.demand.engines, pending.masks
-            if kind in failed or not need.window_opens_in:
+            if kind in failed or not need.window_opens_in or self._simulator.must_stop_searching():
                 continue
             mark, cost_before = state.mark(), state.cost
             attempt.withdraw(placed)

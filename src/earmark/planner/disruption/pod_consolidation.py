@@ -7,7 +7,6 @@ from operator import or_
 from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.disruption.held_slots import avoiding_held_slots
-from earmark.planner.disruption.search_limit import limit_of
 from earmark.planner.disruption.simulate import Simulator, Trial
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -26,9 +25,8 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
 
     Nodes that this plan added can be packed again at no cost to anyone. Those that run pods need `may_evict`.
     """
-    limit = limit_of(simulator)
     for _ in range(_MOST_MOVES):
-        may_evict = may_evict and not limit.is_reached()
+        may_evict = may_evict and not simulator.must_stop_searching()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
         if any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
             continue
@@ -122,6 +120,6 @@ def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes) -> bool:
 def _start(simulator: Simulator, trial: Trial | None) -> bool:
     """Start a trial's move if there is one, and return whether there was."""
     if trial:
-        limit_of(simulator).count(trial.disruption)
+        simulator.limit.count(trial.disruption)
         simulator.start(trial)
     return trial is not None

@@ -9,6 +9,7 @@ from earmark.planner.demand.replicas import Move, MoveReason, Replica
 from earmark.planner.disruption.blockers import Blockers
 from earmark.planner.disruption.budgets import Budgets
 from earmark.planner.disruption.rollout import Rollout
+from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.scheduling.replicas.greedy import hardest_first, place_one
@@ -52,9 +53,10 @@ class Simulator:
         schedulers: dict[str, PodScheduler],
         now: datetime,
         between_steps: Callable[[], None],
+        limit: SearchLimit,
     ) -> None:
         self.state, self.deployments, self.rollout, self.schedulers = state, deployments, rollout, schedulers
-        self.settings, self.between_steps = snapshot.settings, between_steps
+        self.settings, self.between_steps, self.limit = snapshot.settings, between_steps, limit
         self.budgets = Budgets(snapshot, sum(scheduler.nodes.running_pods for scheduler in schedulers.values()), now)
         self.blockers = Blockers(state, deployments, self.budgets, snapshot.settings, now)
         self.pod_moves: list[Disruption] = []
@@ -67,6 +69,11 @@ class Simulator:
         """The first time at which a move that was turned down would be expected to pay for itself."""
         self._snapshot = snapshot
         self._has_time_passed = False
+
+    def must_stop_searching(self) -> bool:
+        """Return whether the limit is reached. Ask between trials, when the state holds only moves that are kept."""
+        self.between_steps()
+        return self.limit.is_reached()
 
     def count_under_way(self) -> None:
         """Bring the budgets up to date with the moves that the rollout has finished."""

@@ -171,6 +171,15 @@ class Group:
         return next((node for node in roomy if node not in taken), None)
 
 
+def unlink_nodes(groups: dict[str, Group]) -> None:
+    """Break the cycles between the groups and nodes of a plan that nobody holds, so that they are freed at once.
+
+    The garbage collector would stop every thread for that, and would miss a plan that was frozen while in use.
+    """
+    for group in groups.values():
+        group.nodes, group.known, group.rooms = {}, {}, {}
+
+
 def groups_by_cluster(groups: Iterable[Group]) -> dict[str, list[Group]]:
     by_cluster: dict[str, list[Group]] = {}
     for group in groups:
