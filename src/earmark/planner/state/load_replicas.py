@@ -16,6 +16,10 @@ from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Node
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.calendar import Calendar, early_window
+from earmark.planner.supply.machines import Amounts, Machine
+
+_Needs = dict[tuple[Machine, int], Amounts]
+"""What an engine's one pod takes of a machine, or nothing if it does not fit. The key has the engine's quick `id`."""
 
 
 def load_replicas(
@@ -35,14 +39,12 @@ def load_replicas(
         elif not replica.deleting:
             orphans.append(replica)
             _occupy(state, replica)
+    settings, needs = snapshot.settings, _Needs()
     for deployment in deployments.values():
-        if (
-            calendar
-            and (lead := snapshot.settings.lead_for(deployment.demand.start_time)) > snapshot.settings.drain_lead
-        ):
+        if calendar and (lead := settings.lead_for(deployment.demand.start_time)) > settings.drain_lead:
             deployment.kept_off += ((calendar.reclaimed_within(lead) & state.open, early_window(lead)),)
         if deployment.existing:
-            _classify(state, deployment)
+            _classify(state, deployment, needs)
     overcommitted = {node for node in state.nodes() if min(node.free) < 0}
     state.start()
     for deployment in deployments.values():
@@ -79,23 +81,25 @@ def _occupy(state: FleetState, replica: Replica) -> bool:
     return has_all_nodes
 
 
-def _occupy_if_plain(state: FleetState, replica: Replica, permitted: int) -> bool:
+def _occupy_if_plain(state: FleetState, replica: Replica, permitted: int, needs: _Needs) -> bool:
     """Do the same the short way, for nearly every replica of a large fleet: one pod, with no cause to move."""
     if len(replica.assignments) != 1 or len((assignment := replica.assignments[0]).nodes) != 1:
         return False
     group, engine = state.groups.get(assignment.group or ""), replica.engines[0]
-    if not (group and (offering := group.offering) and permitted & offering.bit):
+    if not (group and (offering := group.offering) and permitted >> offering.position & 1):
         return False
     if (node := group.nodes.get(assignment.nodes[0])) is None or node.over_maximum:
         return False
-    if group.draining or group.lapsed or offering.pool.spec.taints or group.machine.misfit(engine):
+    if (need := needs.get(key := (group.machine, id(engine)))) is None:
+        need = needs[key] = () if group.machine.misfit(engine) else group.machine.needs(engine)[0]
+    if group.draining or group.lapsed or offering.pool.spec.taints or not need:
         return False
-    node.free = tuple(map(sub, node.free, group.machine.needs(engine)[0]))
+    node.free = tuple(map(sub, node.free, need))
     node.replicas += (replica,)
     return True
 
 
-def _classify(state: FleetState, deployment: DeploymentState) -> None:
+def _classify(state: FleetState, deployment: DeploymentState, needs: _Needs) -> None:
     """Put each of a deployment's replicas on its nodes, and in the collection that says what becomes of it."""
     demand = deployment.demand
     permitted = hard_rules.allowed(state.supply, demand.constraints, running=True)
@@ -105,7 +109,7 @@ def _classify(state: FleetState, deployment: DeploymentState) -> None:
     for replica in deployment.existing:
         if replica.deleting:
             continue
-        if replica.revision == demand.revision and _occupy_if_plain(state, replica, permitted):
+        if replica.revision == demand.revision and _occupy_if_plain(state, replica, permitted, needs):
             deployment.staying.append(replica)
         elif not _occupy(state, replica):
             _classify_without_nodes(state, deployment, replica)
