@@ -29,8 +29,9 @@ def start(name, folder, environment, arguments=()):
 def seconds_of(benchmark):
     """Wait for a benchmark, and return the time in its first line."""
     printed, _ = benchmark.communicate()
-    assert benchmark.returncode == 0, printed
-    return float(re.search(r" in ([\d.]+) s:", printed)[1])
+    found = re.search(r" in ([\d.]+) s:", printed)  # A target that it misses on a shared core does not matter here.
+    assert found, printed
+    return float(found[1])
 
 
 def main():

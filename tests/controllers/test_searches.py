@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +11,7 @@ from earmark.api import labels
 from earmark.api.model_replica import ModelReplica
 from earmark.controllers.planning import plans
 from earmark.controllers.planning.plans import Planning
+from earmark.controllers.planning.search_schedule import SearchSchedule
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.settings import Settings
 from earmark.planner.state.node import Node
@@ -168,3 +171,11 @@ async def test_near_a_drain_window_a_search_runs_every_minute_whatever_else_happ
         await world.apply(b.deployment(f"new-{number}", replicas=0))
         await world.plan()
     assert sum(searches) == 3
+
+
+@pytest.mark.parametrize(("replicas", "due_at"), [(999, -math.inf), (1000, 105)])
+def test_in_a_large_fleet_no_search_begins_until_changes_have_paused(replicas, due_at):
+    schedule = SearchSchedule(Settings())
+    schedule.observe("inputs", 0)
+    schedule.changed(SimpleNamespace(snapshot=SimpleNamespace(replicas=range(replicas))), 100)
+    assert (schedule.due_at, schedule.is_overdue(180)) == (due_at, True)

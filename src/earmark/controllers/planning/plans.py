@@ -178,6 +178,8 @@ class Planning(Controller):
         weakref.finalize(result.state, unlink_nodes, result.state.groups)
         give_way()
         searches.planned(result)
+        if is_urgent:
+            searches.changed(result, self.clock.monotonic())
         if search:
             searches.searched(result, limit, started, self.clock.monotonic())
         return result

@@ -20,6 +20,8 @@ _REST_SECONDS_PER_REPLICA = 0.005
 _LONGEST_GAP_SECONDS, _LONGEST_GAP_NEAR_A_DRAIN_SECONDS = 180.0, 60.0
 _GIVES_WAY_SECONDS = 15.0
 """A search is due for at least this long before it is overdue."""
+_LARGE_FLEET, _QUIET_SECONDS = 1000, 5.0
+"""A search of so many replicas takes tenths of a second to notice a change, and changes often come in a stream."""
 _NEAR_A_DRAIN = timedelta(hours=2)
 _FIRST_ALLOWANCE_SECONDS = 0.25
 
@@ -34,6 +36,7 @@ class SearchSchedule:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._due_at = -math.inf
+        self._quiet_at = -math.inf
         self._last_at: float | None = None
         self._is_near_a_drain = False
         self.allowance = _FIRST_ALLOWANCE_SECONDS
@@ -54,7 +57,8 @@ class SearchSchedule:
     def due_at(self) -> float:
         """When to search next. With nothing new to search, only time can make a move worthwhile."""
         latest = self._overdue_at - _GIVES_WAY_SECONDS
-        return latest if self._is_exhausted and not self._is_near_a_drain else min(self._due_at, latest)
+        due_at = latest if self._is_exhausted and not self._is_near_a_drain else min(self._due_at, latest)
+        return max(due_at, self._quiet_at)
 
     @property
     def _overdue_at(self) -> float:
@@ -77,6 +81,11 @@ class SearchSchedule:
             if result.state.reserved_nodes[reservation.place]
         )
         self._is_near_a_drain = any(opens and opens <= result.now + _NEAR_A_DRAIN for opens in windows)
+
+    def changed(self, result: Plan, now: float) -> None:
+        """Take note of a plan that a team waited for. In a large fleet, no search begins until changes have paused."""
+        if len(result.snapshot.replicas) >= _LARGE_FLEET:
+            self._quiet_at = now + _QUIET_SECONDS
 
     def searched(self, result: Plan, limit: SearchLimit, started: float, now: float) -> None:
         """Take note of a plan that searched, and that is being carried out."""
