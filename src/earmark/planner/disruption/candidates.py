@@ -150,9 +150,7 @@ class Candidates:
         if (kind := self._kind_by_deployment.get(deployment)) is None:
             demand = deployment.demand
             is_own = demand.min_clusters > 1 or demand.backoffs or deployment.kept_off
-            key = (
-                deployment if is_own else (demand.constraints, demand.engines, demand.start_time, demand.expected_start)
-            )
+            key = deployment if is_own else (demand.constraints, demand.engines, demand.start_time)
             if key not in self._kind_by_demand:  # Masks are slow to work out and to hash.
                 self._kind_by_demand[key] = self._kind_with_masks(deployment)
             kind = self._kind_by_deployment[deployment] = self._kind_by_demand[key]
@@ -244,10 +242,7 @@ class Candidates:
                     chosen, taken_off = chosen + taken_off, []
                     continue
                 taken_off.append(replica := movable.pop(0))
-                for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
-                    for its_node, need in self._state.pods_of(assignment, engine):
-                        if its_node is node:
-                            free = tuple(map(add, free, need))
+                free = tuple(map(add, free, self._state.held_on(node, replica)))
             if not needs:
                 return chosen
         return None

@@ -15,6 +15,7 @@ from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.candidates import least_rent
+from earmark.planner.disruption.held_slots import closed
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.scheduling.pods.scheduler import NewNodes
 from earmark.planner.scheduling.replicas.attempt import barred
@@ -28,7 +29,7 @@ _OPTIONS_TRIED, _CLUSTERS_TRIED = 6, 16
 _LONGEST_CHAIN = 2
 """A displaced replica may displace others in turn, and those must find free room."""
 _NODES_EXAMINED = 20_000
-"""The bound on one plan's search. The next plan goes further, since moves under way need no search."""
+"""The bound on one search. The next plan goes further, since moves under way need no search."""
 
 
 class Requester(NamedTuple):
@@ -148,19 +149,17 @@ class Clearing:
         room.drained = [eviction.node for eviction in evictions if eviction.pods]
         displaced = list(dict.fromkeys(replica for eviction in evictions for replica in eviction.replicas))
         # The new replica's nodes are still in use while the displaced work starts elsewhere.
-        closed = [node for node in nodes_in(self._simulator, room.assignments) if node.phase is NodePhase.OPEN]
-        for node in closed:
-            state.set_phase(node, NodePhase.CLOSED)
-        for replica in sorted(displaced, key=self._hardest_first):
-            if not self._find_other_room(replica, room, requester, chain):
-                return None
-        with state.open_only(self._destinations):
-            for eviction in evictions:
-                scheduler = self._simulator.schedulers.get(eviction.node.group.cluster)
-                if eviction.pods and not (scheduler and scheduler.reschedule(eviction.pods, NewNodes.CHEAPEST)):
+        with closed(state, nodes_in(self._simulator, room.assignments)):
+            for replica in sorted(displaced, key=self._hardest_first):
+                if not self._find_other_room(replica, room, requester, chain):
                     return None
-        self._simulator.reopen(closed)
-        return room
+            with state.open_only(self._destinations):
+                return room if all(self._reschedule(eviction) for eviction in evictions if eviction.pods) else None
+
+    def _reschedule(self, eviction: _Eviction) -> bool:
+        """Find other nodes for an eviction's ordinary pods, and return whether all have one."""
+        scheduler = self._simulator.schedulers.get(eviction.node.group.cluster)
+        return scheduler is not None and scheduler.reschedule(eviction.pods, NewNodes.CHEAPEST)
 
     def _masks(self, deployment: DeploymentState) -> list[int]:
         return [mask & self._destinations for mask in self._simulator.masks(deployment)]
@@ -283,7 +282,7 @@ class Clearing:
         self, node: Node, movable: list[Replica], need: Amounts, requester: Requester
     ) -> list[Replica] | None:
         """Take replicas off a node, the cheapest for their devices first, and then put back each that fits."""
-        held = {replica: self._held_by(replica, node) for replica in movable}
+        held = {replica: self._state.held_on(node, replica) for replica in movable}
         free, chosen = node.free, []
 
         def rank(replica: Replica) -> tuple[object, ...]:
@@ -304,11 +303,6 @@ class Clearing:
                 free = with_it
                 chosen.remove(replica)
         return chosen
-
-    def _held_by(self, replica: Replica, node: Node) -> Amounts:
-        engines = zip(replica.assignments, replica.engines, strict=True)
-        needs = [need for engine in engines for its_node, need in self._state.pods_of(*engine) if its_node is node]
-        return tuple(map(sum, zip(*needs, strict=True)))
 
     def _rent(self, replica: Replica) -> float:
         """Estimate what a replica adds elsewhere: nothing on paid-for room, and infinity if there is no room."""

@@ -26,11 +26,12 @@ def move_early(simulator: Simulator) -> bool:
                 place = state.groups[replica.assignments[0].group or ""].reservation_id
                 newcomers.setdefault(place or "", []).append(replica)
     rollout.look_ahead.forget()
-    moved = [place for place, replicas in newcomers.items() if _instead_of(simulator, place, replicas)]
+    moved = [place for place, replicas in newcomers.items() if _move_claimants(simulator, place, replicas)]
     return bool(moved)
 
 
-def _instead_of(simulator: Simulator, place: str, newcomers: list[Replica]) -> bool:
+def _move_claimants(simulator: Simulator, place: str, newcomers: list[Replica]) -> bool:
+    """Start moving one reservation's claimants there in place of its newcomers, or change nothing and return False."""
     state, rollout = simulator.state, simulator.rollout
     claims = [claim for claim in rollout.look_ahead.claims_on(place) if claim.rent is None]
     withdrawn = [new for new in newcomers if any(_could_swap(simulator, new, claim) for claim in claims)]

@@ -88,7 +88,7 @@ class Handover:
         state.open = open_now
 
         outcomes = list(map(self._preempt, displacements))
-        displacements += (_for(room, must_move=pod.leaves is not None) for pod, room in of_pods)
+        displacements += (_displacement_for(room, must_move=pod.leaves is not None) for pod, room in of_pods)
         self._hold([*assignments, *(assignment for _, room in of_pods for assignment in room.assignments)])
         due = [assignment for pod, room in of_pods if not pod.needed_in for assignment in room.assignments]
         self._held_for_pods = nodes_in(self._simulator, due)
@@ -232,7 +232,7 @@ class Handover:
                     break
                 if room := clearing.take_room(demand.engines, masks, requester):
                     attempt.add(self._placed(pending, room))
-                    yield _for(room, must_move=need.must_move)._replace(need=need)
+                    yield _displacement_for(room, must_move=need.must_move)._replace(need=need)
                 else:
                     failed.add(kind)
 
@@ -358,7 +358,7 @@ class Handover:
         return True
 
 
-def _for(room: Room, *, must_move: bool) -> _Displacement:
+def _displacement_for(room: Room, *, must_move: bool) -> _Displacement:
     """Return the displacement for work that would otherwise have no room."""
     return _Displacement(room, "Displaced" if must_move else "MakingRoom", has_deadline=must_move)
 

@@ -112,6 +112,15 @@ class FleetState:
         pods = zip(assignment.nodes, group.machine.needs(engine) * engine.copies, strict=False)
         return [(group.nodes[name], need) for name, need in pods if name in group.nodes]
 
+    def held_on(self, node: Node, replica: Replica) -> Amounts:
+        """Return what a replica's pods take of one node."""
+        held = (0,) * len(node.free)
+        for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
+            for its_node, need in self.pods_of(assignment, engine):
+                if its_node is node:
+                    held = tuple(map(add, held, need))
+        return held
+
     def nodes_of(self, replicas: Iterable[Replica]) -> list[Node]:
         """Return the planned nodes that the replicas are on, each once."""
         found: dict[Node, None] = {}

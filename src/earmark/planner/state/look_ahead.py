@@ -134,10 +134,7 @@ class LookAhead:
     def _fixed_devices(self, node: Node) -> int:
         """Return the devices of a node that are taken by work which is not moved aside."""
         held = held_by_pods(node.group, node.pods)[0] if not all(pod.is_evictable for pod in node.pods) else 0
-        for replica in filter(self._is_fixed, node.replicas):
-            for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
-                held += sum(need[0] for its_node, need in self._state.pods_of(assignment, engine) if its_node is node)
-        return held
+        return held + sum(self._state.held_on(node, replica)[0] for replica in filter(self._is_fixed, node.replicas))
 
     def _is_fixed(self, replica: Replica) -> bool:
         deployment = self._deployments.get(replica.deployment_key)
