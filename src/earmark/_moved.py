@@ -11,6 +11,13 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "api.pod:Expression": "api.pod_affinity:Expression",
+    "api.pod:LabelSelector": "api.pod_affinity:LabelSelector",
+    "api.pod:NodeAffinity": "api.pod_affinity:NodeAffinity",
+    "api.pod:NodeTerm": "api.pod_affinity:NodeTerm",
+    "api.pod:NodeTerms": "api.pod_affinity:NodeTerms",
+    "api.pod:PodAffinity": "api.pod_affinity:PodAffinity",
+    "api.pod:PodTerm": "api.pod_affinity:PodTerm",
     "cli.production:gateway": "cli.proxy:gateway",
     "cli.production:stage": "cli.proxy:stage",
     "clouds.gcp.session:last": "inventory.compute_engine:last",
@@ -139,9 +146,10 @@ MOVED = {
     "planner.pods.market": "planner.scheduling.pods.offering_index",
     "planner.pods.market:Market": "planner.scheduling.pods.offering_index:OfferingIndex",
     "planner.pods.needs": "planner.demand.pod_needs",
-    "planner.pods.needs:Limit": "planner.demand.pod_needs:TopologyConstraint",
+    "planner.pods.needs:Claims": "planner.demand.referenced:Referenced",
+    "planner.pods.needs:Limit": "planner.demand.pod_topology:TopologyConstraint",
     "planner.pods.needs:Rules": "planner.demand.constraints:Constraints",
-    "planner.pods.needs:Topic": "planner.demand.pod_needs:PodSelector",
+    "planner.pods.needs:Topic": "planner.demand.pod_topology:PodSelector",
     "planner.pods.packer": "planner.scheduling.pods.packer",
     "planner.pods.packer:market_for": "planner.scheduling.pods.offering_index:offering_index_for",
     "planner.pods.population": "planner.demand.cluster_pods",

@@ -1,11 +1,16 @@
 """The parts of Kubernetes' own Pod and ResourceClaim that decide where a pod can run. Other fields are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator
 
+from earmark._moved import getattr_for
 from earmark.api import quantity
-from earmark.api.base import Count, Json, Observed, Positive
+from earmark.api.base import Count, Json, Positive
+from earmark.api.part import Part
+from earmark.api.pod_affinity import Affinity, Spread
+
+__getattr__ = getattr_for(__name__)
 
 
 def _millis(value: object) -> int:
@@ -15,15 +20,6 @@ def _millis(value: object) -> int:
 
 
 Millis = dict[str, Annotated[int, PlainValidator(_millis)]]
-
-
-class Part(Observed):
-    """The base of a part of a built-in object. Unknown fields and null values are ignored."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 class Resources(Part):
@@ -52,74 +48,6 @@ class Container(Part):
     resources: Resources = Field(default_factory=Resources)
     ports: list[HostPort] = []
     restart_policy: str | None = None
-
-
-class Expression(Part):
-    """A test of one label or field."""
-
-    key: str
-    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
-    values: list[str] = []
-
-
-class LabelSelector(Part):
-    """A selector of pods or namespaces by their labels."""
-
-    match_labels: dict[str, str] = {}
-    match_expressions: list[Expression] = []
-
-
-class NodeTerm(Part):
-    """One term of a node affinity. A node matches it by passing all of its tests."""
-
-    match_expressions: list[Expression] = []
-    match_fields: list[Expression] = []
-
-
-class NodeTerms(Part):
-    """The terms of a node affinity, of which a node must match one."""
-
-    node_selector_terms: list[NodeTerm] = []
-
-
-class NodeAffinity(Part):
-    """The required part of a pod's node affinity."""
-
-    required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
-
-
-class PodTerm(Part):
-    """A selector of other pods, and the node label that defines being near them."""
-
-    topology_key: str
-    label_selector: LabelSelector | None = None
-    namespaces: list[str] = []
-    namespace_selector: LabelSelector | None = None
-    match_label_keys: list[str] = []
-    mismatch_label_keys: list[str] = []
-
-
-class PodAffinity(Part):
-    """The required part of a pod's affinity or anti-affinity to other pods."""
-
-    required: list[PodTerm] = Field([], alias="requiredDuringSchedulingIgnoredDuringExecution")
-
-
-class Affinity(Part):
-    """A pod's affinities to nodes and to other pods."""
-
-    node_affinity: NodeAffinity = Field(default_factory=NodeAffinity)
-    pod_affinity: PodAffinity = Field(default_factory=PodAffinity)
-    pod_anti_affinity: PodAffinity = Field(default_factory=PodAffinity)
-
-
-class Spread(PodTerm):
-    """A topology spread constraint."""
-
-    max_skew: Positive
-    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"] = "DoNotSchedule"
-    min_domains: Positive = 1
-    node_affinity_policy: Literal["Honor", "Ignore"] = "Honor"
 
 
 class PodToleration(Part):

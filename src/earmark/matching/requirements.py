@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from earmark.api.base import Json
 from earmark.api.node_pool import Requirement
-from earmark.api.pod import Expression
+from earmark.api.pod_affinity import Expression
 
 Need = tuple[str, str, tuple[str, ...]]
 """A label's key, an operator, and its values."""

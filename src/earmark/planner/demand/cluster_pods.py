@@ -13,7 +13,8 @@ from earmark.api.engines import Toleration
 from earmark.api.node_pool import Taint
 from earmark.matching.requirements import selects
 from earmark.matching.taints import tolerates
-from earmark.planner.demand.pod_needs import Claims, PodNeeds, needs_for, placing_fields
+from earmark.planner.demand.pod_needs import PodNeeds, needs_for, placing_fields
+from earmark.planner.demand.referenced import Referenced
 
 _IGNORED_TAINTS = (
     "node.kubernetes.io/not-ready",
@@ -81,6 +82,8 @@ class ClusterPods:
     budgets: list[Budget] = field(default_factory=list)
     nominated: dict[tuple[str, str], str] = field(default_factory=dict)
     """The last plan's node for each pod. Keeping to it keeps the nodes that are starting."""
+    namespaces: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The labels of each Namespace that has been read."""
 
 
 def is_daemon(pod: Json) -> bool:
@@ -101,7 +104,7 @@ def tolerates_cordon(tolerations: Iterable[Toleration]) -> bool:
     return any(tolerates(toleration, _CORDON) for toleration in tolerations)
 
 
-def pod_of(document: Json, claims: Claims, *, what_if: bool) -> Pod:
+def pod_of(document: Json, claims: Referenced, *, what_if: bool) -> Pod:
     """Digest a Pod. In a what-if, one without a node waits for one whatever its status. Raises InvalidError."""
     needs, metadata, spec = needs_for(document, claims), document["metadata"], document["spec"]
     node_name = str(spec.get("nodeName") or "") or None
@@ -128,12 +131,13 @@ def slimmed(pod: Json) -> Json:
     return pod
 
 
-def daemon_of(daemon_set: Json) -> PodNeeds:
+def daemon_of(daemon_set: Json, referenced: Referenced | None = None) -> PodNeeds:
     """Digest the pod that a DaemonSet puts on each node. Raises InvalidError."""
     spec = daemon_set.get("spec")
     template = spec.get("template") if isinstance(spec, dict) else None
     metadata = {"namespace": daemon_set["metadata"].get("namespace")}
-    return needs_for({"metadata": metadata, "spec": template.get("spec") if isinstance(template, dict) else None}, {})
+    pod_spec = template.get("spec") if isinstance(template, dict) else None
+    return needs_for({"metadata": metadata, "spec": pod_spec}, referenced or {})
 
 
 def node_of(document: Json) -> ClusterNode:

@@ -1,10 +1,10 @@
 """What an ordinary pod needs, without everything else in it. Equal pods share one digest."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -13,14 +13,18 @@ from earmark.api.base import Json
 from earmark.api.engines import Toleration
 from earmark.api.kinds import parse
 from earmark.api.node_marks import REQUIRE_ON_DEMAND
-from earmark.api.pod import ClaimSpec, PodFacts, PodSpec, PodTerm
+from earmark.api.pod import ClaimSpec, PodFacts, PodSpec
 from earmark.api.reasons import ConditionReason, Problem
-from earmark.matching.requirements import Need, meets_all, needs_of
+from earmark.matching.requirements import needs_of
 from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
+from earmark.planner.demand.pod_topology import (
+    PodSelector,
+    TopologyConstraint,
+    topology_constraints,
+    unmodelled_topology,
+)
+from earmark.planner.demand.referenced import Referenced
 from earmark.planner.demand.shapes import PodShape, Request, peak_requests
-
-Claims = Mapping[tuple[str, str, str], Json]
-"""ResourceClaims and their templates, by kind, namespace and name."""
 
 _SPEC_FIELDS = [field.alias or name for name, field in PodSpec.model_fields.items()]
 _CONTAINER_FIELDS = ("resources", "ports", "restartPolicy")
@@ -31,31 +35,6 @@ _PER_POD_LABELS = (
     "batch.kubernetes.io/job-completion-index",
 )
 """No two pods share these, so keeping them would make every pod a kind of its own."""
-
-
-class PodSelector(NamedTuple):
-    """A set of pods, given by their namespaces and labels."""
-
-    namespaces: tuple[str, ...] | None
-    """None means all."""
-    selector: tuple[Need, ...]
-
-    def covers(self, needs: "PodNeeds") -> bool:
-        is_in_scope = not self.namespaces or needs.constraints.namespace in self.namespaces
-        return is_in_scope and meets_all(needs.labels, self.selector)
-
-
-class TopologyConstraint(NamedTuple):
-    """A required anti-affinity term, a spread constraint or a host port, which all limit pods within a host or zone."""
-
-    selector: PodSelector
-    key: str
-    """The hostname's label, or the zone's."""
-    skew: int | None = None
-    """None for anti-affinity."""
-    min_domains: int = 1
-    every_zone_counts: bool = False
-    """Zones that the pod's own node affinity rules out still count towards the skew."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +73,7 @@ def placing_fields(spec: Json) -> Json:
     return spec
 
 
-def needs_for(template: Json, claims: Claims) -> PodNeeds:
+def needs_for(template: Json, claims: Referenced) -> PodNeeds:
     """Digest a Pod, or a template for one. Raises InvalidError."""
     metadata, spec = template.get("metadata"), template.get("spec")
     claim_specs: list[Json | None] = []
@@ -119,7 +98,7 @@ def _items_with(items: Any, fields: tuple[str, ...]) -> Any:
     return [_filtered(item, fields.__contains__) for item in items] if isinstance(items, list) else items
 
 
-def _claim_specs(namespace: str, references: object, claims: Claims) -> Iterator[Json | None]:
+def _claim_specs(namespace: str, references: object, claims: Referenced) -> Iterator[Json | None]:
     """Yield the spec of each claim that a pod refers to, or None for one that does not exist."""
     for reference in references if isinstance(references, list) else ():
         if not isinstance(reference, dict):
@@ -162,7 +141,7 @@ def _digest(text: bytes) -> PodNeeds:
         shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
         constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=_terms(pod)),
         labels=pod.metadata.labels | port_labels,
-        limits=(*port_limits, *_topology_constraints(pod)),
+        limits=(*port_limits, *topology_constraints(pod)),
         priority=spec.priority,
         problem=next(_problems(pod, claims), None),
         order=text,
@@ -201,51 +180,22 @@ def _tolerations(spec: PodSpec, resources: dict[str, int]) -> tuple[Toleration, 
     )
 
 
-def _topology_constraints(pod: PodFacts) -> Iterator[TopologyConstraint]:
-    for term in pod.spec.affinity.pod_anti_affinity.required:
-        if term.label_selector is not None:
-            yield TopologyConstraint(_pod_selector(pod, term), term.topology_key)
-    for spread in pod.spec.topology_spread_constraints:
-        if spread.when_unsatisfiable == "DoNotSchedule" and spread.label_selector is not None:
-            selector, every_zone_counts = _pod_selector(pod, spread), spread.node_affinity_policy == "Ignore"
-            yield TopologyConstraint(
-                selector, spread.topology_key, spread.max_skew, spread.min_domains, every_zone_counts
-            )
-
-
-def _pod_selector(pod: PodFacts, term: PodTerm) -> PodSelector:
-    assert term.label_selector
-    own_labels = pod.metadata.labels
-    needs = needs_of(term.label_selector.match_expressions, term.label_selector.match_labels)
-    for operator, keys in (("In", term.match_label_keys), ("NotIn", term.mismatch_label_keys)):
-        needs += tuple((key, operator, (own_labels[key],)) for key in keys if key in own_labels)
-    namespaces = tuple(term.namespaces or [pod.metadata.namespace])
-    return PodSelector(namespaces if term.namespace_selector is None else None, tuple(sorted(set(needs))))
-
-
 def _unmodelled_features(pod: PodFacts, claims: list[ClaimSpec | None]) -> Iterator[str]:
     spec, affinity = pod.spec, pod.spec.affinity
     if spec.scheduler_name not in ("default-scheduler", ""):
         yield f"scheduler {spec.scheduler_name}"
     if spec.scheduling_gates:
         yield "scheduling gates"
-    if affinity.pod_affinity.required:
-        yield "required pod affinity"
     required = affinity.node_affinity.required
     if required and all(term.match_fields for term in required.node_selector_terms):
         yield "a node affinity by matchFields"
     if any(volume.keys() & set(_CLAIMED_VOLUMES) for volume in spec.volumes):
         yield "the zone of a persistent volume"
-    for term in affinity.pod_anti_affinity.required:
-        if (namespaces := term.namespace_selector) and (namespaces.match_labels or namespaces.match_expressions):
-            yield "a namespaceSelector that is not empty"
     for claim in filter(None, claims):
         for request in claim.devices.requests:
             if claim.devices.constraints or not request.exactly or request.exactly.allocation_mode == "All":
                 yield "a device claim with constraints, alternatives or allocationMode All"
-    for constraint in _topology_constraints(pod):
-        if constraint.key not in (labels.HOSTNAME, labels.ZONE):
-            yield f"topology key {constraint.key}"
+    yield from unmodelled_topology(pod)
 
 
 def _problems(pod: PodFacts, claims: list[ClaimSpec | None]) -> Iterator[Problem]:

@@ -8,7 +8,8 @@ from functools import partial
 
 from earmark.api import labels
 from earmark.planner.demand.cluster_pods import Pod
-from earmark.planner.demand.pod_needs import PodNeeds, TopologyConstraint
+from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.pod_topology import TopologyConstraint
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.filling import Filler, Host, Kind, Load
 from earmark.planner.scheduling.pods.offering_index import BASIC_DIMENSIONS, offering_index_for

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from earmark.api import labels
-from earmark.planner.demand.pod_needs import PodNeeds, PodSelector, TopologyConstraint
+from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.pod_topology import PodSelector, TopologyConstraint
 
 
 class SelectorIndex:
