@@ -16,9 +16,10 @@ from earmark import options
 from earmark.clouds.account_audit import audit_account
 from earmark.errors import BadInputError, EarmarkError
 from earmark.files import accounts, documents
+from earmark.files.cluster_pods import read_pods
 from earmark.files.documents import Document
 from earmark.files.manifests import read_manifests
-from earmark.files.what_if import read_pods, what_if
+from earmark.files.what_if import what_if
 from earmark.planner.settings import Settings
 
 __all__ = ["BadInputError", "EarmarkError", "Source", "audit", "load", "plan"]

@@ -12,6 +12,7 @@ from earmark.api.kinds import KINDS, InvalidError, Stored, Unreadable, parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.pod_validation import why_pods_are_invalid
 from earmark.files.documents import Document
+from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS
 
 _BY_NAME = {kind.__name__: kind for kind in KINDS}
 _OUR_GROUPS = {kind.names.group for kind in KINDS}
@@ -19,9 +20,12 @@ _MAX_LIST_DEPTH = 3
 _WORKLOADS = {
     "Pod": "",
     "DaemonSet": "apps",
-    "ResourceClaim": "resource.k8s.io",
-    "ResourceClaimTemplate": "resource.k8s.io",
+    "Node": "",
+    "PodDisruptionBudget": "policy",
+    **NAMESPACED_KINDS,
+    **CLUSTER_SCOPED_KINDS,
 }
+_WITHOUT_NAMESPACE = {"Node", *CLUSTER_SCOPED_KINDS}
 
 
 @dataclass
@@ -99,7 +103,8 @@ class Manifests:
     def _add_workload(self, where: str, content: Json) -> None:
         metadata = _mapping(content, "metadata")
         cluster = str(_mapping(metadata, "labels").get(labels.CLUSTER) or "")
-        key = content["kind"], str(metadata.get("namespace") or "default"), str(metadata.get("name") or ""), cluster
+        namespace = "" if content["kind"] in _WITHOUT_NAMESPACE else str(metadata.get("namespace") or "default")
+        key = content["kind"], namespace, str(metadata.get("name") or ""), cluster
         if not key[2] and (cluster or key[0] != "Pod"):
             self.errors.append(f"{where}: {_title(content)}: metadata.name: required")
         elif key[2]:

@@ -7,17 +7,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from earmark.api.base import Json
-from earmark.api.kinds import InvalidError
+from earmark.files.cluster_pods import read_pods as read_pods
 from earmark.files.documents import Document, without_collecting
 from earmark.files.manifests import Manifests, read_manifests
-from earmark.planner.demand.cluster_pods import ClusterPods, daemon_of, is_ordinary, pod_of
-from earmark.planner.demand.daemons import Daemons
-from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.output.report import report
 from earmark.planner.output.service_entries import unmatched_entries
 from earmark.planner.output.timeline import timeline
 from earmark.planner.plan import Plan, plan
-from earmark.planner.refusals import plural
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
 
@@ -51,26 +47,3 @@ def what_if(documents: Iterable[Document], now: datetime, settings: Settings) ->
         started = time.perf_counter()
         result = plan(Snapshots(what_if=True, settings=settings).take(given.objects.values(), *read_pods(given)), now)
         return WhatIf(given, result, time.perf_counter() - started)
-
-
-def read_pods(given: Manifests) -> tuple[dict[str, ClusterPods], Daemons]:
-    """Digest the manifests' Pods, by cluster, and their DaemonSets. One that is invalid is added to their errors."""
-    claims = {key[:3]: claim for key, (_, claim) in given.workloads.items() if key[0].startswith("ResourceClaim")}
-    by_cluster: dict[str, ClusterPods] = {}
-    daemons: list[tuple[str | None, PodNeeds]] = []
-    unlabelled = 0
-    for (kind, _, _, cluster), (where, document) in sorted(given.workloads.items()):
-        try:
-            if kind == "DaemonSet":
-                daemons.append((cluster or None, daemon_of(document)))
-            elif kind == "Pod" and not cluster:
-                unlabelled += 1
-            elif kind == "Pod" and is_ordinary(document):
-                by_cluster.setdefault(cluster, ClusterPods()).pods.append(pod_of(document, claims, what_if=True))
-        except InvalidError as error:
-            given.errors.append(f"{where}: {error}")
-    if unlabelled:
-        given.warnings.append(
-            f"{plural(unlabelled, 'Pod')} skipped: label each modelplane.ai/cluster to say where it is"
-        )
-    return by_cluster, tuple(daemons)

@@ -101,7 +101,7 @@ class Snapshots:
         by_type: dict[type, list[Any]] = {}
         for stored in self._others.values():
             by_type.setdefault(type(stored), []).append(stored)
-        was_read = {name for name, cluster_pods in (populations or {}).items() if cluster_pods.nodes}
+        was_read = {name for name, read in (populations or {}).items() if read.nodes and read.has_every_daemon}
         clusters: list[InferenceCluster] = by_type.get(InferenceCluster, [])
         only_recorded = [cluster for cluster in clusters if cluster.status.daemon_sets and cluster.name not in was_read]
         history = self._supply.history

@@ -84,6 +84,8 @@ class ClusterPods:
     """The last plan's node for each pod. Keeping to it keeps the nodes that are starting."""
     namespaces: dict[str, dict[str, str]] = field(default_factory=dict)
     """The labels of each Namespace that has been read."""
+    has_every_daemon: bool = True
+    """Its DaemonSets were read with its Nodes. Files can hold some Nodes, and leave the DaemonSets to the status."""
 
 
 def is_daemon(pod: Json) -> bool:
