@@ -2,10 +2,12 @@
 
 import gc
 import io
+import tracemalloc
 
 import pytest
 
-from earmark.files.documents import MAX_BYTES, read_stream, without_collecting
+from earmark.files import documents
+from earmark.files.documents import MAX_BYTES, read_file, read_stream, without_collecting
 from earmark.files.manifests import Manifests
 from tests import builders as b
 
@@ -78,7 +80,36 @@ def test_refused(data, words):
 
 
 def test_an_oversized_file():
-    assert "64 MiB" in read(b" " * (MAX_BYTES + 1))[0].problem
+    assert "64 MiB; save it in several smaller files" in read(b" " * (MAX_BYTES + 1))[0].problem
+
+
+def test_a_higher_limit_applies_to_yaml_up_to_a_limit_of_its_own(monkeypatch):
+    monkeypatch.setattr(documents, "MAX_BYTES", 2**10)
+    monkeypatch.setattr(documents, "MAX_YAML_BYTES", 2**20)
+    within, beyond = (read_stream("f", io.BytesIO(b"a: 1" + b" " * size), 2**30)[0] for size in (2**19, 2**20))
+    assert within.content == {"a": 1}
+    assert "1 MiB for YAML; save it as JSON" in beyond.problem
+
+
+def test_a_small_file_needs_little_memory_whatever_the_limit(tmp_path):
+    (tmp_path / "small.json").write_text("[1]")
+    tracemalloc.start()
+    try:
+        assert read_file(tmp_path / "small.json", 2**30)[0].content == [1]
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["<stdin>", "saved.json"])
+@pytest.mark.parametrize("data", [b"", b"\r\n", b"null\n"])
+def test_what_a_failed_command_leaves_is_a_problem(name, data):
+    assert "is empty" in read_stream(name, io.BytesIO(data))[0].problem
+
+
+@pytest.mark.parametrize("text", ['{"a": [{"b": null}]} {"c": 1}', "a: [{b: null}]\n---\nc: 1"])
+def test_each_document_names_the_null_fields_that_it_lost(text):
+    assert [(found.content, found.null_fields) for found in read(text)] == [({"a": [{}]}, {"b"}), ({"c": 1}, set())]
 
 
 def test_a_flawed_document_does_not_hide_the_next():

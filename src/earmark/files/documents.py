@@ -5,6 +5,7 @@ anything walks the result, and keeps one bad document from hiding the ones after
 """
 
 import contextlib
+import functools
 import gc
 import json
 import re
@@ -19,10 +20,16 @@ import yaml
 from earmark.errors import BadInputError
 
 MAX_BYTES = 64 * 2**20
+MAX_YAML_BYTES = 256 * 2**20
+"""The limit on YAML where a caller allows more than MAX_BYTES. YAML is read about ten times as slowly as JSON."""
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
+_STDIN = "<stdin>"
+_CHUNK_BYTES = 2**20
+_MAX_REMEMBERED_SCALARS = 100_000
 _SUFFIXES = (".yaml", ".yml", ".json")
+_SPLIT_IT = "save it in several smaller files, such as one for each namespace or region"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Plain scalars mean what they mean to kubectl. Dates stay text.
 _WORDS: dict[str, object] = {
@@ -43,6 +50,8 @@ class Document:
     """The file and, for YAML, the line."""
     content: Any = None
     problem: str | None = None
+    null_fields: frozenset[str] = frozenset()
+    """The names of the fields, at any depth, that were dropped from the content because they were null."""
 
 
 class _RefusedError(Exception):
@@ -80,7 +89,7 @@ def documents_in(paths: Iterable[Path], limit: int = MAX_BYTES) -> Iterator[Docu
     """Yield the documents at each path, which is a file, a folder, or - for standard input."""
     for path in paths:
         if str(path) == "-":
-            yield from read_stream("<stdin>", sys.stdin.buffer, limit)
+            yield from read_stream(_STDIN, sys.stdin.buffer, limit)
         else:
             yield from _documents_at(path, limit)
 
@@ -98,7 +107,7 @@ def _documents_at(path: Path, limit: int) -> Iterator[Document]:
 
 
 def _too_large(name: str, limit: int) -> list[Document]:
-    return [Document(name, problem=f"larger than the limit of {limit // 2**20} MiB")]
+    return [Document(name, problem=f"larger than the limit of {limit // 2**20} MiB; {_SPLIT_IT}")]
 
 
 def read_file(path: Path, limit: int = MAX_BYTES) -> list[Document]:
@@ -126,45 +135,62 @@ def read_single(path: Path) -> Any:
 
 
 def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Document]:
-    """Return the documents in a stream of YAML or JSON. A higher limit than the default applies to JSON only."""
-    data = stream.read(limit + 1)
-    if len(data) > limit:
-        return _too_large(name, limit)
+    """Return the documents in a stream of YAML or JSON. YAML may have MAX_YAML_BYTES at most, whatever the limit."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        data = _read_beyond(stream, limit)
+        if (size := len(data)) > limit:
+            return _too_large(name, limit)
+        text = data.decode(json.detect_encoding(bytes(data[:4])))
+        del data
+        documents = _parse(name, text, size)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         return [Document(f"{name}:{line}", problem=f"not {error.encoding.upper()} text; save the file as UTF-8")]
-    return _parse(name, text, may_be_yaml=len(data) <= MAX_BYTES)
-
-
-def _parse(name: str, text: str, *, may_be_yaml: bool) -> list[Document]:
-    if name.lower().endswith(".json") and not text.strip():
+    except MemoryError:
+        return [Document(name, problem="does not fit in memory; allow this process ten times the file's size")]
+    if not documents and (name == _STDIN or name.lower().endswith(".json")):
         return [Document(name, problem="is empty; did the command that wrote it fail?")]
-    if text.lstrip().startswith(("{", "[")):
+    return documents
+
+
+def _read_beyond(stream: IO[bytes], limit: int) -> bytearray:
+    """Read to the end, or to just past the limit. One `read(limit)` would allocate the limit for any stream."""
+    data = bytearray()
+    while len(data) <= limit and (chunk := stream.read(_CHUNK_BYTES)):
+        data += chunk
+    return data
+
+
+def _parse(name: str, text: str, size: int) -> list[Document]:
+    if re.match(r"\s*[{\[]", text):
         try:
-            return [Document(name, content) for content in _json_values(text)]
+            return list(_json_documents(name, text))
         except _RefusedError as error:
             return [Document(name, problem=str(error))]
         except RecursionError:
             return [Document(name, problem=f"nested more than {MAX_DEPTH} deep")]
         except ValueError as error:
-            if not may_be_yaml:  # YAML's flow style also starts with a bracket.
+            if size > MAX_BYTES:  # A smaller text may be YAML, whose flow style also starts with a bracket.
                 return [Document(name, problem=f"not JSON: {error}")]
-    return list(_YamlReader(name, text).documents()) if may_be_yaml else _too_large(name, MAX_BYTES)
+    if size > MAX_YAML_BYTES:
+        problem = f"larger than the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML; save it as JSON, or {_SPLIT_IT}"
+        return [Document(name, problem=problem)]
+    return list(_YamlReader(name, text).documents())
 
 
-def _json_values(text: str) -> Iterator[Any]:
+def _json_documents(name: str, text: str) -> Iterator[Document]:
     """Yield each JSON value of a text that may hold several, one after another."""
-    decoder = json.JSONDecoder(object_pairs_hook=_json_object)
+    null_fields: set[str] = set()
+    decoder = json.JSONDecoder(object_pairs_hook=functools.partial(_json_object, null_fields))
     space = re.compile(r"\s*")
     position = 0
     while (match := space.match(text, position)) and match.end() < len(text):
-        value, position = decoder.raw_decode(text, match.end())
-        yield value
+        content, position = decoder.raw_decode(text, match.end())
+        yield Document(name, content, null_fields=frozenset(null_fields))
+        null_fields.clear()
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(null_fields: set[str], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
         seen: set[str] = set()
@@ -172,14 +198,16 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if key in seen:
                 raise _RefusedError(f"duplicate key {key[:80]!r}")
             seen.add(key)
-    return _without_nulls(mapping)
+    return _without_nulls(mapping, null_fields)
 
 
-def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Return the mapping without the fields whose value is null, which the API server also drops."""
-    if None not in mapping.values():
-        return mapping
-    return {key: value for key, value in mapping.items() if value is not None}
+def _without_nulls(mapping: dict[str, Any], null_fields: set[str]) -> dict[str, Any]:
+    """Drop the fields whose value is null, as the API server does, and add their names to `null_fields`."""
+    if None in mapping.values():
+        for key in [key for key, value in mapping.items() if value is None]:
+            del mapping[key]
+            null_fields.add(key)
+    return mapping
 
 
 def _plain_scalar(text: str) -> object:
@@ -207,6 +235,9 @@ class _YamlReader:
         self._size = 0
         """How many values have been read, with aliases expanded. A long string counts as several."""
         self._aliased_size = 0
+        self._plain_scalars: dict[str, object] = {}
+        """A dump repeats the same few keys and values, so each is converted and stored once."""
+        self._null_fields: set[str] = set()
         self._line = 0
         self._flaw: Document | None = None
         """The first problem in the current document, of a kind that leaves the later ones readable."""
@@ -215,11 +246,12 @@ class _YamlReader:
         try:
             for event in self._events:
                 if isinstance(event, yaml.DocumentStartEvent):
-                    self._anchors, self._flaw = {}, None
+                    self._anchors, self._flaw, self._null_fields = {}, None, set()
                     first = next(self._events)
                     content = self._value(first, 0)
                     if content is not None:
-                        yield self._flaw or Document(f"{self._name}:{first.start_mark.line + 1}", content)
+                        where = f"{self._name}:{first.start_mark.line + 1}"
+                        yield self._flaw or Document(where, content, null_fields=frozenset(self._null_fields))
         except _RefusedError as error:
             yield Document(f"{self._name}:{self._line}", problem=f"{error}; the rest of the file was not read")
         except yaml.MarkedYAMLError as error:
@@ -248,8 +280,10 @@ class _YamlReader:
         self._size += 1
         value: Any
         if isinstance(event, yaml.ScalarEvent):
-            self._size += len(event.value) // 64
-            value = event.value if event.style or (event.tag or "").endswith(":str") else _plain_scalar(event.value)
+            value = event.value
+            self._size += len(value) // 64
+            if not (event.style or (event.tag and event.tag.endswith(":str"))):
+                value = self._plain_scalars[value] if value in self._plain_scalars else self._remember(value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
@@ -258,6 +292,12 @@ class _YamlReader:
             value = self._mapping(depth)
         if event.anchor:
             self._anchors[event.anchor] = value, self._size - size_before
+        return value
+
+    def _remember(self, text: str) -> object:
+        if len(self._plain_scalars) >= _MAX_REMEMBERED_SCALARS:
+            self._plain_scalars.clear()
+        value = self._plain_scalars[text] = _plain_scalar(text)
         return value
 
     def _alias(self, anchor: str) -> Any:
@@ -271,17 +311,21 @@ class _YamlReader:
             raise _RefusedError(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
         return value
 
+    def _key_text(self, event: Any) -> str:
+        """Return a key that reads as a number or a boolean as it was written. Any other is a flaw."""
+        if isinstance(event, yaml.ScalarEvent):
+            return str(event.value)
+        self._note_flaw("a key must be text; is this a template that was not rendered?")
+        return ""
+
     def _mapping(self, depth: int) -> dict[str, Any]:
         """Read a mapping to its end. Its own keys win over those that `<<` merges in."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key = self._value(event, depth + 1)
-            if isinstance(event, yaml.ScalarEvent):
-                key = event.value
-            elif not isinstance(key, str):
-                self._note_flaw("a key must be text; is this a template that was not rendered?")
-                key = ""
+            if not isinstance(key, str):
+                key = self._key_text(event)
             if key in own:
                 self._note_flaw(f"duplicate key {key[:80]!r}")
             value = self._value(next(self._events), depth + 1)
@@ -293,4 +337,4 @@ class _YamlReader:
                     merged = source | merged
                 else:
                     self._note_flaw("<< can merge only mappings")
-        return _without_nulls(merged | own)
+        return _without_nulls(merged | own if merged else own, self._null_fields)
