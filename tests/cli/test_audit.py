@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,3 +69,11 @@ def test_a_bad_record_is_named_and_hides_no_other(tmp_path):
     assert "0.json: CapacityReservations[1] cr-2: AvailableInstanceCount: " in run.stderr
     assert "failed.json: is empty" in run.stderr
     assert "2.json: not the JSON output of" in run.stderr
+
+
+@pytest.mark.parametrize("output", ["text", "csv"])
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, output):
+    saved(tmp_path, *aws([odcr("é推🚀")], []))
+    command = [sys.executable, "-m", "earmark", "audit", "-f", tmp_path, "-o", output]
+    printed = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "é\\u63a8\\U0001f680" in printed.stdout.decode("cp1252")

@@ -25,7 +25,7 @@ from earmark.cli.flags import (
     address,
     parse_time,
 )
-from earmark.cli.output import exit_on_failure, print_json, say
+from earmark.cli.output import escape_unencodable_output, exit_on_failure, print_json, say
 from earmark.errors import BadInputError
 from earmark.planner.settings import Settings
 
@@ -268,6 +268,7 @@ app.add_typer(production.app)
 
 def main() -> None:
     """Run the command line."""
+    escape_unencodable_output()
     with exit_on_failure():
         if sys.argv[1:2] == ["kubectl"]:  # Every argument is kubectl's, even --help and --.
             kubectl(sys.argv[2:])

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import json
 import re
 import sys
@@ -13,6 +14,12 @@ from earmark.api.base import Json
 from earmark.errors import BadInputError, EarmarkError
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape_unencodable_output() -> None:
+    """Make standard output write an escape for any character that its encoding lacks, as standard error does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def plain(text: object) -> str:
@@ -79,6 +86,9 @@ def exit_on_failure() -> Iterator[None]:
     except EarmarkError as error:
         complain(error)
         sys.exit(2 if isinstance(error, BadInputError) else 1)
+    except MemoryError:
+        complain("out of memory; raise this process's limit, or give it less input")
+        sys.exit(1)
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else error)
         sys.exit(1)

@@ -7,7 +7,7 @@ from typer import Option
 
 from earmark.api.route_table import DEFAULT_MEMORY_GIB
 from earmark.cli.flags import LogFormat, PodKubeconfig, address
-from earmark.cli.output import exit_on_failure
+from earmark.cli.output import escape_unencodable_output, exit_on_failure
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -61,5 +61,6 @@ def stage(
 
 def main() -> None:
     """Run the command line of the proxy image."""
+    escape_unencodable_output()
     with exit_on_failure():
         app(prog_name="earmark")
