@@ -176,7 +176,7 @@ class World:
 
     async def sync(self):
         """List again each cache of a kind that has been written."""
-        informers = [*self.store.caches, *self.connection.informers.values()]
+        informers = self._informers()
         changed, self._changed = self._changed, self._changed & {api.path() for api in self.stale}
         behind = [informer for informer in informers if informer.api.path() in changed - self._changed]
         await asyncio.gather(*(informer.refresh() for informer in behind))
@@ -195,9 +195,13 @@ class World:
         self.controller(Planning)  # It learns of pods through handlers, which a connection takes as it opens.
         self.connection = await self.context.connections.open(CLUSTER, self.config)
         self.connection.reachable = True
-        for informer in (*store.caches, *self.connection.informers.values()):
+        for informer in self._informers():
             informer.synced.set()
+            informer.tried.set()
         self._changed |= self._used
+
+    def _informers(self):
+        return [*self.store.caches, *self.connection.informers.values(), *self.connection.referenced.informers.values()]
 
     # Machines, Nodes and pods.
 

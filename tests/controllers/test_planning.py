@@ -67,6 +67,8 @@ async def test_pods_are_remembered_while_a_cluster_is_unreachable_and_read_anew_
     world.connection.reachable = True
     for informer in world.connection.informers.values():
         informer.synced.set()
+    for informer in world.connection.referenced.informers.values():
+        await informer.refresh()
     assert await pods_seen() == []
 
 

@@ -1,4 +1,4 @@
-"""The parts of Kubernetes' own Pod and ResourceClaim that decide where a pod can run. Other fields are ignored."""
+"""The parts of Kubernetes' own Pod, ResourceClaim and LimitRange that decide where a pod can run."""
 
 from typing import Annotated, Literal
 
@@ -124,6 +124,28 @@ class ClaimSpec(Part):
     """The spec of a ResourceClaim."""
 
     devices: Devices = Field(default_factory=Devices)
+
+
+class Limit(Part):
+    """One entry of a LimitRange."""
+
+    type: str
+    min: Millis = {}
+    max: Millis = {}
+    default: Millis = {}
+    default_request: Millis = {}
+
+
+class LimitRangeSpec(Part):
+    """The entries of a LimitRange."""
+
+    limits: list[Limit] = []
+
+
+class LimitRange(Part):
+    """A namespace's bounds and defaults for resources."""
+
+    spec: LimitRangeSpec = Field(default_factory=LimitRangeSpec)
 
 
 class PodMetadata(Part):

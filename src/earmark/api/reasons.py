@@ -96,6 +96,7 @@ class ConditionReason(StrEnum):
     UNAVAILABLE = "Unavailable"
     UNKNOWN = "Unknown"
     UNREACHABLE = "Unreachable"
+    UNREADABLE_KIND = "UnreadableKind"
     UNSUPPORTED = "Unsupported"
     UNUSABLE = "Unusable"
     UPGRADE_UNCONFIRMED = "UpgradeUnconfirmed"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from earmark.api.base import Json
@@ -14,7 +15,7 @@ from earmark.files.manifests import Manifests
 from earmark.planner.demand.cluster_pods import ClusterPods, budget_of, daemon_of, is_ordinary, node_of, pod_of
 from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
-from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, Referenced
+from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, ReferencedIndex
 from earmark.planner.refusals import plural
 
 
@@ -32,6 +33,7 @@ class _Reader:
         self._names = sorted({*self._declared, *(key[3] for key in given.workloads if key[3])})
         self._clusters = {name: ClusterPods(has_every_daemon=False) for name in self._names}
         self._referenced: dict[str, dict[tuple[str, str, str], Json]] = defaultdict(dict)
+        self._index = cache(lambda cluster: ReferencedIndex(self._referenced[cluster]))
 
     def read(self) -> tuple[dict[str, ClusterPods], Daemons]:
         daemons: list[tuple[str | None, PodNeeds]] = []
@@ -49,7 +51,7 @@ class _Reader:
                 if kind in unlabelled and not cluster:
                     unlabelled[kind] += 1
                 elif kind == "Pod" and is_ordinary(document):
-                    self._clusters[cluster].pods.append(pod_of(document, self._referenced[cluster], what_if=True))
+                    self._clusters[cluster].pods.append(pod_of(document, self._index(cluster), what_if=True))
                 elif kind == "DaemonSet":
                     daemons += self._daemons(cluster, document)
                 elif kind == "Node":
@@ -95,9 +97,8 @@ class _Reader:
 
     def _daemons(self, cluster: str, daemon_set: Json) -> list[tuple[str | None, PodNeeds]]:
         """Digest a DaemonSet. One for every cluster may need more in some, as each has its own LimitRanges."""
-        referenced: Referenced = self._referenced[cluster]
-        needs = daemon_of(daemon_set, referenced)
-        by_cluster = {name: daemon_of(daemon_set, self._referenced[name]) for name in self._served(cluster)}
+        needs = daemon_of(daemon_set, self._index(cluster))
+        by_cluster = {name: daemon_of(daemon_set, self._index(name)) for name in self._served(cluster)}
         return [(cluster or None, needs)] if set(by_cluster.values()) <= {needs} else [*by_cluster.items()]
 
 

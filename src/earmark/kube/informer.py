@@ -53,6 +53,8 @@ class Informer:
         self.objects: dict[Key, Json] = {}
         self.synced = asyncio.Event()
         """Set while the cache can be trusted: after a list, and until contact is lost."""
+        self.tried = asyncio.Event()
+        """Set once the first list has ended, whether or not it succeeded."""
         self.error: KubeError | None = None
         self.trim: Callable[[Json], Json] = lambda document: document
         """Drops what nobody reads, before an object is cached."""
@@ -140,6 +142,7 @@ class Informer:
         self.error = error
         self.interruptions += 1
         self.synced.clear()
+        self.tried.set()
 
     async def refresh(self) -> None:
         """Make the cache equal to a fresh list, but for our own writes that were made while the list was read."""
@@ -156,6 +159,7 @@ class Informer:
                 self._replace(key, None)
         self.error = self._throttled_since = None
         self.synced.set()
+        self.tried.set()
 
     async def _watch(self) -> None:
         """Apply events until the server ends the watch, or until `_check_version_soon` does."""

@@ -75,7 +75,9 @@ async def _probe(connection: Connection) -> Condition:
             return unmet(_CLUSTER_READY, ConditionReason.UNREACHABLE, str(error))
     connection.reachable = True
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(all_synced(connection.informers.values()), _SYNC_SECONDS)
+        async with asyncio.timeout(_SYNC_SECONDS):
+            await all_synced(connection.informers.values())
+            await connection.referenced.until_tried()
     for informer in connection.informers.values():
         if not informer.synced.is_set():
             is_dra = informer.api.api_version == apis.RESOURCE_SLICES.api_version

@@ -26,6 +26,7 @@ from earmark.controllers.cluster.outdated_nodes import nodes_up_to_date
 from earmark.controllers.cluster.policies import ensure_runtime_policy
 from earmark.controllers.cluster.pool_status import describe_pools
 from earmark.controllers.cluster.published_devices import PublishedDevices
+from earmark.controllers.cluster.referenced import references_read
 from earmark.controllers.cluster.teardown import remove_edge, uninstall, why_not_given_up
 from earmark.controllers.cluster.upgrades import Upgrader
 from earmark.controllers.nodegroup.survey import groups_of
@@ -193,7 +194,7 @@ class Clusters(Controller):
                 installed.append(await self._drivers.ensure(connection.client, cluster, classes))
             notes += sorted(connection.policy_conditions.values(), key=lambda policy: policy.type)
             devices_match = await self._published_devices.check(cluster.name, connection, groups, classes)
-            notes += filter(None, [left_over(self.store, connection), devices_match])
+            notes += filter(None, [left_over(self.store, connection), devices_match, references_read(connection)])
             if address := connection.proxy_address("edge"):
                 changes["gateway"] = EdgeStatus(address=join_address(*address))
             changes["daemon_sets"] = {name: daemon_record(needs) for name, needs in daemon_sets_of(connection).items()}

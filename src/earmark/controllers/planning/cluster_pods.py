@@ -11,6 +11,7 @@ from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError
 from earmark.controllers.cluster.daemon_sets import daemon_sets_of
+from earmark.controllers.cluster.referenced import CLAIM_KINDS, referenced_of, unreadable_kinds
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
@@ -18,14 +19,21 @@ from earmark.kube.apis import Key, key_of
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod, budget_of, is_ordinary, node_of, pod_of
 from earmark.planner.demand.daemons import Daemons
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.referenced import RecordingIndex, ReferenceKey, lookups_finding
 from earmark.planner.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_CLAIM_KINDS = (apis.RESOURCE_CLAIMS, apis.RESOURCE_CLAIM_TEMPLATES)
 
-_ParsedPods = dict[Key, tuple[Json, Pod]]
-"""Each pod with the cached document that it was parsed from."""
+class _ParsedPod(NamedTuple):
+    """A pod, with the cached document that it was parsed from and what was looked up for it."""
+
+    document: Json
+    pod: Pod
+    lookups: tuple[ReferenceKey, ...]
+
+
+_ParsedPods = dict[Key, _ParsedPod]
 
 
 class _Reading(NamedTuple):
@@ -36,6 +44,9 @@ class _Reading(NamedTuple):
     parsed_pods: _ParsedPods
     node_documents: dict[str, Json]
     connection_id: int
+    unreadable_kinds: frozenset[str]
+    awaited: frozenset[ReferenceKey]
+    """What was looked up for pending pods and DaemonSets. A change to any of it is worth a new plan."""
 
 
 class ClusterPodsReader:
@@ -50,9 +61,21 @@ class ClusterPodsReader:
         self._on_change = on_change
         self._readings: dict[str, _Reading] = {}
         self._changed_clusters: set[str] = set()
+        self._outdated_lookups: dict[str, set[ReferenceKey]] = {}
         self.version = 0
         """Rises whenever a cluster is read again."""
-        connections.on([apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS, *_CLAIM_KINDS], self._changed)
+        connections.on([apis.PODS, apis.NODES, apis.DAEMON_SETS, apis.DISRUPTION_BUDGETS], self._changed)
+        connections.on(CLAIM_KINDS, self._referenced_changed)
+        connections.on_referenced(self._referenced_changed)
+
+    def _referenced_changed(self, cluster: str, document: Json) -> None:
+        if labels.MODEL_REPLICA in labels_of(document) or (last := self._readings.get(cluster)) is None:
+            return
+        lookups = lookups_finding((document["kind"], *key_of(document)))
+        self._outdated_lookups.setdefault(cluster, set()).update(lookups)
+        self._changed_clusters.add(cluster)
+        if not last.awaited.isdisjoint(lookups):
+            self._on_change()
 
     def _changed(self, cluster: str, document: Json) -> None:
         is_pod = document["kind"] == apis.PODS.kind
@@ -89,32 +112,40 @@ class ClusterPodsReader:
         if connection is None:
             return last
         # A new connection sends no event for what was deleted before it was opened.
-        if last and last.connection_id == connection.id and cluster not in self._changed_clusters:
+        unreadable = unreadable_kinds(connection)
+        is_continued = last is not None and (last.connection_id, last.unreadable_kinds) == (connection.id, unreadable)
+        if is_continued and cluster not in self._changed_clusters:
             return last
         self._changed_clusters.discard(cluster)
         self.version += 1
-        parsed_pods = _parse_pods(cluster, connection, last.parsed_pods if last else {})
+        referenced, outdated = referenced_of(connection), self._outdated_lookups.pop(cluster, set())
+        reusable = last.parsed_pods if last and is_continued else {}
+        parsed_pods = _parse_pods(cluster, connection, referenced, reusable, outdated)
+        daemons = list(daemon_sets_of(connection, referenced).values())
+        pending = (parsed.lookups for parsed in parsed_pods.values() if not parsed.pod.node_name)
+        awaited = frozenset(referenced.take_lookups()).union(*pending)
         documents = {node["metadata"]["name"]: node for node in connection.all(apis.NODES)}
         nodes = {
             name: last.cluster_pods.nodes[name] if last and last.node_documents.get(name) is node else node_of(node)
             for name, node in documents.items()
         }
         budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]
-        cluster_pods = ClusterPods([pod for _, pod in parsed_pods.values()], nodes, budgets)
-        return _Reading(cluster_pods, list(daemon_sets_of(connection).values()), parsed_pods, documents, connection.id)
+        cluster_pods = ClusterPods([parsed.pod for parsed in parsed_pods.values()], nodes, budgets)
+        return _Reading(cluster_pods, daemons, parsed_pods, documents, connection.id, unreadable, awaited)
 
 
-def _parse_pods(cluster: str, connection: Connection, last: _ParsedPods) -> _ParsedPods:
-    """Parse the ordinary pods. An unchanged one is reused, unless it has claims, which may have changed."""
-    claims = {(api.kind, *key_of(claim)): claim for api in _CLAIM_KINDS for claim in connection.all(api)}
+def _parse_pods(
+    cluster: str, connection: Connection, referenced: RecordingIndex, last: _ParsedPods, outdated: set[ReferenceKey]
+) -> _ParsedPods:
+    """Parse the ordinary pods. One is reused if neither it nor anything that was looked up for it has changed."""
     parsed: _ParsedPods = {}
     for document in filter(is_ordinary, connection.all(apis.PODS)):
         key = key_of(document)
-        if key in last and last[key][0] is document and not document["spec"].get("resourceClaims"):
-            parsed[key] = last[key]
+        if (before := last.get(key)) and before.document is document and outdated.isdisjoint(before.lookups):
+            parsed[key] = before
             continue
         try:
-            parsed[key] = document, pod_of(document, claims, what_if=False)
+            parsed[key] = _ParsedPod(document, pod_of(document, referenced, what_if=False), referenced.take_lookups())
         except InvalidError as error:
             log.debug("pod is left out cluster=%s name=%s problem=%s", cluster, "/".join(key), error)
     return parsed

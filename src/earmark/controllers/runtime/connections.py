@@ -15,6 +15,7 @@ from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_ready, labels_of, routes_served
 from earmark.api.route_table import ProxyRole, RouteTable, proxy_name, table_in
 from earmark.controllers.runtime.clock import SYSTEM_CLOCK, Clock
+from earmark.controllers.runtime.referenced import ReferencedCaches
 from earmark.controllers.runtime.trimming import TRIMS
 from earmark.kube import apis
 from earmark.kube.apis import Api, api_for, key_of
@@ -69,6 +70,8 @@ class Connection:
         self.policy_conditions: dict[str, Condition] = {}
         """The outcome of installing each admission policy, by condition type, for the cluster's status."""
         self._tasks = {api: self._start(informer) for api, informer in self.informers.items()}
+        self.referenced = ReferencedCaches(self.client)
+        self._referenced_tasks = [asyncio.create_task(cache.run()) for cache in self.referenced.informers.values()]
         self._table_data: Json | None = None
         self._parsed_table: RouteTable | None = None
         self._endpoints_by_digest: dict[str | None, frozenset[apis.Key]] = {}
@@ -92,13 +95,14 @@ class Connection:
             await processes.cancel(self._tasks.pop(api))
 
     async def close(self) -> None:
-        await processes.cancel(*self._tasks.values())
+        await processes.cancel(*self._tasks.values(), *self._referenced_tasks)
         await self.client.close()
 
     @property
     def trusted(self) -> bool:
         """Whether the cluster answers and every cache is current."""
-        return self.reachable and all(informer.synced.is_set() for informer in self.informers.values())
+        are_synced = all(informer.synced.is_set() for informer in self.informers.values())
+        return self.reachable and are_synced and self.referenced.are_tried
 
     def get(self, api: Api, key: apis.Key) -> Json | None:
         return self.informers[api].objects.get(key)
@@ -233,6 +237,7 @@ class Connections:
         """The monotonic time at which the first one was opened."""
         self._next_turn = 0.0
         self._handlers: list[tuple[Api, Callable[[str, Json], object]]] = []
+        self._referenced_handlers: list[Callable[[str, Json], object]] = []
 
     def on(self, kinds: Iterable[Api], handler: Callable[[str, Json], object]) -> None:
         """Call the handler with the cluster's name and each changed object, as it was and as it is.
@@ -240,6 +245,10 @@ class Connections:
         This holds only for the connections that are opened afterwards.
         """
         self._handlers += [(api, handler) for api in kinds]
+
+    def on_referenced(self, handler: Callable[[str, Json], object]) -> None:
+        """Do as `on` does, for the kinds in a connection's `referenced`."""
+        self._referenced_handlers.append(handler)
 
     def get(self, cluster: str) -> Connection | None:
         """Return a cluster's connection, or None unless its caches can be trusted."""
@@ -263,7 +272,11 @@ class Connections:
             await self._wait_for_turn()
         if cluster not in self._open:  # Another caller may have opened it during the wait.
             handlers = [(api, partial(handler, cluster)) for api, handler in self._handlers]
-            self._open[cluster] = Connection(config, handlers)
+            connection = self._open[cluster] = Connection(config, handlers)
+            for informer, handler in itertools.product(
+                connection.referenced.informers.values(), self._referenced_handlers
+            ):
+                informer.on_object(partial(handler, cluster))
         return self._open[cluster]
 
     async def _wait_for_turn(self) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from earmark.api import labels
 from earmark.api.base import Json
-from earmark.api.core import condition_of, labels_of
+from earmark.api.core import annotations_of, condition_of, labels_of
+from earmark.api.storage import CLAIM_ANNOTATIONS, DEFAULT_CLASS_ANNOTATIONS
 from earmark.kube import apis
 from earmark.kube.apis import Api
 from earmark.planner.demand.cluster_pods import slimmed
@@ -89,6 +90,33 @@ def _claim(claim: Json) -> Json:
     return _kind_and_metadata(claim) | ({} if _is_of_a_replica(claim) else {"spec": claim["spec"]})
 
 
+def _volume_claim(claim: Json) -> Json:
+    spec = _only(claim["spec"], "accessModes", "storageClassName", "volumeName")
+    return _with_annotations(claim, *CLAIM_ANNOTATIONS) | {"spec": spec}
+
+
+def _volume(volume: Json) -> Json:
+    return _with_annotations(volume) | {
+        "spec": _only(volume["spec"], "accessModes", "nodeAffinity", "local", "hostPath")
+    }
+
+
+def _storage_class(storage_class: Json) -> Json:
+    fields = _only(storage_class, "provisioner", "volumeBindingMode", "allowedTopologies")
+    return _with_annotations(storage_class, *DEFAULT_CLASS_ANNOTATIONS) | fields
+
+
+def _limit_range(limit_range: Json) -> Json:
+    return _with_annotations(limit_range) | _only(limit_range, "spec")
+
+
+def _with_annotations(document: Json, *names: str) -> Json:
+    """Keep an object's kind and metadata, with only the named annotations."""
+    trimmed = _kind_and_metadata(document)
+    trimmed["metadata"]["annotations"] = _only(annotations_of(document), *names)
+    return trimmed
+
+
 def _workload(workload: Json) -> Json:
     """Keep only the nodes that its pods prefer, under `hints`, and why it cannot make them, under `replicaFailure`."""
     trimmed = _kind_and_metadata(workload) | {"hints": hints_of(workload) if _is_of_a_replica(workload) else {}}
@@ -108,3 +136,11 @@ TRIMS: dict[Api, Callable[[Json], Json]] = {
     apis.LEADER_WORKER_SETS: _workload,
 }
 """The function that trims each kind before it is cached. Other kinds are cached whole."""
+
+REFERENCED_TRIMS: dict[Api, Callable[[Json], Json]] = {
+    apis.VOLUME_CLAIMS: _volume_claim,
+    apis.VOLUMES: _volume,
+    apis.STORAGE_CLASSES: _storage_class,
+    apis.LIMIT_RANGES: _limit_range,
+}
+"""The kinds that are cached only because anybody's pods refer to them, each with the function that trims it."""

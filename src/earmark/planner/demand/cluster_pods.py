@@ -137,9 +137,10 @@ def daemon_of(daemon_set: Json, referenced: Referenced | None = None) -> PodNeed
     """Digest the pod that a DaemonSet puts on each node. Raises InvalidError."""
     spec = daemon_set.get("spec")
     template = spec.get("template") if isinstance(spec, dict) else None
-    metadata = {"namespace": daemon_set["metadata"].get("namespace")}
-    pod_spec = template.get("spec") if isinstance(template, dict) else None
-    return needs_for({"metadata": metadata, "spec": pod_spec}, referenced or {})
+    template = template if isinstance(template, dict) else {}
+    pod_labels = given.get("labels") if isinstance(given := template.get("metadata"), dict) else None
+    metadata = {"namespace": daemon_set["metadata"].get("namespace"), "labels": pod_labels}
+    return needs_for({"metadata": metadata, "spec": template.get("spec")}, {} if referenced is None else referenced)
 
 
 def node_of(document: Json) -> ClusterNode:

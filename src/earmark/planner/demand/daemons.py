@@ -8,7 +8,7 @@ import orjson
 
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError
-from earmark.planner.demand.pod_needs import PodNeeds, needs_for
+from earmark.planner.demand.pod_needs import PodNeeds, needs_of_record, record_of
 
 Daemons = tuple[tuple[str | None, PodNeeds], ...]
 """What each DaemonSet's pod needs, with its cluster or None for all."""
@@ -16,8 +16,7 @@ Daemons = tuple[tuple[str | None, PodNeeds], ...]
 
 def daemon_record(needs: PodNeeds) -> str:
     """Return a DaemonSet's entry for `status.daemonSets`: those fields of its pod template that placement reads."""
-    template, _ = orjson.loads(needs.order)
-    return orjson.dumps(template).decode()
+    return record_of(needs)
 
 
 def with_recorded(given: Daemons, clusters: Iterable[InferenceCluster]) -> Daemons:
@@ -28,7 +27,7 @@ def with_recorded(given: Daemons, clusters: Iterable[InferenceCluster]) -> Daemo
         for record in cluster.status.daemon_sets.values():
             with contextlib.suppress(orjson.JSONDecodeError, InvalidError):
                 if isinstance(template := orjson.loads(record), dict):
-                    recorded[needs_for(template, {})] += 1
+                    recorded[needs_of_record(template)] += 1
         recorded -= Counter(needs for where, needs in given if where in (None, cluster.name))
         daemons += [(cluster.name, needs) for needs in recorded.elements()]
     return tuple(daemons)

@@ -17,13 +17,14 @@ from earmark.api.pod import ClaimSpec, PodFacts, PodSpec
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.matching.requirements import needs_of
 from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
+from earmark.planner.demand.limit_ranges import with_default_requests
 from earmark.planner.demand.pod_topology import (
     PodSelector,
     TopologyConstraint,
     topology_constraints,
     unmodelled_topology,
 )
-from earmark.planner.demand.referenced import Referenced
+from earmark.planner.demand.referenced import Referenced, indexed
 from earmark.planner.demand.shapes import PodShape, Request, peak_requests
 
 _SPEC_FIELDS = [field.alias or name for name, field in PodSpec.model_fields.items()]
@@ -74,19 +75,43 @@ def placing_fields(spec: Json) -> Json:
 
 
 def needs_for(template: Json, claims: Referenced) -> PodNeeds:
-    """Digest a Pod, or a template for one. Raises InvalidError."""
+    """Digest a Pod, or a template for one, with the objects that it refers to. Raises InvalidError."""
     metadata, spec = template.get("metadata"), template.get("spec")
     claim_specs: list[Json | None] = []
     if isinstance(metadata, dict) and isinstance(spec, dict):
         namespace, spec = metadata.get("namespace") or None, placing_fields(spec)
+        if not _is_admitted(template):
+            spec = with_default_requests(spec, str(namespace or "default"), indexed(claims))
         metadata = {
             "namespace": namespace,
             "labels": _filtered(metadata.get("labels"), lambda key: key not in _PER_POD_LABELS),
             "annotations": _filtered(metadata.get("annotations"), lambda key: key == labels.RUNTIME_POLICY),
         }
         claim_specs = list(_claim_specs(str(namespace or "default"), spec.get("resourceClaims"), claims))
-    facts = [{"metadata": metadata, "spec": spec}, claim_specs]
-    return _digest(orjson.dumps(facts, str, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+    return _shared_digest({"metadata": metadata, "spec": spec}, claim_specs)
+
+
+def record_of(needs: PodNeeds) -> str:
+    """Return a digest as JSON that refers to no other object: the pod's template, with the specs of its `claims`."""
+    template, claim_specs = orjson.loads(needs.order)
+    return orjson.dumps(template | ({"claims": claim_specs} if claim_specs else {})).decode()
+
+
+def needs_of_record(record: Json) -> PodNeeds:
+    """Return the digest that `record_of` was given, from its parsed JSON. Raises InvalidError."""
+    template, claim_specs = {name: part for name, part in record.items() if name != "claims"}, record.get("claims")
+    return _shared_digest(template, claim_specs if isinstance(claim_specs, list) else [])
+
+
+def _shared_digest(template: Json, claim_specs: list[Json | None]) -> PodNeeds:
+    return _digest(orjson.dumps([template, claim_specs], str, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+
+
+def _is_admitted(pod: Json) -> bool:
+    """Return whether an API server has stored the pod, and so has already given it its namespace's defaults."""
+    status = pod.get("status")
+    has_phase = isinstance(status, dict) and "phase" in status
+    return has_phase or any(map(pod["metadata"].get, ("uid", "resourceVersion", "creationTimestamp")))
 
 
 def _filtered(mapping: Any, keep: Callable[[str], bool]) -> Any:
