@@ -128,9 +128,17 @@ LONG_DIGITS = 16
 """The length of the digest in the long name of an object on a workload cluster."""
 
 
-def says_do_not_disrupt(annotations: Mapping[str, str]) -> bool:
-    """Return whether Earmark's or Karpenter's do-not-disrupt annotation is set."""
-    return "true" in (annotations.get("earmark.dev/do-not-disrupt"), annotations.get("karpenter.sh/do-not-disrupt"))
+DO_NOT_DISRUPT = "earmark.dev/do-not-disrupt", "karpenter.sh/do-not-disrupt"
+"""Annotations: `true`, or on a pod how long from its start."""
+_OBJECTIONS = (
+    *((key, "true") for key in (*DO_NOT_DISRUPT, "karpenter.sh/do-not-evict", "karpenter.sh/do-not-consolidate")),
+    *(("cluster-autoscaler.kubernetes.io/safe-to-evict", value) for value in ("false", "on-completion")),
+)
+
+
+def says_do_not_disrupt(annotations: Mapping[str, object]) -> bool:
+    """Return whether an annotation of Earmark, Karpenter or Cluster Autoscaler objects to disruption for good."""
+    return any(key in annotations and str(annotations[key]).lower() == value for key, value in _OBJECTIONS)
 
 
 def is_value(text: str) -> bool:

@@ -1,14 +1,16 @@
 """The parts of Kubernetes' own Pod, ResourceClaim and LimitRange that decide where a pod can run."""
 
-from typing import Annotated, Literal
+from collections import Counter
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator
+from pydantic import Field, PlainValidator, Strict, model_validator
 
 from earmark._moved import getattr_for
 from earmark.api import quantity
 from earmark.api.base import Count, Json, Positive
 from earmark.api.part import Part
-from earmark.api.pod_affinity import Affinity, Spread
+from earmark.api.pod_affinity import Affinity, Expression, Spread
+from earmark.api.reasons import ConditionReason
 
 __getattr__ = getattr_for(__name__)
 
@@ -40,6 +42,7 @@ class HostPort(Part):
     host_port: Count = 0
     container_port: Count = 0
     protocol: str = "TCP"
+    host_ip: str = Field("", alias="hostIP")
 
 
 class Container(Part):
@@ -48,6 +51,11 @@ class Container(Part):
     resources: Resources = Field(default_factory=Resources)
     ports: list[HostPort] = []
     restart_policy: str | None = None
+
+    @property
+    def is_sidecar(self) -> bool:
+        """Whether it runs for as long as its pod, if it is an init container."""
+        return self.restart_policy == "Always"
 
 
 class PodToleration(Part):
@@ -78,7 +86,6 @@ class PodSpec(Part):
     topology_spread_constraints: list[Spread] = []
     tolerations: list[PodToleration] = []
     resource_claims: list[ClaimReference] = []
-    volumes: list[Json] = []
     scheduling_gates: list[Json] = []
     scheduler_name: str = "default-scheduler"
     host_network: bool = False
@@ -104,6 +111,7 @@ class ExactRequest(Part):
     allocation_mode: Literal["ExactCount", "All"] = "ExactCount"
     count: Positive = 1
     selectors: list[DeviceSelector] = []
+    admin_access: bool = False
 
 
 class DeviceRequest(Part):
@@ -111,6 +119,13 @@ class DeviceRequest(Part):
 
     name: str
     exactly: ExactRequest | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_versions(cls, given: Any) -> Any:
+        """In v1alpha3 and v1beta1 the fields of `exactly` are on the request itself."""
+        is_flat = isinstance(given, dict) and given.get("deviceClassName") and not given.get("exactly")
+        return given | {"exactly": given} if is_flat else given
 
 
 class Devices(Part):
@@ -124,6 +139,35 @@ class ClaimSpec(Part):
     """The spec of a ResourceClaim."""
 
     devices: Devices = Field(default_factory=Devices)
+    resource_class_name: str = ""
+    controller: str = ""
+    """This and the class are from alpha versions, in which a driver allocated the devices."""
+
+
+class HeldResources(Part):
+    """What the kubelet has allocated to a container or a pod, and what that runs with."""
+
+    name: str = ""
+    allocated_resources: Millis = {}
+    resources: Resources = Field(default_factory=Resources)
+
+    @property
+    def most(self) -> Counter[str]:
+        return Counter(self.allocated_resources) | Counter(self.resources.requests)
+
+
+class ResizeStatus(HeldResources):
+    """The fields of a pod's status that follow a resize in place."""
+
+    container_statuses: list[HeldResources] = []
+    init_container_statuses: list[HeldResources] = []
+
+
+class ResizedPod(Part):
+    """A pod whose status gives other requests than its spec."""
+
+    spec: PodSpec
+    status: ResizeStatus
 
 
 class Limit(Part):
@@ -156,8 +200,17 @@ class PodMetadata(Part):
     annotations: dict[str, str] = {}
 
 
+class VolumeFacts(Part):
+    """What a pod's volumes come to, once they have been looked up."""
+
+    terms: list[list[Expression]] = [[]]
+    reason: Annotated[ConditionReason, Strict(False)] | None = None
+    message: str = ""
+
+
 class PodFacts(Part):
     """A pod, or a pod template, reduced to what decides where it can run."""
 
     metadata: PodMetadata
     spec: PodSpec
+    volumes: VolumeFacts = Field(default_factory=VolumeFacts)

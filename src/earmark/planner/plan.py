@@ -137,6 +137,7 @@ def plan(
     does not ask for it on every change, and gives it a `limit`. `between_steps` may raise, to give up the plan.
     """
     # Start from what is running.
+    fleet = fleet.at(now)
     unable = unable_to_start(fleet.replicas, now)
     moving = {old: new for old, new in under_way(fleet.replicas).items() if new not in unable}
     being_emptied = emptied_by(moving, fleet.replicas)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, cast
 
 from earmark.api.inference_cluster import InferenceCluster
@@ -13,11 +14,12 @@ from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.matching.devices import Selector
-from earmark.planner.demand.cluster_pods import ClusterPods
+from earmark.planner.demand.cluster_pods import ClusterPods, without_ended_protections
 from earmark.planner.demand.daemons import Daemons, with_recorded
 from earmark.planner.demand.deployments import Demand, unchecked_demand_of
 from earmark.planner.demand.replicas import Replica, replica_of
 from earmark.planner.demand.selector_shares import SelectorShares
+from earmark.planner.demand.shared_volumes import with_shared_volumes
 from earmark.planner.settings import Settings
 from earmark.planner.supply.history import launch_history
 from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
@@ -47,6 +49,12 @@ class Snapshot:
     """Held so that they stay compiled, and keep their answers."""
     launched_when_read: Mapping[str | None, int] | None = None
     """Our machines in each reservation when its status was read, if the node groups have been played forward since."""
+
+    def at(self, now: datetime) -> "Snapshot":
+        """Return the snapshot without the pods' protections that have ended by this time."""
+        cluster_pods = {name: without_ended_protections(pods, now) for name, pods in self.cluster_pods.items()}
+        is_same = all(pods is self.cluster_pods[name] for name, pods in cluster_pods.items())
+        return self if is_same else dataclasses.replace(self, cluster_pods=cluster_pods)
 
     @property
     def platform(self) -> Supply:
@@ -118,7 +126,9 @@ class Snapshots:
         self._digest_deployments(self._objects.values() if has_cache_changed else new, by_type.get(ModelCache, []))
         shares = SelectorShares(self._supply.device_counts)
         demands, replicas = shares.admit_models(list(self._demands.values()), list(self._replicas.values()))
-        cluster_pods = shares.admit_pods(populations or {})
+        cluster_pods = shares.admit_pods(
+            {name: with_shared_volumes(pods) for name, pods in (populations or {}).items()}
+        )
         self._selectors = shares.selectors
         return Snapshot(
             supply=self._supply,

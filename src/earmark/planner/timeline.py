@@ -139,6 +139,8 @@ class Playback:
             yield from _after(
                 last, since - last.now + snapshot.settings.settling_time, "work has settled, and may move"
             )
+        protections = {pod.protected_until for cluster in snapshot.cluster_pods.values() for pod in cluster.pods}
+        yield from (Moment(time, "a pod's do-not-disrupt ends") for time in filter(None, protections))
         for time in filter(None, map(next_move_at, snapshot.replicas)):
             yield Moment(time, "a replica may move by choice again")
         if last.pays_back_at:

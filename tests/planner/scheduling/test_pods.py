@@ -86,7 +86,6 @@ def test_zones():
         (b.pod(nodeSelector={"disk": "ssd"}), "node selector not matched (disk In ssd)"),
         (b.pod(**b.apart("a", "rack")), "Unsupported: the planner cannot model topology key rack"),
         (b.pod(affinity={"podAffinity": b.apart("a")["affinity"]["podAntiAffinity"]}), "required pod affinity"),
-        (b.pod(volumes=[{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]), "persistent volume"),
         (b.pod(resourceClaims=[{"name": "c", "resourceClaimTemplateName": "absent"}]), "does not exist"),
         (b.pod(annotations={"earmark.dev/runtime-policy": "require-ondemand"}), "the only policy is require-on-demand"),
     ],

@@ -151,7 +151,7 @@ def _why_not_evicted(store: Store, connection: Connection, node: Json, pod: Json
         return _STOPPING
     if labels.MODEL_REPLICA in labels_of(pod):
         return _ORPHANED
-    if protection := next(protections(store, node, [pod]), None):
+    if protection := next(protections(store, node, [pod], store.clock.now()), None):
         return f"the node stays, since {protection}. Stop the work there yourself"
     if _has_returned(node, pod, since) and not _has_a_budget(connection, pod):
         return _RETURNED

@@ -1,13 +1,13 @@
 """Works out a ModelReplica's status from its pods."""
 
 from collections import Counter
+from datetime import datetime
 from enum import IntEnum, auto
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.core import (
     ORDINARY_WAITS,
-    annotations_of,
     condition_of,
     is_deleting,
     is_finished,
@@ -16,6 +16,7 @@ from earmark.api.core import (
     unfinished_containers,
     why_not_ready,
 )
+from earmark.api.do_not_disrupt import is_node_protected, is_pod_protected
 from earmark.api.model_replica import ModelReplica, PodStatus
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import short_id
@@ -153,7 +154,7 @@ def _name_in_group(group: NodeGroup | None, node_name: str) -> str | None:
     return next((name for name in names if name in group.spec.nodes), None)
 
 
-def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: Connection) -> Json:
+def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: Connection, now: datetime) -> Json:
     """Return the status fields that say what capacity a replica runs on, and what protects it from being moved."""
     found = (connection.get(apis.NODES, ("", pod["spec"].get("nodeName", ""))) for pod in pods)
     nodes = [node for node in found if node]
@@ -161,7 +162,7 @@ def surroundings(groups: list[NodeGroup | None], pods: list[Json], connection: C
     fields = {
         "capacityType": ",".join(sorted(capacity_types)),
         "reservation": ",".join(sorted(reservations)),
-        "doNotDisrupt": any(labels.says_do_not_disrupt(annotations_of(document)) for document in (*pods, *nodes)),
+        "doNotDisrupt": any(is_pod_protected(pod, now) for pod in pods) or any(map(is_node_protected, nodes)),
         "disruptionBudgets": disruptions_allowed(connection, pods),
     }
     return {name: value for name, value in fields.items() if value}

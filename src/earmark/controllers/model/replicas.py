@@ -6,6 +6,7 @@ from datetime import timedelta
 from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.core import annotations_of, is_deleting, labels_of
+from earmark.api.do_not_disrupt import is_node_protected, seconds_until_unprotected
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored, Unreadable, is_owned_by
@@ -129,7 +130,7 @@ class Replicas(Controller):
 
     def _node_changed(self, cluster: str, node: Json) -> None:
         name, uid = node["metadata"]["name"], node["metadata"]["uid"]
-        facts = labels_of(node).get(labels.RESERVATION_ID), labels.says_do_not_disrupt(annotations_of(node))
+        facts = labels_of(node).get(labels.RESERVATION_ID), is_node_protected(node)
         if self._node_facts.get(uid) != facts:
             self._node_facts[uid] = facts
             self._enqueue_owners(cluster, lambda pod: pod["spec"].get("nodeName") == name)
@@ -186,7 +187,7 @@ class Replicas(Controller):
         pods = await self._restart_broken_gangs(replica, connection)
         routed = cluster.status.gateway is not None and "/".join(replica.key) in connection.routes("edge")
         conditions, fields = replica_status.describe(replica, groups, pods, accepted, routed=routed, refusal=refusal)
-        fields |= replica_status.surroundings(groups, pods, connection)
+        fields |= replica_status.surroundings(groups, pods, connection, self.clock.now())
         by_type = {condition.type: condition for condition in conditions}
         if not by_type["ModelReady"].holds and (unhealthy := pods_unhealthy(replica, found, refusal)):
             conditions.append(unhealthy)
@@ -205,7 +206,9 @@ class Replicas(Controller):
             return _NOTICE_POLL_SECONDS
         if failure and (seconds_left := (failure.deadline - self.clock.now()).total_seconds()) > 0:
             return min(seconds_left, _UNREADY_POLL_SECONDS)
-        return None if by_type["Ready"].holds and not is_awaiting_gateways else _UNREADY_POLL_SECONDS
+        if is_awaiting_gateways or not by_type["Ready"].holds:
+            return _UNREADY_POLL_SECONDS
+        return seconds_until_unprotected(pods, self.clock.now())
 
     def _routed_condition(self, replica: ModelReplica, serving: Condition) -> Condition | None:
         """Return `ModelRouted`, which holds for good once every gateway has had a route to the serving replica."""

@@ -7,6 +7,7 @@ from datetime import datetime
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, condition_of, is_deleting, labels_of
+from earmark.api.do_not_disrupt import is_node_protected, is_pod_protected
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import only
@@ -70,7 +71,7 @@ def machines_of(
             is_joining=health is not Health.HEALTHY and (is_made_again or _is_new(last, node, pods)),
             has_pods=bool(pods),
             blocking_pods=len(blocking),
-            protection=next(protections(store, node, blocking), None),
+            protection=next(protections(store, node, blocking, now), None),
             runs_orphans=None in replicas,
             replica_nodes=frozenset(_planned_nodes(only(ModelReplica, filter(None, replicas)))),
             has_arrived=name in arrived,
@@ -127,14 +128,14 @@ def _planned_nodes(replicas: list[ModelReplica]) -> Iterator[str]:
                 yield from member.nodes or ()
 
 
-def protections(store: Store, node: Json | None, pods: list[Json]) -> Iterator[str]:
+def protections(store: Store, node: Json | None, pods: list[Json], now: datetime) -> Iterator[str]:
     """Yield each reason not to repair a machine. None names a pod, since a NodeGroup is read across namespaces."""
-    if node and labels.says_do_not_disrupt(annotations_of(node)):
+    if node and is_node_protected(node):
         yield "its Node is marked do-not-disrupt"
     for pod in pods:
         if is_deleting(pod):
             continue
-        if labels.says_do_not_disrupt(annotations_of(pod)):
+        if is_pod_protected(pod, now):
             yield "it runs a pod that is marked do-not-disrupt"
         if key := replica_key(pod):
             replica = store.stored(ModelReplica, key)

@@ -47,7 +47,7 @@ def _is_of_a_replica(document: Json) -> bool:
 def _pod(pod: Json) -> Json:
     if not _is_of_a_replica(pod):
         return slimmed(pod)
-    status = _only(pod["status"], "phase", "reason", "message")
+    status = _only(pod["status"], "phase", "reason", "message", "startTime")
     status["conditions"] = _conditions(pod, "PodScheduled", "Ready")
     status["containerStatuses"] = [_container(container) for container in pod["status"].get("containerStatuses") or ()]
     if init_containers := pod["status"].get("initContainerStatuses"):

@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
 from earmark.api import labels, quantity
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, labels_of
+from earmark.api.do_not_disrupt import FOREVER, is_node_protected, protected_until
 from earmark.api.engines import Toleration
 from earmark.api.node_pool import Taint
 from earmark.matching.requirements import selects
 from earmark.matching.taints import tolerates
-from earmark.planner.demand.pod_needs import PodNeeds, needs_for, placing_fields
-from earmark.planner.demand.referenced import Referenced
+from earmark.planner.demand.pod_needs import CONTAINER_FIELDS, PodNeeds, needs_for, placing_fields
+from earmark.planner.demand.referenced import Referenced, indexed
+from earmark.planner.demand.resizing import is_resize_infeasible, resize_status
+from earmark.planner.demand.volumes import placing_volumes, volumes_of
 
 _IGNORED_TAINTS = (
     "node.kubernetes.io/not-ready",
@@ -24,7 +27,7 @@ _IGNORED_TAINTS = (
     labels.RESTRICTED,
 )
 """These go once a node has started, or the planner models them in another way."""
-_STATUS_FIELDS = ("phase", "conditions", "nominatedNodeName")
+_STATUS_FIELDS = ("phase", "conditions", "nominatedNodeName", "startTime", "resize", "resourceClaimStatuses")
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
@@ -44,6 +47,12 @@ class Pod:
     claims: tuple[str, ...] = ()
     """The ResourceClaims that it names, which other pods can name too."""
     do_not_disrupt: bool = False
+    protected_until: datetime | None = None
+    """When `do_not_disrupt` ends by itself, if it does."""
+    is_replaceable: bool = False
+    """It would be evictable if nobody objected."""
+    exclusive_claims: tuple[tuple[str, str], ...] = ()
+    """Its PersistentVolumeClaims that one node or one pod can use at a time, each with that access mode."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -108,28 +117,50 @@ def tolerates_cordon(tolerations: Iterable[Toleration]) -> bool:
 
 def pod_of(document: Json, claims: Referenced, *, what_if: bool) -> Pod:
     """Digest a Pod. In a what-if, one without a node waits for one whatever its status. Raises InvalidError."""
-    needs, metadata, spec = needs_for(document, claims), document["metadata"], document["spec"]
+    volumes = volumes_of(document, referenced := indexed(claims))
+    needs, metadata, spec = needs_for(document, referenced, volumes), document["metadata"], document["spec"]
     node_name = str(spec.get("nodeName") or "") or None
     pod = Pod(needs.constraints.namespace, str(metadata.get("name", "")), needs, node_name)
     pod.claims = tuple(filter(None, (claim.get("resourceClaimName") for claim in spec.get("resourceClaims") or ())))
     scheduled = {} if what_if else condition_of(document, "PodScheduled")
     is_waiting = scheduled.get("reason") == "Unschedulable" and not document["status"].get("nominatedNodeName")
     pod.is_urgent = not is_deleting(document) and (what_if or bool(node_name) or is_waiting)
-    pod.do_not_disrupt = labels.says_do_not_disrupt(annotations_of(document))
+    pod.exclusive_claims = tuple(volumes.exclusive_claims.items())
+    if until := protected_until(document):
+        pod.do_not_disrupt, pod.protected_until = True, None if until == FOREVER else until
     if metadata.get("ownerReferences"):
         would_return = tolerates_cordon(needs.constraints.tolerations)
-        pod.is_evictable = not (pod.do_not_disrupt or needs.problem or pod.claims or would_return)
+        # The replacement of a pod whose resize was refused may ask for either size.
+        is_unpredictable = needs.problem or pod.claims or would_return or is_resize_infeasible(document)
+        pod.is_replaceable = not (is_unpredictable or volumes.ties_to_node)
+        pod.is_evictable = pod.is_replaceable and not pod.do_not_disrupt
     if node_name:
         since = scheduled.get("lastTransitionTime") or (None if what_if else metadata.get("creationTimestamp"))
         pod.bound_since = datetime.fromisoformat(since) if since else None
     return pod
 
 
+def without_ended_protections(cluster_pods: ClusterPods, now: datetime) -> ClusterPods:
+    """Return the pods as they are at this time. A pod is digested once, and its do-not-disrupt may end later."""
+    ended = {pod for pod in cluster_pods.pods if pod.protected_until and pod.protected_until <= now}
+    if not ended:
+        return cluster_pods
+
+    def unprotected(pod: Pod) -> Pod:
+        is_evictable = pod.is_replaceable and not pod.needs.problem
+        return replace(pod, do_not_disrupt=False, protected_until=None, is_evictable=is_evictable)
+
+    return replace(cluster_pods, pods=[unprotected(pod) if pod in ended else pod for pod in cluster_pods.pods])
+
+
 def slimmed(pod: Json) -> Json:
     """Drop what placement does not read from a pod that is not Earmark's, since all of a cluster's pods are cached."""
     if labels.MANAGED not in labels_of(pod):
-        pod["status"] = {name: value for name, value in pod.get("status", {}).items() if name in _STATUS_FIELDS}
-        pod["spec"] = placing_fields(pod["spec"]) | {"nodeName": pod["spec"].get("nodeName")}
+        spec, status = pod["spec"], pod.get("status", {})
+        pod["status"] = {name: status[name] for name in _STATUS_FIELDS if name in status} | resize_status(pod)
+        pod["spec"] = placing_fields(spec, ("name", *CONTAINER_FIELDS)) | {"nodeName": spec.get("nodeName")}
+        if volumes := placing_volumes(spec.get("volumes")):
+            pod["spec"]["volumes"] = volumes
     return pod
 
 
@@ -155,7 +186,7 @@ def node_of(document: Json) -> ClusterNode:
         taints=taints,
         allocatable={name: quantity.millis(amount) for name, amount in allocatable.items()},
         is_cordoned=bool(document["spec"].get("unschedulable")) and labels.CORDONED not in annotations_of(document),
-        do_not_disrupt=labels.says_do_not_disrupt(annotations_of(document)),
+        do_not_disrupt=is_node_protected(document),
     )
 
 

@@ -14,22 +14,26 @@ from earmark.api.engines import Toleration
 from earmark.api.kinds import parse
 from earmark.api.node_marks import REQUIRE_ON_DEMAND
 from earmark.api.pod import ClaimSpec, PodFacts, PodSpec
-from earmark.api.reasons import ConditionReason, Problem
+from earmark.api.reasons import Problem
 from earmark.matching.requirements import needs_of
-from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
+from earmark.planner.demand.constraints import ANY_NODE, Constraints, NodeSelectorTerms
+from earmark.planner.demand.device_claims import claim_specs_of, device_requests, unmodelled_claims
+from earmark.planner.demand.host_ports import host_ports
 from earmark.planner.demand.limit_ranges import with_default_requests
 from earmark.planner.demand.pod_topology import (
-    PodSelector,
     TopologyConstraint,
     topology_constraints,
     unmodelled_topology,
 )
+from earmark.planner.demand.problems import no_node
+from earmark.planner.demand.problems import unsupported_feature as unsupported_feature
 from earmark.planner.demand.referenced import Referenced, indexed
-from earmark.planner.demand.shapes import PodShape, Request, peak_requests
+from earmark.planner.demand.resizing import with_held_requests
+from earmark.planner.demand.shapes import PodShape, peak_requests
+from earmark.planner.demand.volumes import Volumes, volumes_of
 
 _SPEC_FIELDS = [field.alias or name for name, field in PodSpec.model_fields.items()]
-_CONTAINER_FIELDS = ("resources", "ports", "restartPolicy")
-_CLAIMED_VOLUMES = ("persistentVolumeClaim", "ephemeral")
+CONTAINER_FIELDS = ("resources", "ports", "restartPolicy")
 _PER_POD_LABELS = (
     "statefulset.kubernetes.io/pod-name",
     "apps.kubernetes.io/pod-index",
@@ -51,6 +55,8 @@ class PodNeeds:
     """Why the planner cannot find it a node, such as a feature that it does not model."""
     order: bytes
     """The JSON that it was digested from, which also gives kinds of pod a stable order."""
+    own_terms: NodeSelectorTerms = ANY_NODE
+    """Its terms without those of its volumes. Only these decide which nodes count towards a spread."""
 
     @property
     def rules(self) -> Constraints:
@@ -58,37 +64,34 @@ class PodNeeds:
         return self.constraints
 
 
-def unsupported_feature(what: str) -> Problem:
-    return Problem(ConditionReason.UNSUPPORTED, f"Unsupported: the planner cannot model {what}")
-
-
-def placing_fields(spec: Json) -> Json:
-    """Return only those fields of a pod's spec that placement reads."""
+def placing_fields(spec: Json, container_fields: tuple[str, ...] = CONTAINER_FIELDS) -> Json:
+    """Return only those fields of a pod's spec that its digest is made from."""
     spec = {name: spec[name] for name in _SPEC_FIELDS if name in spec}
     for name in ("containers", "initContainers"):
-        spec[name] = _items_with(spec.get(name), _CONTAINER_FIELDS)
-    if isinstance(volumes := _items_with(spec.get("volumes"), _CLAIMED_VOLUMES), list):
-        spec["volumes"] = [
-            dict.fromkeys(volume) if isinstance(volume, dict) else volume for volume in volumes if volume
-        ]
+        spec[name] = _items_with(spec.get(name), container_fields)
     return spec
 
 
-def needs_for(template: Json, claims: Referenced) -> PodNeeds:
-    """Digest a Pod, or a template for one, with the objects that it refers to. Raises InvalidError."""
-    metadata, spec = template.get("metadata"), template.get("spec")
-    claim_specs: list[Json | None] = []
-    if isinstance(metadata, dict) and isinstance(spec, dict):
-        namespace, spec = metadata.get("namespace") or None, placing_fields(spec)
-        if not _is_admitted(template):
-            spec = with_default_requests(spec, str(namespace or "default"), indexed(claims))
-        metadata = {
-            "namespace": namespace,
+def needs_for(template: Json, claims: Referenced, volumes: Volumes | None = None) -> PodNeeds:
+    """Digest a Pod, or a template for one, with the objects that it refers to. Raises InvalidError.
+
+    A caller that has resolved the pod's `volumes` already passes them in.
+    """
+    metadata, spec, referenced = template.get("metadata"), template.get("spec"), indexed(claims)
+    if not (isinstance(metadata, dict) and isinstance(spec, dict)):
+        return _shared_digest({"metadata": metadata, "spec": spec}, [])
+    namespace, spec = str(metadata.get("namespace") or "default"), placing_fields(with_held_requests(template))
+    facts = {
+        "metadata": {
+            "namespace": metadata.get("namespace") or None,
             "labels": _filtered(metadata.get("labels"), lambda key: key not in _PER_POD_LABELS),
             "annotations": _filtered(metadata.get("annotations"), lambda key: key == labels.RUNTIME_POLICY),
-        }
-        claim_specs = list(_claim_specs(str(namespace or "default"), spec.get("resourceClaims"), claims))
-    return _shared_digest({"metadata": metadata, "spec": spec}, claim_specs)
+        },
+        "spec": spec if _is_admitted(template) else with_default_requests(spec, namespace, referenced),
+    }
+    if of_volumes := (volumes or volumes_of(template, referenced)).facts():
+        facts["volumes"] = of_volumes
+    return _shared_digest(facts, list(claim_specs_of(template, namespace, referenced)))
 
 
 def record_of(needs: PodNeeds) -> str:
@@ -123,53 +126,24 @@ def _items_with(items: Any, fields: tuple[str, ...]) -> Any:
     return [_filtered(item, fields.__contains__) for item in items] if isinstance(items, list) else items
 
 
-def _claim_specs(namespace: str, references: object, claims: Referenced) -> Iterator[Json | None]:
-    """Yield the spec of each claim that a pod refers to, or None for one that does not exist."""
-    for reference in references if isinstance(references, list) else ():
-        if not isinstance(reference, dict):
-            continue
-        if name := reference.get("resourceClaimTemplateName"):
-            template = claims.get(("ResourceClaimTemplate", namespace, str(name)), {}).get("spec")
-            yield template.get("spec") if isinstance(template, dict) else None
-        else:
-            yield claims.get(("ResourceClaim", namespace, str(reference.get("resourceClaimName"))), {}).get("spec")
-
-
 @lru_cache(maxsize=16384)
 def _digest(text: bytes) -> PodNeeds:
     document, claim_specs = orjson.loads(text)
     pod = parse(PodFacts, document)
     claims = [None if claim_spec is None else parse(ClaimSpec, claim_spec) for claim_spec in claim_specs]
     spec, resources = pod.spec, _requested(pod.spec)
-    requests = tuple(
-        Request(
-            request.name,
-            exact.count,
-            tuple(selector.cel.expression for selector in exact.selectors),
-            exact.device_class_name,
-        )
-        for claim in filter(None, claims)
-        for request in claim.devices.requests
-        if (exact := request.exactly)
-    )
-    # A host port is modelled as a label of the pod, and anti-affinity on the host to that label.
-    port_labels = {
-        f"hostPort/{port.protocol}/{number}": ""
-        for container in (*spec.containers, *spec.init_containers)
-        for port in container.ports
-        if (number := port.host_port or (spec.host_network and port.container_port))
-    }
-    port_limits = (
-        TopologyConstraint(PodSelector(None, ((key, "Exists", ()),)), labels.HOSTNAME) for key in port_labels
-    )
+    requests, own_terms = tuple(device_requests(filter(None, claims))), _terms(pod)
+    terms = tuple(own + needs_of(of_volumes) for own in own_terms for of_volumes in pod.volumes.terms)
+    port_labels, port_limits = host_ports(spec)
     return PodNeeds(
         shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
-        constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=_terms(pod)),
+        constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=terms),
         labels=pod.metadata.labels | port_labels,
         limits=(*port_limits, *topology_constraints(pod)),
         priority=spec.priority,
         problem=next(_problems(pod, claims), None),
         order=text,
+        own_terms=own_terms,
     )
 
 
@@ -214,12 +188,7 @@ def _unmodelled_features(pod: PodFacts, claims: list[ClaimSpec | None]) -> Itera
     required = affinity.node_affinity.required
     if required and all(term.match_fields for term in required.node_selector_terms):
         yield "a node affinity by matchFields"
-    if any(volume.keys() & set(_CLAIMED_VOLUMES) for volume in spec.volumes):
-        yield "the zone of a persistent volume"
-    for claim in filter(None, claims):
-        for request in claim.devices.requests:
-            if claim.devices.constraints or not request.exactly or request.exactly.allocation_mode == "All":
-                yield "a device claim with constraints, alternatives or allocationMode All"
+    yield from unmodelled_claims(filter(None, claims))
     yield from unmodelled_topology(pod)
 
 
@@ -227,6 +196,8 @@ def _problems(pod: PodFacts, claims: list[ClaimSpec | None]) -> Iterator[Problem
     yield from map(unsupported_feature, _unmodelled_features(pod, claims))
     if (policy := pod.metadata.annotations.get(labels.RUNTIME_POLICY)) not in (None, "require-on-demand"):
         message = f"Annotation {labels.RUNTIME_POLICY} is {policy[:63]!r}, and the only policy is require-on-demand"
-        yield Problem(ConditionReason.NO_NODE, message)
+        yield no_node(message)
     if None in claims:
-        yield Problem(ConditionReason.NO_NODE, "A ResourceClaim or ResourceClaimTemplate that it names does not exist")
+        yield no_node("A ResourceClaim or ResourceClaimTemplate that it names does not exist")
+    if pod.volumes.reason:
+        yield Problem(pod.volumes.reason, pod.volumes.message)

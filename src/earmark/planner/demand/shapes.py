@@ -17,6 +17,8 @@ class Request(NamedTuple):
     selectors: tuple[str, ...]
     device_class: str | None = None
     """For a replica's pod, this is known only once the pod has been placed."""
+    watched: int = 0
+    """The devices that it has admin access to. They must be on its node, and stay free for other pods."""
 
 
 class PodShape(NamedTuple):

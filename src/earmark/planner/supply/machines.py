@@ -271,6 +271,8 @@ class Machine:
             if device.driver == CPU_DRIVER and device.claim == "DRA" and not pod.engine_millicores:
                 detail = f"a {CPU_DRIVER} claim is sized by the engine's resources.requests.cpu"
                 return Refusal(Reason.NO_CPU_REQUEST, detail)
+            if request.watched > device.count:
+                return self._too_small(device.name, request.watched, device.count)
             if device.claim == "Synthetic" and request.devices > device.count:
                 return self._too_small(device.name, request.devices, device.count)
         names = [PODS, *(device.name for device in self._devices), *self._resources]

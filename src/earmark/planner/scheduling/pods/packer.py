@@ -127,7 +127,7 @@ class Packer:
         names = sorted(filter(None, {*offerings_in, *nodes_in}))
 
         def domains(kind: Kind, limit: TopologyConstraint) -> set[str]:
-            counted = -1 if limit.every_zone_counts else selected_by(kind.needs.constraints.terms, every_node)
+            counted = -1 if limit.every_zone_counts else selected_by(kind.needs.own_terms, every_node)
             return {zone for zone, mask in every_node.by_value(labels.ZONE).items() if zone and mask & counted}
 
         def confined(kind: Kind, pods: list[Pod], allowed_zones: Iterable[str]) -> Kind:
