@@ -112,6 +112,7 @@ class CapacityReservationStatus(Status):
     instance_match_criteria: MatchCriteria | None = None
     reclaim_time: Time | None = Field(None, description="When the cloud starts to take its nodes away, if it will.")
     interruptible: bool | None = Field(None, description="The owner may take it back at short notice.")
+    tenancy: Literal["dedicated"] | None = Field(None, description="Absent for EC2's default tenancy.")
     unusable: str | None = Field(None, description="Why no node of Earmark's can be launched into it.")
 
 

@@ -348,6 +348,10 @@ class InferenceClusterStatus(Status):
     catalogue: dict[str, InstanceTypeSpec] = Field(
         {}, max_length=MAX_CATALOGUE, description="What the cloud says of the instance types that the pools use."
     )
+    zone_ids: dict[str, str] | None = Field(None, description="On EKS: the id of each zone, by its name.")
+    node_labels: dict[str, str] | None = Field(
+        None, description="On GKE: the labels that its settings put on Nodes. A value is empty where they differ."
+    )
     daemon_sets: dict[str, str] = Field(
         {},
         description="What each DaemonSet's pod needs of a node, as JSON, so that a dump plans as the controller does.",

@@ -5,11 +5,26 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from earmark.api.base import Column, LabelValue, Model, Names, Price, Quantity, Resource, ShortName, Status
-from earmark.api.labels import NVIDIA_GPU
+from earmark.api.labels import INSTANCE_FACT, NVIDIA_GPU
 from earmark.api.node_pool import CapacityType, Requirement
 from earmark.api.rules import Rule, key_syntax
 
+_FACT = "[a-z]([-a-z]{0,40}[a-z])?=([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?"
 _ADJUSTMENT = r"^([-+][0-9]{1,6}(\.[0-9]{1,12})?|\+[0-9]{1,6}(\.[0-9]{1,12})?%|-[0-9]{1,2}(\.[0-9]{1,12})?%|-100%)$"
+
+DETAILED_FACTS = (
+    "accelerator-count",
+    "accelerator-manufacturer",
+    "accelerator-name",
+    "cpu-manufacturer",
+    "cpu-sustained-clock-speed-mhz",
+    "ebs-bandwidth",
+    "encryption-in-transit-supported",
+    "hypervisor",
+    "local-nvme",
+    "network-bandwidth",
+)
+"""What EC2 says of a type, and release 0.1 did not record. Each follows `INSTANCE_FACT` in a label's key."""
 
 
 class InstanceTypeSpec(Model):
@@ -26,6 +41,26 @@ class InstanceTypeSpec(Model):
         max_length=64,
         description="Tried in turn by a pool that lists no zones, when its usual one has no capacity.",
     )
+    zone_ids: dict[str, LabelValue] | None = Field(
+        None, max_length=64, description="For EC2: the id of each zone, by the account's name for it."
+    )
+    facts: Annotated[str, StringConstraints(max_length=2048, pattern=f"^{_FACT}(,{_FACT})*$")] | None = Field(
+        None,
+        description="More labels under `karpenter.k8s.aws/instance-`, in the short form that keeps a cluster's status"
+        " small: `hypervisor=nitro,local-nvme=150`.",
+    )
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        """Its `labels`, and those in its `facts`."""
+        pairs = (fact.partition("=") for fact in self.facts.split(",")) if self.facts else ()
+        return {INSTANCE_FACT + name: value for name, _, value in pairs} | self.labels
+
+    def shortened(self) -> "InstanceTypeSpec":
+        """Return a copy for a cluster's status, which has up to a thousand and states the zones' ids once."""
+        rest = self.all_labels
+        facts = [f"{name}={rest.pop(key)}" for name in DETAILED_FACTS if (key := INSTANCE_FACT + name) in rest]
+        return self.model_copy(update={"labels": rest, "facts": ",".join(facts) or None, "zone_ids": None})
 
     def price_of(self, capacity_type: CapacityType) -> float | None:
         """Return what a node adds to the bill each hour, or None if that is unknown."""
@@ -39,10 +74,11 @@ class InstanceTypeSpec(Model):
 
     def over(self, base: "InstanceTypeSpec") -> "InstanceTypeSpec":
         """Return a copy of this spec in which whatever it leaves out comes from the base."""
-        merged = {"capacity": base.capacity | self.capacity, "labels": base.labels | self.labels}
+        merged = {"capacity": base.capacity | self.capacity, "labels": base.all_labels | self.all_labels, "facts": None}
         prices = {"price": self.price or base.price, "spot_price": self.spot_price or base.spot_price}
         zones = base.fallback_zones if self.fallback_zones is None else self.fallback_zones
-        return self.model_copy(update=merged | prices | {"fallback_zones": zones})
+        places = {"fallback_zones": zones, "zone_ids": self.zone_ids or base.zone_ids}
+        return self.model_copy(update=merged | prices | places)
 
 
 def fallback_zones(offered: list[str]) -> list[str]:

@@ -26,6 +26,8 @@ DISCOVERED = "earmark.dev/discovered"
 """On a CapacityReservation that Earmark wrote, and will delete once the cloud has forgotten it."""
 COPIED_FROM = "earmark.dev/copied-from"
 """On a workload cluster's copy of a Secret or ConfigMap: its namespace on the control plane."""
+DEVICE_PLUGIN = "earmark.dev/device-plugin"
+"""On a node with NVIDIA GPUs that no class describes. Earmark's DRA driver leaves them to a device plugin."""
 FABRIC = "earmark.dev/fabric"
 NODE_GROUP = "earmark.dev/node-group"
 NODE_REVISION = "earmark.dev/node-revision"
@@ -116,7 +118,9 @@ REGION = "topology.kubernetes.io/region"
 RESERVATION_ID = "karpenter.k8s.aws/capacity-reservation-id"
 RESERVATION_INTERRUPTIBLE = "karpenter.k8s.aws/capacity-reservation-interruptible"
 RESERVATION_TYPE = "karpenter.k8s.aws/capacity-reservation-type"
+TENANCY = "karpenter.k8s.aws/instance-tenancy"
 ZONE = "topology.kubernetes.io/zone"
+ZONE_ID = "topology.k8s.aws/zone-id"
 
 OF_RESERVATION = (RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE, RECLAIMED)
 

@@ -21,7 +21,7 @@ GKE_ARM_TAINT = Taint(key=labels.ARCH, value="arm64", effect="NoSchedule")
 def name_facts(instance_type: str) -> dict[str, object]:
     """Return the category, generation, family and size in a name such as `g4dn.8xlarge` or `g2-standard-8`."""
     family, _, size = instance_type.partition("." if "." in instance_type else "-")
-    category, generation = re.findall(r"^([a-z]*)\D*(\d*)", family)[0]
+    category, generation = re.findall(r"^([a-z]*)(?:-\d+tb)?\D*(\d*)", family)[0]
     return {"category": category, "generation": generation, "family": family, "size": size}
 
 

@@ -19,9 +19,10 @@ from earmark.api.versions import minor_version
 from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.exec_plugins import TokenRequest
 from earmark.clouds.purchases import Purchase, Purchases
+from earmark.clouds.simulated_labels import registered_labels
 from earmark.clouds.upgrades import ControlPlane
 from earmark.kube.kubeconfig import Kubeconfig
-from earmark.workloads.nodes import node_labels, node_taints
+from earmark.workloads.nodes import node_taints
 
 PROVISIONER = "earmark.dev/simulated"
 
@@ -261,16 +262,14 @@ class SimulatedCloud:
         spec, known, region = group.spec, self._group(group), cluster.spec.cluster.region or ""
         purchase = self._purchase(spec.reservation.id) if spec.reservation else None
         zone = spec.zone or PROVIDERS[cluster.spec.cluster.source].zone_in(region, "a")
-        place = {labels.REGION: region, labels.ZONE: zone, labels.INSTANCE_TYPE: spec.instance_type or ""}
+        is_block = purchase is not None and purchase.type == "CapacityBlock"
         missing = self._purchases().missing_resources
         stated = node_template(cluster, group, of_class)
         image = stated.image or self._purchases().image_release
         template = MachineTemplate(
             instance_type=spec.instance_type or "",
             capacity={resource: amount for resource, amount in spec.capacity.items() if resource not in missing},
-            labels=spec.type_labels
-            | node_labels(group, of_class, block=purchase is not None and purchase.type == "CapacityBlock")
-            | place,
+            labels=registered_labels(cluster, group, of_class, zone, is_block=is_block),
             taints=node_taints(group, of_class),
             startup_taints=known.template.startup_taints
             if known

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     # The work's own constraints rule an offering out.
     CLUSTER_NOT_SELECTED = "clusterSelector not matched"
     NODE_NOT_SELECTED = "node selector not matched"
+    LABEL_UNKNOWN = "label not known before the launch"
     TAINT_NOT_TOLERATED = "taint not tolerated"
     NO_ACCESS = "no access to the reservation"
     NOT_RESERVED = "not reserved"

@@ -43,6 +43,7 @@ class Release:
 def _nvidia_values(source: str) -> Json:
     # On our nodes only, so that an adopted cluster's own GPUs are not offered twice.
     our_nodes = [{"key": key, "operator": "Exists"} for key in (labels.NODE_GROUP, labels.NVIDIA_PRESENT)]
+    our_nodes.append({"key": labels.DEVICE_PLUGIN, "operator": "DoesNotExist"})
     required = {
         "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": our_nodes}]}
     }

@@ -8,6 +8,7 @@ from earmark.api.inference_class import InferenceClass, InferenceClassSpec, Prov
 from earmark.api.kinds import parse
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import pool_labels, reservation_labels, short_id, with_accelerator_taint
+from earmark.api.platform_labels import CSI_ZONES
 from earmark.api.providers import PROVIDERS
 
 
@@ -45,6 +46,9 @@ def running_labels(group: NodeGroup, sits_in: str | None, present: Mapping[str, 
     """
     patch: dict[str, str | None] = dict.fromkeys(labels.OF_RESERVATION)
     patch |= {key: value for key, value in group.spec.type_labels.items() if key not in present}
+    patch[labels.DEVICE_PLUGIN] = group.spec.type_labels.get(labels.DEVICE_PLUGIN)
+    # The planner expects these, and a disk driver that is missing or does not tolerate the node would never add them.
+    patch |= {key: present[labels.ZONE] for mark, key in CSI_ZONES.items() if {mark, labels.ZONE} <= present.keys()}
     if sits_in:
         is_block = present.get(labels.RESERVATION_TYPE) == "capacity-block"
         patch |= reservation_labels(sits_in, block=is_block, reclaimed=labels.RECLAIMED in present)

@@ -1,8 +1,7 @@
 """EC2's instance types and their prices."""
 
 import contextlib
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 import orjson
@@ -11,7 +10,8 @@ from earmark.api import labels
 from earmark.api.allocatable import EKS_OVERHEAD, EVICTION_MIB
 from earmark.api.base import Json
 from earmark.api.instance_type import InstanceTypeSpec, fallback_zones, price_text
-from earmark.api.node_marks import fact_labels, gpu_capacity, name_facts
+from earmark.api.node_marks import fact_labels, gpu_capacity
+from earmark.clouds.aws.instance_facts import facts_of
 from earmark.clouds.aws.network import zone_names
 from earmark.clouds.aws.session import Region
 from earmark.clouds.records import UNREADABLE, readable_types
@@ -26,17 +26,16 @@ _PLAIN_LINUX = {
 }
 
 
-def spec_of(shape: Json, price: float | None, spot_price: float | None, zones: Iterable[str] = ()) -> InstanceTypeSpec:
+def spec_of(
+    shape: Json,
+    price: float | None,
+    spot_price: float | None,
+    zones: Iterable[str] = (),
+    zone_ids: Mapping[str, str] | None = None,
+) -> InstanceTypeSpec:
     """Return what a node of one instance type offers to pods. `shape` is its item in DescribeInstanceTypes."""
-    name, cpus, mebibytes = shape["InstanceType"], shape["VCpuInfo"]["DefaultVCpus"], shape["MemoryInfo"]["SizeInMiB"]
-    facts = name_facts(name) | {"cpu": cpus, "memory": mebibytes}
-    for gpu in shape.get("GpuInfo", {}).get("Gpus", [])[:1]:
-        facts |= {
-            "gpu-name": re.sub(r"[^a-z0-9]+", "-", gpu.get("Name", "").lower()).strip("-"),
-            "gpu-manufacturer": gpu.get("Manufacturer", "").lower(),
-            "gpu-count": gpu.get("Count") or gpu.get("LogicalGpuCount") or 1,  # A part of a GPU counts as 0 there.
-            "gpu-memory": gpu.get("MemoryInfo", {}).get("SizeInMiB", ""),
-        }
+    facts, cpus, mebibytes = facts_of(shape), shape["VCpuInfo"]["DefaultVCpus"], shape["MemoryInfo"]["SizeInMiB"]
+    no_hypervisor = {f"{labels.INSTANCE_FACT}hypervisor": ""} if shape.get("BareMetal") else {}
     arm = "arm64" in shape.get("ProcessorInfo", {}).get("SupportedArchitectures", [])
     # EKS caps a managed node's pods, but the node reserves memory for as many as it has addresses for.
     addressable_pods = _addressable_pods(shape.get("NetworkInfo", {}))
@@ -53,8 +52,9 @@ def spec_of(shape: Json, price: float | None, spot_price: float | None, zones: I
         },
         price=price_text(price),
         spot_price=price_text(spot_price),
-        labels=fact_labels(facts) | {labels.ARCH: "arm64" if arm else "amd64"},
+        labels=no_hypervisor | fact_labels(facts) | {labels.ARCH: "arm64" if arm else "amd64"},
         fallback_zones=fallback_zones(list(zones)) or None,
+        zone_ids=dict(zone_ids) if zone_ids else None,
     )
 
 
@@ -96,9 +96,9 @@ async def _spot_prices(aws: Region) -> dict[str, float]:
     return prices
 
 
-async def _zones(aws: Region) -> dict[str, list[str]]:
+async def _zones(aws: Region, names: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the names of the zones that offer each instance type, in the order of their ids."""
-    names, wanted = await zone_names(aws), {"LocationType": "availability-zone-id", "MaxResults": 1000}
+    wanted = {"LocationType": "availability-zone-id", "MaxResults": 1000}
     offerings = await aws.every("ec2:DescribeInstanceTypeOfferings", "InstanceTypeOfferings", **wanted)
     zones: dict[str, list[str]] = {}
     for offering in sorted(offerings, key=lambda offering: offering["Location"]):
@@ -110,8 +110,9 @@ async def _zones(aws: Region) -> dict[str, list[str]]:
 async def catalogue(aws: Region) -> dict[str, InstanceTypeSpec]:
     """Return every instance type of the region, by name."""
     shapes = await aws.every("ec2:DescribeInstanceTypes", "InstanceTypes", MaxResults=100)
-    prices, spot, zones = await _prices(aws), await _spot_prices(aws), await _zones(aws)
+    prices, spot, names = await _prices(aws), await _spot_prices(aws), await zone_names(aws)
+    zones, zone_ids = await _zones(aws, names), {name: zone_id for zone_id, name in names.items()}
     by_name = {shape["InstanceType"]: shape for shape in shapes}
     return readable_types(
-        by_name, lambda name: spec_of(by_name[name], prices.get(name), spot.get(name), zones.get(name, ()))
+        by_name, lambda name: spec_of(by_name[name], prices.get(name), spot.get(name), zones.get(name, ()), zone_ids)
     )

@@ -7,6 +7,7 @@ from earmark.api.base import Json
 from earmark.api.inference_class import InferenceClass
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_template import NodeTemplate
+from earmark.api.platform_labels import EKS_CAPACITY_TYPE, EKS_IMAGE, EKS_NODE_GROUP, eks_capacity_type
 from earmark.clouds.aws import user_data
 from earmark.clouds.aws.images import ami_type
 from earmark.clouds.aws.reservations import is_block
@@ -50,7 +51,7 @@ class Launch:
 
     @property
     def _capacity_type(self) -> str:
-        return "SPOT" if self.group.spec.capacity_type == "spot" else "CAPACITY_BLOCK" if self.on_block else "ON_DEMAND"
+        return eks_capacity_type(self.group.spec.capacity_type, is_block=self.on_block)
 
     @property
     def needs_own_placement_group(self) -> bool:
@@ -91,9 +92,9 @@ class Launch:
         if self.image:  # EKS tells such a node nothing.
             cluster = user_data.cluster_settings(eks)
             labels = labels_of(self.group, self.of_class, on_block=self.on_block) | {
-                "eks.amazonaws.com/nodegroup": name,
-                "eks.amazonaws.com/nodegroup-image": self.image["ImageId"],
-                "eks.amazonaws.com/capacityType": self._capacity_type,
+                EKS_NODE_GROUP: name,
+                EKS_IMAGE: self.image["ImageId"],
+                EKS_CAPACITY_TYPE: self._capacity_type,
             }
         if self.image or taints:  # The kubelet does not start with two taints of one key and effect.
             taints = list(_by_identity([*node_taints(self.group, self.of_class), *taints]).values())

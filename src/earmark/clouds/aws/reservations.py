@@ -45,7 +45,8 @@ def status_of(
     parsed = ec2.reservation_of(record, zones)
     if parsed.reclaim_time and scaled_down:
         parsed = dataclasses.replace(parsed, reclaim_time=min(parsed.reclaim_time, scaled_down))
-    return parsed.as_status(used, _why_unusable(parsed, record))
+    status = parsed.as_status(used, _why_unusable(parsed, record))
+    return status.model_copy(update={"tenancy": "dedicated"}) if record.tenancy == "dedicated" else status
 
 
 async def running_instances(aws: Region, tags: Mapping[str, str | list[str]]) -> list[Json]:

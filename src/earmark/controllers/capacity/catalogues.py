@@ -36,7 +36,7 @@ def entries_for(
     wanted += [group.spec.instance_type for group in groups]
     in_use = set(wanted)
     wanted += _choosable_types(cluster, declared, clouds)
-    entries = {name: clouds[name] for name in list(dict.fromkeys(wanted))[:MAX_CATALOGUE] if name in clouds}
+    entries = {name: clouds[name].shortened() for name in list(dict.fromkeys(wanted))[:MAX_CATALOGUE] if name in clouds}
     for unused in entries.keys() - in_use:
         entries[unused] = entries[unused].model_copy(update={"fallback_zones": None})
     for of_class in classes:
@@ -89,6 +89,12 @@ class Catalogues:
         self._store = store
         self._failures: dict[str, _Failure] = {}
         """By the cluster's uid."""
+        self._zone_ids: dict[str, dict[str, str] | None] = {}
+        """By the cluster's name."""
+
+    def zone_ids(self, cluster: InferenceCluster) -> dict[str, str] | None:
+        """Return the cluster's `status.zoneIds`, as of the last time that its catalogue could be read."""
+        return self._zone_ids.get(cluster.name, cluster.status.zone_ids)
 
     async def read(
         self, cloud: Cloud, cluster: InferenceCluster, groups: list[NodeGroup]
@@ -105,5 +111,6 @@ class Catalogues:
             self._failures[cluster.uid] = _Failure(cloud, self._store.clock.monotonic() + _RETRY_SECONDS, unread)
             return cluster.status.catalogue, unread
         self._failures.pop(cluster.uid, None)
+        self._zone_ids[cluster.name] = next((spec.zone_ids for spec in listed.values()), None)
         classes, declared = self._store.all(InferenceClass), Catalogue(self._store.all(InstanceType))
         return entries_for(cluster, groups, classes, declared, listed), met("CatalogueRead", "Read")

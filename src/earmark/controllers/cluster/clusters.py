@@ -10,6 +10,7 @@ from earmark.api.inference_cluster import CacheStatus, EdgeStatus, InferenceClus
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
+from earmark.api.platform_labels import cluster_wide_labels
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.api.route_table import RouteTable, join_address, table_in
 from earmark.clouds.cloud import Cloud, CloudError
@@ -170,6 +171,7 @@ class Clusters(Controller):
         }
         if cloud and not cloud.simulated and running.reason not in _CLOUD_NEVER_REACHED:
             changes["catalogue"], catalogue_read = await self._catalogues.read(cloud, cluster, groups)
+            changes["zone_ids"] = self._catalogues.zone_ids(cluster)
             changes["cloud_name"] = cluster_name(cluster)
             notes.append(catalogue_read)
 
@@ -197,6 +199,8 @@ class Clusters(Controller):
             notes += filter(None, [left_over(self.store, connection), devices_match, references_read(connection)])
             if address := connection.proxy_address("edge"):
                 changes["gateway"] = EdgeStatus(address=join_address(*address))
+            on_nodes = cluster_wide_labels(map(labels_of, connection.all(apis.NODES)))
+            changes["node_labels"] = cluster.status.node_labels if on_nodes is None else on_nodes
             changes["daemon_sets"] = {name: daemon_record(needs) for name, needs in daemon_sets_of(connection).items()}
 
         if cluster.is_deletion_held:

@@ -277,5 +277,7 @@ def _closed_offerings(
     for name, mask in supply.by_cluster.items():
         if supply.clusters[name].deleting:
             closed.append((mask, Refusal(Reason.CLUSTER_BEING_DELETED, name)))
+    if supply.history.earlier_labels and (ruled_out := supply.masks(lambda found: found.listed.is_closed).get(True)):
+        closed.append((ruled_out, Refusal(Reason.NO_LONGER_OFFERED, "the pool's requirements rule the type out")))
     closed += [(group.offering.bit, group.draining) for group in groups if group.offering and group.draining]
     return closed

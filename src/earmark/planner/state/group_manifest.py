@@ -38,7 +38,7 @@ def _spec_of(offering: Offering) -> Json:
         "fabric": pool.fabric,
         "labels": pool.spec.labels,
         "taints": [taint.dump() for taint in pool.spec.taints],
-        "typeLabels": offering.listed.spec.labels,
+        "typeLabels": dict(offering.type_labels),
         "capacity": offering.capacity,
         "restricted": True if offering.namespaces is not None else None,
     }

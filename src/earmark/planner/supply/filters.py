@@ -39,11 +39,11 @@ class NodeTraits(NamedTuple):
     taints: tuple[Taint, ...]
 
 
-def selected_by(terms: NodeSelectorTerms, index: LabelIndex) -> int:
-    """Return the mask of the label sets that meet any of the terms."""
+def selected_by(terms: NodeSelectorTerms, index: LabelIndex, *, possibly: bool = False) -> int:
+    """Return the mask of the label sets that are sure to meet one of the terms, or that `possibly` do."""
     mask = 0
     for term in terms:
-        mask |= index.meeting(term)
+        mask |= index.meeting(term, possibly=possibly)
     return mask
 
 
@@ -81,6 +81,14 @@ class NodeFilter:
                 mask &= ~self._refused_by(check)
             self._allowed[constraints, running] = mask
         return mask
+
+    def possibly_allowed(self, constraints: Constraints) -> int:
+        """Return the mask of the members that a DaemonSet runs on, or may once their unknown labels have values."""
+        selected = selected_by(constraints.terms, self.label_index, possibly=True)
+        for check in self._checks(constraints, running=False):
+            if check[0] != self._node_selector:
+                selected &= ~self._refused_by(check)
+        return selected
 
     def refusals(self, constraints: Constraints, *, running: bool = False) -> Refused:
         """Yield every rule's refusals, the most telling rule first."""
@@ -136,10 +144,15 @@ class NodeFilter:
 
     def _node_selector(self, terms: NodeSelectorTerms) -> Refused:
         unselected = self.everything & ~selected_by(terms, self.label_index)
+        for term in terms:
+            possible = unselected & self.label_index.meeting(term, possibly=True)
+            for requirement in term if possible else ():
+                for label, mask in self.label_index.undecided(requirement).items():
+                    yield possible & mask, Refusal(Reason.LABEL_UNKNOWN, f"{requirement[0]}: {label.cure}")
         for requirement in terms[0] if terms else ():
             key, operator, values = requirement
             refusal = Refusal(Reason.NODE_NOT_SELECTED, f"{key} {operator} {', '.join(values)}".strip())
-            yield unselected & ~self.label_index.meeting([requirement]), refusal
+            yield unselected & ~self.label_index.meeting([requirement], possibly=True), refusal
         yield unselected, Refusal(Reason.NODE_NOT_SELECTED)
 
     def _node_taints(self, argument: tuple[tuple[Toleration, ...], bool, bool]) -> Refused:

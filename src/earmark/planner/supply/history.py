@@ -10,6 +10,7 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_pool import CapacityType
 from earmark.api.reasons import ConditionReason
+from earmark.planner.supply.catalogue import FLEX
 
 ZonelessKey = tuple[str, str, str | None, CapacityType]
 """A cluster, one of its pools that lists no zones, an instance type and a capacity type."""
@@ -34,6 +35,8 @@ class LaunchHistory:
     zones_tried: Mapping[ZonelessKey, ZonesTried] = field(default_factory=dict)
     without_device_plugin: frozenset[str] = frozenset()
     """The clusters on which nothing would advertise `nvidia.com/gpu`."""
+    earlier_labels: Mapping[tuple[str, str, str | None], dict[str, str]] = field(default_factory=dict)
+    """By cluster, pool and instance type: the labels by which release 0.1 chose a type that still has nodes."""
 
 
 NO_HISTORY = LaunchHistory()
@@ -56,6 +59,11 @@ def launch_history(clusters: Iterable[InferenceCluster], groups: list[NodeGroup]
     return LaunchHistory(
         {key: _zones_tried(alike) for key, alike in siblings.items()},
         frozenset(cluster.name for cluster in in_clouds if _lacks_plugin(cluster, with_gpus.get(cluster.name, []))),
+        {
+            (spec.cluster_name, spec.pool_name, spec.instance_type): spec.type_labels
+            for spec in (group.spec for group in groups)
+            if spec.size and spec.type_labels and FLEX not in spec.type_labels
+        },
     )
 
 

@@ -1,21 +1,22 @@
 """Pools and their offerings: every way to get a node."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from earmark.api import labels
 from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.expected_labels import ExpectedLabels
 from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import launch_options
-from earmark.api.node_marks import pool_labels, reservation_labels, with_accelerator_taint
+from earmark.api.node_marks import with_accelerator_taint
 from earmark.api.node_pool import CapacityType, NodePool, Taint
+from earmark.api.platform_labels import NodeLaunch
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.supply.catalogue import Listed
 from earmark.planner.supply.machines import Machine
-from earmark.planner.supply.reservations import is_reclaimed
+from earmark.planner.supply.node_labels import expected_labels, type_labels
 
 NO_MACHINE = Machine("", (), {}, {})
 """Stands in for the machine of a node group that no pool offers any more."""
@@ -116,16 +117,19 @@ class Offering:
     def devices(self) -> list[Device]:
         return self.of_class.spec.devices if self.of_class else []
 
+    @property
+    def type_labels(self) -> ExpectedLabels:
+        """Those of its labels that the controller puts on a Node."""
+        return type_labels(self.pool.cluster, self.listed, self.of_class, self.zone, self.reservation)
+
     @cached_property
-    def labels(self) -> dict[str, str]:
+    def labels(self) -> ExpectedLabels:
         """The labels that its nodes will have."""
-        spec, region = self.pool.spec, self.pool.cluster.spec.cluster.region
-        stated = self.listed.spec.labels | spec.labels
-        result = node_labels(stated, spec.name, self.capacity_type, self.devices, region, self.zone, self.pool.fabric)
-        if reservation := self.reservation:
-            is_block = reservation.spec.is_block
-            result |= reservation_labels(reservation.spec.id, block=is_block, reclaimed=is_reclaimed(reservation))
-        return result
+        pool, is_block = self.pool, self.reservation is not None and self.reservation.spec.is_block
+        launch = NodeLaunch(
+            pool.cluster, pool.spec, self.type_labels, self.of_class, self.zone, self.capacity_type, is_block
+        )
+        return expected_labels(launch, pool.spec.name, pool.spec.labels, pool.fabric, self.reservation)
 
     @cached_property
     def taints(self) -> tuple[Taint, ...]:
@@ -151,18 +155,3 @@ class Offering:
     def group_name(self) -> str:
         prefix = "-".join((*self.pool.key, self.capacity_type)).replace(".", "-")
         return labels.derived_name(prefix, "/".join(part or "" for part in self.identity), limit=56, digits=8)
-
-
-def node_labels(
-    stated: Mapping[str, str],
-    pool: str,
-    capacity_type: CapacityType,
-    devices: Iterable[Device],
-    region: str | None,
-    zone: str | None,
-    fabric: str | None,
-) -> dict[str, str]:
-    """Return the labels of a node outside any reservation. Those `stated` by its type and pool yield to the rest."""
-    location = {labels.REGION: region, labels.ZONE: zone, labels.FABRIC: fabric}
-    known = {key: value for key, value in location.items() if value}
-    return {**stated, **known, **pool_labels(pool, capacity_type, devices)}

@@ -40,7 +40,7 @@ def apply_overlays(
     if not overlays:
         return {}
     targets = [(offering.labels, offering.instance_type, offering.pool.key) for offering in offerings]
-    targets += [(listed.spec.labels, listed.name, ("", "")) for listed in unused]
+    targets += [(listed.labels, listed.name, ("", "")) for listed in unused]
     index = LabelIndex({1 << position: labels for position, (labels, _, _) in enumerate(targets)})
     by_type: dict[tuple[str | None, tuple[str, str]], int] = {}
     for position, (_, name, pool) in enumerate(targets):

@@ -6,14 +6,16 @@ from typing import NamedTuple
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.expected_labels import ExpectedLabels
 from earmark.api.inference_class import CPU_DRIVER, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_pool import NodePool, ReservationSelectorTerm
+from earmark.api.platform_labels import ZONE_KEYS, is_from_platform
 from earmark.api.providers import PROVIDERS
 from earmark.api.reasons import ConditionReason, Problem
-from earmark.matching.requirements import meets_all, needs_of
+from earmark.matching.requirements import Need, meets, meets_all, needs_of
 from earmark.planner.supply.catalogue import Catalogue, Listed
 from earmark.planner.supply.history import NO_HISTORY, LaunchHistory, ZonesTried
 from earmark.planner.supply.offerings import Offering, Pool
@@ -28,6 +30,7 @@ _OFFERING_LABELS = (
     labels.CAPACITY_TYPE,
     labels.NODE_POOL,
     labels.POOL,
+    labels.TENANCY,
     *labels.OF_RESERVATION,
 )
 """Labels that differ among the offerings of one instance type."""
@@ -46,8 +49,20 @@ class _Selected(NamedTuple):
 
 def could_choose(pool: NodePool, listed: Listed) -> bool:
     """Return whether an instance type meets those of a pool's requirements that are about the type."""
-    about_type = (need for need in needs_of(pool.requirements or []) if need[0] not in _OFFERING_LABELS)
-    return pool.requirements is not None and meets_all(listed.spec.labels | pool.labels, about_type)
+    about_type = (need for need in needs_of(pool.requirements or []) if not _is_about_offering(need))
+    expected = ExpectedLabels(listed.spec.labels | pool.labels, listed.unknown)
+    return pool.requirements is not None and meets_all(expected, about_type)
+
+
+def _is_about_offering(need: Need) -> bool:
+    return need[0] in _OFFERING_LABELS or is_from_platform(need[0])
+
+
+def _meets_requirements(offering: Offering, needs: list[Need]) -> bool:
+    """Return whether a pool may make an offering. One that only excludes zones leaves the choice to the driver."""
+    if not offering.zone:
+        needs = [need for need in needs if not (need[0] in ZONE_KEYS and meets(None, *need[1:]))]
+    return not needs or meets_all(offering.labels, needs)
 
 
 class PoolBuilder:
@@ -98,8 +113,8 @@ class PoolBuilder:
             return pool
         pool.offerings += _rented_offerings(pool, types, self._history)
         if spec.requirements:
-            needs = [need for need in needs_of(spec.requirements) if need[0] in _OFFERING_LABELS]
-            pool.offerings = [offering for offering in pool.offerings if not needs or meets_all(offering.labels, needs)]
+            needs = [need for need in needs_of(spec.requirements) if _is_about_offering(need)]
+            pool.offerings = [offering for offering in pool.offerings if _meets_requirements(offering, needs)]
             if not pool.offerings:
                 message = "no zone and capacity type of the pool meets its requirements"
                 return pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
@@ -129,14 +144,26 @@ class PoolBuilder:
             pool.freeze(ConditionReason.UNSUPPORTED, message)
             return {}
         types: Types = {}
+        keys, cures = {requirement.key for requirement in pool.spec.requirements or []}, dict[str, str]()
         for name in self._catalogue.names(pool.cluster):
             listed = self._catalogue.listed(pool.cluster, name)
-            if ("InstanceType", name) not in self._unreadable and could_choose(pool.spec, listed):
-                types[name] = listed, self._class_by_type.get(name)
+            if ("InstanceType", name) not in self._unreadable and (chosen := self._chosen(pool, listed)):
+                types[name] = chosen, self._class_by_type.get(name)
+            cures |= {key: label.cure for key, label in listed.unknown.items() if key in keys}
         if not types:
             message = "no instance type of the cloud, and no InstanceType, meets its requirements"
+            message += "".join(f"; {key} is unknown: {cure}" for key, cure in sorted(cures.items())[:1])
             pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
         return types
+
+    def _chosen(self, pool: Pool, listed: Listed) -> Listed | None:
+        """Return the type if the pool may have nodes of it. A label that is new to Earmark takes no node away."""
+        if could_choose(pool.spec, listed):
+            return listed
+        if earlier := self._history.earlier_labels.get((*pool.key, listed.name)):
+            as_launched = listed._replace(spec=listed.spec.model_copy(update={"labels": earlier}), unknown={})
+            return as_launched._replace(is_closed=True) if could_choose(pool.spec, as_launched) else None
+        return None
 
     def _why_absent(self, kind: str, name: str) -> str:
         return f"{kind} {name} {'is invalid' if (kind, name) in self._unreadable else 'does not exist'}"

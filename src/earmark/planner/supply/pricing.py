@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
 from earmark.api.node_group import NodeGroupSpec
-from earmark.planner.supply.offerings import Offering, node_labels
+from earmark.api.platform_labels import NodeLaunch
+from earmark.planner.supply.node_labels import expected_labels, type_labels
+from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.overlays import overlaid_price
 from earmark.planner.supply.reservations import ceiling, has_ended, has_lapsed
 from earmark.planner.supply.supply import Supply
@@ -53,11 +55,10 @@ def node_price(supply: Supply, source: Offering | NodeGroupSpec, *, in_reservati
     """
     if isinstance(source, Offering):
         cluster, pool = source.pool.cluster.name, source.pool.spec
-        pool_name, pool_labels, fabric, devices = pool.name, pool.labels, source.pool.fabric, source.devices
+        pool_name, pool_labels, fabric, of_class = pool.name, pool.labels, source.pool.fabric, source.of_class
     else:
         cluster, pool_name, pool_labels, fabric = source.cluster_name, source.pool_name, source.labels, source.fabric
         of_class = supply.classes.get(source.class_name or "")
-        devices = of_class.spec.devices if of_class else []
     known_cluster = supply.clusters.get(cluster)
     listed = supply.catalogue.listed(known_cluster, source.instance_type)
     rented_as = "on-demand" if source.capacity_type == "reserved" else source.capacity_type
@@ -65,9 +66,11 @@ def node_price(supply: Supply, source: Offering | NodeGroupSpec, *, in_reservati
     if in_reservation:
         return Price(list_hourly, 0.0, PriceSource.RESERVATION)
     if supply.overlays:
-        region = known_cluster.spec.cluster.region if known_cluster else None
-        stated = listed.spec.labels | pool_labels
-        labels = node_labels(stated, pool_name, rented_as, devices, region, source.zone, fabric)
+        labels = listed.labels
+        if known_cluster:
+            of_type = type_labels(known_cluster, listed, of_class, source.zone)
+            launch = NodeLaunch(known_cluster, known_cluster.pool(pool_name), of_type, of_class, source.zone, rented_as)
+            labels = expected_labels(launch, pool_name, pool_labels, fabric)
         added_hourly = overlaid_price(supply.overlays, labels, listed, rented_as)
     if added_hourly is None:
         return Price(list_hourly, None, PriceSource.UNKNOWN)

@@ -121,7 +121,7 @@ class Supply:
             by_bit = {1 << position: offering for position, offering in enumerate(in_cluster)}
             node_filter = NodeFilter(by_bit, reservations={})  # Access lists do not keep node agents away.
             requests = [
-                (node_filter.allowed(needs.constraints), demand_of(needs.shape))
+                (node_filter.possibly_allowed(needs.constraints), demand_of(needs.shape))
                 for daemon_cluster, needs in daemons
                 if daemon_cluster in (None, cluster)
             ]
