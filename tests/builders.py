@@ -179,9 +179,34 @@ def apart(app, key="kubernetes.io/hostname"):
     return {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
 
 
-def spread(app, key="topology.kubernetes.io/zone", skew=1):
-    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}, "maxSkew": skew}
+def beside(app, key="kubernetes.io/hostname"):
+    return {"affinity": {"podAffinity": apart(app, key)["affinity"]["podAntiAffinity"]}}
+
+
+def spread(app, key="topology.kubernetes.io/zone", skew=1, **fields):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}, "maxSkew": skew} | fields
     return {"topologySpreadConstraints": [term | {"whenUnsatisfiable": "DoNotSchedule"}]}
+
+
+def preferably(wish, weight=100):
+    """The result of `apart`, `beside`, `spread` or `on_nodes`, as a preference."""
+    if spreads := wish.get("topologySpreadConstraints"):
+        return {"topologySpreadConstraints": [term | {"whenUnsatisfiable": "ScheduleAnyway"} for term in spreads]}
+    ((field, affinity),) = wish["affinity"].items()
+    (required,) = affinity.values()
+    name, terms = ("preference", *required.values()) if field == "nodeAffinity" else ("podAffinityTerm", required)
+    preferred = [{"weight": weight, name: term} for term in terms]
+    return {"affinity": {field: {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
+
+
+def all_of(*wishes):
+    """Several parts of a pod's spec as one."""
+    merged = {}
+    for key, value in (item for wish in wishes for item in wish.items()):
+        if key in merged and not isinstance(value, str):
+            value = all_of(merged[key], value) if isinstance(value, dict) else merged[key] + value
+        merged[key] = value
+    return merged
 
 
 def on_nodes(*terms):

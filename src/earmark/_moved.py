@@ -160,6 +160,7 @@ MOVED = {
     "planner.pods.sites:Sites": "planner.supply.filters:NodeFilter",
     "planner.pods.topology": "planner.scheduling.pods.topology",
     "planner.pods.topology:Topics": "planner.scheduling.pods.topology:SelectorIndex",
+    "planner.pods.topology:Zones": "planner.scheduling.pods.domains:DomainChooser",
     "planner.pools": "planner.supply.pools",
     "planner.program": "planner.scheduling.replicas.program",
     "planner.quota": "planner.scheduling.replicas.quota",

@@ -36,10 +36,18 @@ class NodeTerms(Part):
     node_selector_terms: list[NodeTerm] = []
 
 
+class WeightedNodeTerm(Part):
+    """Nodes that a pod prefers, and how strongly."""
+
+    weight: Positive = 1
+    preference: NodeTerm = Field(default_factory=NodeTerm)
+
+
 class NodeAffinity(Part):
-    """The required part of a pod's node affinity."""
+    """The nodes that a pod requires, and those that it prefers."""
 
     required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: list[WeightedNodeTerm] = Field([], alias="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class PodTerm(Part):
@@ -53,10 +61,18 @@ class PodTerm(Part):
     mismatch_label_keys: list[str] = []
 
 
+class WeightedPodTerm(Part):
+    """Pods that a pod prefers to be near or away from, and how strongly."""
+
+    weight: Positive = 1
+    pod_affinity_term: PodTerm
+
+
 class PodAffinity(Part):
-    """The required part of a pod's affinity or anti-affinity to other pods."""
+    """A pod's affinity or anti-affinity to other pods."""
 
     required: list[PodTerm] = Field([], alias="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: list[WeightedPodTerm] = Field([], alias="preferredDuringSchedulingIgnoredDuringExecution")
 
 
 class Affinity(Part):
@@ -74,3 +90,4 @@ class Spread(PodTerm):
     when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"] = "DoNotSchedule"
     min_domains: Positive = 1
     node_affinity_policy: Literal["Honor", "Ignore"] = "Honor"
+    node_taints_policy: Literal["Honor", "Ignore"] = "Ignore"

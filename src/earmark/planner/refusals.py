@@ -26,6 +26,9 @@ class Reason(StrEnum):
     START_BACKOFF = "backing off after a failed start"
     ZONE_UNKNOWN = "zone unknown"
     ZONE_RULED_OUT = "zone ruled out by anti-affinity or spread"
+    DOMAIN_RULED_OUT = "ruled out by anti-affinity or spread"
+    TOPOLOGY_LABEL_MISSING = "no label for the topology key"
+    POD_AFFINITY_NOT_MET = "pod affinity not met"
 
     # A pod does not fit the machine.
     NO_CLAIMABLE_DEVICE = "no claimable device"

@@ -84,8 +84,6 @@ def test_zones():
         (b.pod(cpu=5), "9 node too small (it needs 5 cpu, they have up to 4: 1 short)"),
         (b.pod(extended={"example.com/fuse": 1}), "resource not offered (example.com/fuse"),
         (b.pod(nodeSelector={"disk": "ssd"}), "node selector not matched (disk In ssd)"),
-        (b.pod(**b.apart("a", "rack")), "Unsupported: the planner cannot model topology key rack"),
-        (b.pod(affinity={"podAffinity": b.apart("a")["affinity"]["podAntiAffinity"]}), "required pod affinity"),
         (b.pod(resourceClaims=[{"name": "c", "resourceClaimTemplateName": "absent"}]), "does not exist"),
         (b.pod(annotations={"earmark.dev/runtime-policy": "require-ondemand"}), "the only policy is require-on-demand"),
     ],

@@ -28,7 +28,7 @@ _IGNORED_TAINTS = (
 )
 """These go once a node has started, or the planner models them in another way."""
 _STATUS_FIELDS = ("phase", "conditions", "nominatedNodeName", "startTime", "resize", "resourceClaimStatuses")
-_CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +57,10 @@ class Pod:
     @property
     def key(self) -> tuple[str, str]:
         return self.namespace, self.name
+
+    @property
+    def is_terminating(self) -> bool:
+        return self.node_name is not None and not self.is_urgent
 
 
 class ClusterNode(NamedTuple):
@@ -112,7 +116,7 @@ def is_ordinary(pod: Json) -> bool:
 
 def tolerates_cordon(tolerations: Iterable[Toleration]) -> bool:
     """Return whether the scheduler would put a pod on a Node that is cordoned."""
-    return any(tolerates(toleration, _CORDON) for toleration in tolerations)
+    return any(tolerates(toleration, CORDON) for toleration in tolerations)
 
 
 def pod_of(document: Json, claims: Referenced, *, what_if: bool) -> Pod:

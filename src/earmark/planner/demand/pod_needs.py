@@ -16,12 +16,15 @@ from earmark.api.node_marks import REQUIRE_ON_DEMAND
 from earmark.api.pod import ClaimSpec, PodFacts, PodSpec
 from earmark.api.reasons import Problem
 from earmark.matching.requirements import needs_of
-from earmark.planner.demand.constraints import ANY_NODE, Constraints, NodeSelectorTerms
+from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
 from earmark.planner.demand.device_claims import claim_specs_of, device_requests, unmodelled_claims
 from earmark.planner.demand.host_ports import host_ports
 from earmark.planner.demand.limit_ranges import with_default_requests
 from earmark.planner.demand.pod_topology import (
+    PER_POD_LABELS,
+    NodePreference,
     TopologyConstraint,
+    node_preferences,
     topology_constraints,
     unmodelled_topology,
 )
@@ -34,12 +37,6 @@ from earmark.planner.demand.volumes import Volumes, volumes_of
 
 _SPEC_FIELDS = [field.alias or name for name, field in PodSpec.model_fields.items()]
 CONTAINER_FIELDS = ("resources", "ports", "restartPolicy")
-_PER_POD_LABELS = (
-    "statefulset.kubernetes.io/pod-name",
-    "apps.kubernetes.io/pod-index",
-    "batch.kubernetes.io/job-completion-index",
-)
-"""No two pods share these, so keeping them would make every pod a kind of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +52,7 @@ class PodNeeds:
     """Why the planner cannot find it a node, such as a feature that it does not model."""
     order: bytes
     """The JSON that it was digested from, which also gives kinds of pod a stable order."""
-    own_terms: NodeSelectorTerms = ANY_NODE
-    """Its terms without those of its volumes. Only these decide which nodes count towards a spread."""
+    preferred_nodes: tuple[NodePreference, ...] = ()
 
     @property
     def rules(self) -> Constraints:
@@ -84,7 +80,7 @@ def needs_for(template: Json, claims: Referenced, volumes: Volumes | None = None
     facts = {
         "metadata": {
             "namespace": metadata.get("namespace") or None,
-            "labels": _filtered(metadata.get("labels"), lambda key: key not in _PER_POD_LABELS),
+            "labels": _filtered(metadata.get("labels"), lambda key: key not in PER_POD_LABELS),
             "annotations": _filtered(metadata.get("annotations"), lambda key: key == labels.RUNTIME_POLICY),
         },
         "spec": spec if _is_admitted(template) else with_default_requests(spec, namespace, referenced),
@@ -139,11 +135,11 @@ def _digest(text: bytes) -> PodNeeds:
         shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
         constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=terms),
         labels=pod.metadata.labels | port_labels,
-        limits=(*port_limits, *topology_constraints(pod)),
+        limits=(*port_limits, *topology_constraints(pod, own_terms, _tolerations(spec, resources))),
         priority=spec.priority,
         problem=next(_problems(pod, claims), None),
         order=text,
-        own_terms=own_terms,
+        preferred_nodes=node_preferences(pod),
     )
 
 

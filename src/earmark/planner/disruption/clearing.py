@@ -17,7 +17,7 @@ from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.candidates import least_rent
 from earmark.planner.disruption.held_slots import closed
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.scheduling.pods.scheduler import NewNodes
+from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.scheduling.replicas.greedy import assign_best
 from earmark.planner.state.deployments import DeploymentState

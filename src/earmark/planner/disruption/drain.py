@@ -6,7 +6,8 @@ from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.held_slots import avoiding_held_slots, spare_slots
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
+from earmark.planner.scheduling.pods.rounds import NewNodes
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
 from earmark.planner.state.node import Node, NodePhase
 

@@ -11,7 +11,7 @@ from earmark.planner.disruption.simulate import Simulator, Trial
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
-from earmark.planner.scheduling.pods.scheduler import NewNodes
+from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.state.node import Node, NodePhase
 
 _MOST_MOVES = 20

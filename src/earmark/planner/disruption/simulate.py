@@ -8,9 +8,11 @@ from typing import NamedTuple
 from earmark.planner.demand.replicas import REPLACING, Move, MoveReason, Replica
 from earmark.planner.disruption.blockers import Blockers
 from earmark.planner.disruption.budgets import Budgets
+from earmark.planner.disruption.pod_neighbours import Neighbours
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.search_limit import SearchLimit
-from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
+from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.scheduling.replicas.greedy import hardest_first, place_one
 from earmark.planner.scheduling.replicas.placing import place
@@ -24,6 +26,7 @@ from earmark.planner.state.node import Node, NodePhase, by_cluster
 SLACK = 1e-6
 """Costs that differ by less are equal."""
 
+_FOR_MONEY = ("Cheaper", "MakingRoom")
 _LEAST_SHARE_SAVED = 0.05
 _SHORTEST_STAY = timedelta(minutes=30)
 """Nothing is moved by choice onto a reservation that it would have to leave sooner."""
@@ -113,7 +116,7 @@ class Simulator:
             return None
         disruption.destinations = {old: new.cluster for old, new in placed.items()}
         for nodes in by_cluster(node for node in emptied if node.pods).values():
-            if not self.move_pods(disruption, nodes, new_nodes):
+            if not self._move_with_neighbours(disruption, nodes, new_nodes, reason):
                 if not replicas:
                     return None
                 # A gang's other nodes may still be worth emptying.
@@ -128,7 +131,29 @@ class Simulator:
             return None
         return Trial(disruption, reason, placed, saving, freed)
 
-    def move_pods(self, disruption: Disruption, nodes: list[Node], new_nodes: NewNodes) -> bool:
+    def _move_with_neighbours(
+        self, disruption: Disruption, nodes: list[Node], new_nodes: NewNodes, reason: MoveReason
+    ) -> bool:
+        """Move pods without undoing affinity, spread or a preference. Only a move that is not for money may fail to."""
+        cluster, mark = self.schedulers[nodes[0].group.cluster].nodes, self.state.mark()
+        neighbours, evicted = Neighbours(cluster, nodes), dict(disruption.pods)
+        has_preferences = any(cluster.selectors.has_preferences(pod.needs) for node in nodes for pod in node.pods)
+        for preferences in (Preferences.IGNORED, Preferences.FIRST) if has_preferences else (Preferences.IGNORED,):
+            if not self.move_pods(disruption, nodes, new_nodes, preferences):
+                return False
+            if neighbours.are_kept():
+                return True
+            self.state.undo(mark)
+            disruption.pods = dict(evicted)
+        return reason not in _FOR_MONEY and self.move_pods(disruption, nodes, new_nodes)
+
+    def move_pods(
+        self,
+        disruption: Disruption,
+        nodes: list[Node],
+        new_nodes: NewNodes,
+        preferences: Preferences = Preferences.AFTER_PAID_ROOM,
+    ) -> bool:
         """Give all ordinary pods on some nodes of one cluster other nodes, or else change nothing and return False."""
         state, scheduler, mark = self.state, self.schedulers[nodes[0].group.cluster], self.state.mark()
         if not scheduler.is_managed:
@@ -137,7 +162,7 @@ class Simulator:
         pods = [pod for own in removed.values() for pod in own]
         is_by_choice = not disruption.forced and any(pod.node_name for pod in pods)
         with state.open_only(self.lasting if is_by_choice else state.open):
-            if not scheduler.reschedule(pods, new_nodes):
+            if not scheduler.reschedule(pods, new_nodes, preferences):
                 state.undo(mark)
                 return False
         for node, own in removed.items():

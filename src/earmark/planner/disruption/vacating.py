@@ -14,7 +14,8 @@ from earmark.planner.disruption.held_slots import avoiding_held_slots, closed
 from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
-from earmark.planner.scheduling.pods.scheduler import NewNodes, PodScheduler
+from earmark.planner.scheduling.pods.rounds import NewNodes
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.state.disruption import Disruption
 from earmark.planner.state.node import Node, NodePhase
 

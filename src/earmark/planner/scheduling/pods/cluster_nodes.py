@@ -1,19 +1,16 @@
 """One cluster's nodes as the pod scheduler sees them: which are open, and what room and neighbours each has."""
 
 from collections import Counter
-from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
 
-from earmark.api import labels
-from earmark.matching.label_index import LabelIndex
-from earmark.planner.demand.cluster_pods import ClusterPods, Pod
-from earmark.planner.demand.pod_needs import PodNeeds
-from earmark.planner.scheduling.pods.filling import Host
-from earmark.planner.scheduling.pods.topology import SelectorIndex
+from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
+from earmark.planner.scheduling.pods.census import Census, traits_of
+from earmark.planner.scheduling.pods.rounds import NewNodes
+from earmark.planner.scheduling.pods.topology import Rule, SelectorIndex
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
-from earmark.planner.supply.filters import NodeFilter, NodeTraits
+from earmark.planner.supply.filters import NodeFilter
 from earmark.planner.supply.machines import PODS, Size, demand_of, is_extended, shared_gpu_dimension
 
 
@@ -26,7 +23,7 @@ class ClusterNodes:
         self.all_needs = {pod.needs for pod in cluster_pods.pods}
         on_our_nodes = {pod for node in self.with_pods() for pod in node.pods}
         self.running_pods = len(on_our_nodes)
-        self._on_other_nodes = [pod for pod in cluster_pods.pods if pod.node_name and pod not in on_our_nodes]
+        self.on_other_nodes = [pod for pod in cluster_pods.pods if pod.node_name and pod not in on_our_nodes]
         self.unadvertised = _trusted_offerings(self._groups(), now)
         """Resources that a node failed to advertise, each with the offerings that may still be trusted for it."""
 
@@ -52,7 +49,7 @@ class ClusterNodes:
         """Return a filter over open nodes, in which a node's bit is its position in the list."""
         by_bit = {1 << position: node for position, node in enumerate(nodes)}
         offerings = {bit: node.group.offering for bit, node in by_bit.items() if node.group.offering}
-        traits = {bit: own for bit, node in by_bit.items() if (own := _own_traits(node))}
+        traits = {bit: traits_of(node) for bit, node in by_bit.items() if node.registered or node.group.lapsed}
         return NodeFilter(offerings, self.state.supply.reservations, traits)
 
     def room(self, node: Node, dimensions: tuple[str, ...]) -> Size:
@@ -76,47 +73,56 @@ class ClusterNodes:
 
         return tuple(map(real_room, dimensions, planned_room))
 
-    def host(self, node: Node, selectors: SelectorIndex) -> Host:
-        """Return the counts and limits that a node's pods put on newcomers."""
-        host = Host()
-        for needs, count in Counter(pod.needs for pod in node.pods).items() if selectors.keys else ():
-            host.add(selectors.covering(needs, labels.HOSTNAME), selectors.host_caps(needs), count)
-        return host
-
-    def by_zone(self) -> Iterator[tuple[str, PodNeeds, int]]:
-        """Yield how many pods of each kind every zone has, on anybody's nodes."""
-        counts: Counter[tuple[str | None, PodNeeds]] = Counter()
-        for pod in self._on_other_nodes:
-            if registered := self.cluster_pods.nodes.get(pod.node_name or ""):
-                counts[registered.labels.get(labels.ZONE), pod.needs] += 1
-        for node in self.with_pods():
-            zone = node.registered.labels.get(labels.ZONE) if node.registered else None
-            zone = zone or (node.group.offering.zone if node.group.offering else None)
-            counts.update((zone, pod.needs) for pod in node.pods)
-        return ((zone, needs, count) for (zone, needs), count in counts.items() if zone)
+    def may_add(self, new_nodes: NewNodes) -> bool:
+        """Return whether any node could be added on these terms."""
+        state = self.state
+        if new_nodes is NewNodes.FREE:
+            free = (state.supply.reserved | state.below_minimum) & state.growable
+            return bool(free & state.supply.by_cluster.get(self.cluster, 0))
+        return new_nodes is not NewNodes.NONE
 
     @cached_property
-    def every_node(self) -> LabelIndex:
-        """The labels of all the cluster's Nodes, others' too, whose zones the scheduler counts when it spreads."""
-        nodes = self.cluster_pods.nodes.values()
-        return LabelIndex({1 << position: node.labels for position, node in enumerate(nodes)})
+    def selectors(self) -> SelectorIndex:
+        return SelectorIndex(self.all_needs, self.cluster_pods.namespaces)
+
+    @cached_property
+    def undecided_rules(self) -> set[Rule]:
+        """The required rules that may or may not select some pod, since its Namespace has not been read."""
+        return {rule for needs in self.all_needs for rule in self.selectors.of(needs).undecided if rule.is_required}
+
+    def census(self) -> Census:
+        """Return where each rule's pods are in the plan as it stands."""
+        self._census.refresh(node for group in self._groups() for node in group.known.values())
+        return self._census
+
+    @cached_property
+    def other_nodes(self) -> dict[str, ClusterNode]:
+        """The Nodes that are not Earmark's."""
+        ours = {node.node_name for group in self._groups() for node in group.known.values()}
+        return {name: node for name, node in self.cluster_pods.nodes.items() if name not in ours}
+
+    @cached_property
+    def _census(self) -> Census:
+        return Census(self.selectors, self.other_nodes, self.on_other_nodes)
+
+    def is_set_at_launch(self, rule: Rule) -> bool:
+        """Return whether a node will have a rule's label even though its offering does not say with which value."""
+        return rule.is_zonal or rule.key in self._labels_of_every_node
+
+    @cached_property
+    def _labels_of_every_node(self) -> set[str]:
+        """The keys that the cloud or an agent has put on all of Earmark's Nodes, although no offering promised them."""
+        added = [
+            node.registered.labels.keys() - group.offering.labels.keys()
+            for group in self._groups()
+            for node in group.known.values()
+            if node.registered and group.offering
+        ]
+        return set.intersection(*added) if added else set()
 
     def nominations(self) -> dict[Pod, str]:
         """Return the planned node of each pod that is not on that node yet."""
         return {pod: node.name for node in self.with_pods() for pod in node.pods if pod.node_name != node.node_name}
-
-
-def _own_traits(node: Node) -> NodeTraits | None:
-    """Return a node's labels and taints where they are not its offering's: once it has registered, or has lapsed."""
-    offering = node.group.offering
-    assert offering
-    if node.registered:
-        taints = offering.pool.lasting_taints(node.registered.taints)
-        return NodeTraits(offering.listed.spec.labels | node.registered.labels, taints)
-    if node.group.lapsed:
-        kept = {key: value for key, value in offering.labels.items() if key not in labels.OF_RESERVATION}
-        return NodeTraits(kept | {labels.CAPACITY_TYPE: "on-demand"}, offering.taints)
-    return None
 
 
 def _trusted_offerings(groups: list[Group], now: datetime) -> dict[str, int]:

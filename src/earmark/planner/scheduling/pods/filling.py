@@ -7,26 +7,42 @@ from typing import NamedTuple
 
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.scheduling.pods.topology import Rule
 from earmark.planner.supply.machines import Size
+
+Caps = tuple[tuple[Rule, int], ...]
+"""The most matches of each rule that some pods allow on their host."""
 
 
 @dataclass(eq=False, slots=True)
 class Kind:
-    """Equal pods that are bound for the same zones."""
+    """Equal pods, or equal bundles of pods that share a node, which are bound for the same topology domains."""
 
     needs: PodNeeds
     pods: list[Pod]
+    """The first pod of each bundle."""
     size: Size
     value: float
     """The least that one such pod costs to run."""
     offerings: int
     nodes: int
     """The existing nodes that they may use, as a mask."""
-    covered_by: tuple[int, ...]
-    """The numbers of the pod selectors that match them, among those that limit a host."""
-    caps: tuple[tuple[int, int], ...]
-    """The most pods of each selector that they allow on their host."""
+    covered_by: tuple[Rule, ...]
+    """The rules on hosts that match them, each once for every pod of a bundle that it matches."""
+    caps: Caps
     bit: int = 0
+    members: tuple[PodNeeds, ...] = ()
+    """What each pod of a bundle needs."""
+    companions: dict[Pod, list[Pod]] = field(default_factory=dict)
+    """The other pods of each bundle, under its first."""
+
+    @property
+    def most_on_host(self) -> int:
+        """How many of them their own rules let one node hold."""
+        return Host().admits(self, len(self.pods))
+
+    def with_companions(self, pods: list[Pod]) -> list[Pod]:
+        return [pod for first in pods for pod in (first, *self.companions[first])] if self.companions else pods
 
 
 class Load(NamedTuple):
@@ -41,25 +57,25 @@ class Load(NamedTuple):
 
 @dataclass
 class Host:
-    """The number of each selector's pods on a node, and the most that the pods there allow."""
+    """The number of each rule's matches on a node, and the most that the pods there allow."""
 
-    counts: dict[int, int] = field(default_factory=dict)
-    caps: dict[int, int] = field(default_factory=dict)
+    counts: dict[Rule, int] = field(default_factory=dict)
+    caps: dict[Rule, int] = field(default_factory=dict)
 
-    def add(self, covered_by: Iterable[int], caps: Iterable[tuple[int, int]], pods: int) -> None:
-        for selector in covered_by:
-            self.counts[selector] = self.counts.get(selector, 0) + pods
-        for selector, most in caps:
-            self.caps[selector] = min(most, self.caps.get(selector, most))
+    def add(self, covered_by: Iterable[Rule], caps: Iterable[tuple[Rule, int]], pods: int) -> None:
+        for rule in covered_by:
+            self.counts[rule] = self.counts.get(rule, 0) + pods
+        for rule, most in caps:
+            self.caps[rule] = min(most, self.caps.get(rule, most))
 
     def admits(self, kind: Kind, pods: int) -> int:
         """Return how many of these pods can join, by their own caps and by those of the pods present."""
-        for selector, most in kind.caps:
-            left = most - self.counts.get(selector, 0)
-            pods = min(pods, left) if selector in kind.covered_by else pods * (left >= 0)
-        for selector in kind.covered_by:
-            if selector in self.caps:
-                pods = min(pods, self.caps[selector] - self.counts.get(selector, 0))
+        for rule, most in kind.caps:
+            left, matches = most - self.counts.get(rule, 0), kind.covered_by.count(rule)
+            pods = min(pods, left // matches) if matches else pods * (left >= 0)
+        for rule in kind.covered_by:
+            if rule in self.caps:
+                pods = min(pods, (self.caps[rule] - self.counts.get(rule, 0)) // kind.covered_by.count(rule))
         return pods
 
 
@@ -69,16 +85,16 @@ class Filler:
     def __init__(self, kinds: list[Kind]) -> None:
         """The kinds are in the order in which they are to be taken."""
         self.kinds = kinds
-        self._covered: dict[int, int] = {}
-        """For each selector: the kinds that it matches."""
-        self._barred_at: dict[int, dict[int, int]] = {}
-        """For each selector: the kinds that cannot join once it has so many pods on the node."""
+        self._covered: dict[Rule, int] = {}
+        """For each rule: the kinds that it matches."""
+        self._barred_at: dict[Rule, dict[int, int]] = {}
+        """For each rule: the kinds that cannot join once it has so many pods on the node."""
         for position, kind in enumerate(kinds):
             kind.bit = 1 << position
-            for selector in kind.covered_by:
-                self._covered[selector] = self._covered.get(selector, 0) | kind.bit
-            for selector, most in kind.caps:
-                barred, count = self._barred_at.setdefault(selector, {}), most + (selector not in kind.covered_by)
+            for rule in kind.covered_by:
+                self._covered[rule] = self._covered.get(rule, 0) | kind.bit
+            for rule, most in kind.caps:
+                barred, count = self._barred_at.setdefault(rule, {}), most + (rule not in kind.covered_by)
                 barred[count] = barred.get(count, 0) | kind.bit
         self.remaining = (1 << len(kinds)) - 1
         """The kinds that still have pods."""
@@ -103,14 +119,14 @@ class Filler:
             kinds &= masks[bisect_right(sizes, free)]
         return kinds
 
-    def _blocked(self, host: Host, selectors: Iterable[int]) -> int:
-        """Return the kinds that these selectors keep off the host."""
+    def _blocked(self, host: Host, rules: Iterable[Rule]) -> int:
+        """Return the kinds that these rules keep off the host."""
         blocked = 0
-        for selector in selectors:
-            count = host.counts.get(selector, 0)
-            if count >= host.caps.get(selector, count + 1):
-                blocked |= self._covered.get(selector, 0)
-            for least, kinds in self._barred_at.get(selector, {}).items():
+        for rule in rules:
+            count = host.counts.get(rule, 0)
+            if count >= host.caps.get(rule, count + 1):
+                blocked |= self._covered.get(rule, 0)
+            for least, kinds in self._barred_at.get(rule, {}).items():
                 blocked |= kinds if count >= least else 0
         return blocked
 
@@ -126,7 +142,7 @@ class Filler:
                 if (count := host.admits(kind, count)) <= 0:
                     continue
                 host.add(kind.covered_by, kind.caps, count)
-                kinds &= ~self._blocked(host, (*kind.covered_by, *(selector for selector, _ in kind.caps)))
+                kinds &= ~self._blocked(host, (*kind.covered_by, *(rule for rule, _ in kind.caps)))
             left = [free - count * need for free, need in zip(left, kind.size, strict=True)]
             chosen.append((kind, count))
             value, offerings = value + count * kind.value, offerings & kind.offerings
@@ -136,7 +152,7 @@ class Filler:
         """Remove a load's pods from their kinds, and return them."""
         pods: list[Pod] = []
         for kind, count in load.kinds:
-            pods += kind.pods[-count:]
+            pods += kind.with_companions(kind.pods[-count:])
             del kind.pods[-count:]
             if not kind.pods:
                 self.remaining &= ~kind.bit

@@ -1,24 +1,23 @@
 """Finds nodes for pods of one priority: room that exists, slots that are paid for, and then the cheapest new nodes."""
 
-import dataclasses
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable
 
 from earmark.api import labels
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.pod_needs import PodNeeds
-from earmark.planner.demand.pod_topology import TopologyConstraint
+from earmark.planner.scheduling.pods.bundles import Bundler
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.domains import DomainChooser, Findings
 from earmark.planner.scheduling.pods.filling import Filler, Host, Kind, Load
+from earmark.planner.scheduling.pods.host_rules import HostRules
 from earmark.planner.scheduling.pods.offering_index import BASIC_DIMENSIONS, offering_index_for
-from earmark.planner.scheduling.pods.topology import SelectorIndex, Zones
+from earmark.planner.scheduling.pods.places import Places
+from earmark.planner.scheduling.pods.rounds import NewNodes, Round
 from earmark.planner.state.node import Node
-from earmark.planner.supply.filters import selected_by
-from earmark.planner.supply.machines import Size
 from earmark.planner.supply.offerings import Offering
 
+_ROOM_ONLY = Round(NewNodes.NONE)
 _GPU_COUNT = f"{labels.INSTANCE_FACT}gpu-count"
 _FEW_PODS = 300
 """Up to this many get a longer shortlist of offerings, made afresh for each node."""
@@ -30,21 +29,27 @@ _FEW_GROUPS = 8
 class Packer:
     """Puts one batch of pods on nodes. Each method places as many of those that are `left` as it can."""
 
-    def __init__(self, cluster: ClusterNodes, pods: list[Pod], nodes: list[Node]) -> None:
+    def __init__(
+        self,
+        cluster: ClusterNodes,
+        pods: list[Pod],
+        nodes: list[Node],
+        round_: Round = _ROOM_ONLY,
+        findings: Findings | None = None,
+    ) -> None:
         """The nodes are those that exist and may take the pods, in the order in which to fill them."""
-        self._cluster, self._nodes = cluster, nodes
+        self._cluster, self._nodes, self._new_nodes = cluster, nodes, round_.new_nodes
         self._state, self._supply = cluster.state, cluster.state.supply
         by_needs: dict[PodNeeds, list[Pod]] = {}
         for pod in pods:
             by_needs.setdefault(pod.needs, []).append(pod)
         self._index = offering_index_for(self._supply, cluster.cluster, by_needs)
-        self._selectors = SelectorIndex(cluster.all_needs, by_needs)
-        self._node_filter = cluster.filter_for(nodes)
-        self.no_zone: list[Pod] = []
-        """Pods that anti-affinity or spread leaves no zone for."""
+        places = Places(cluster, self._index, nodes, round_, self._free_offerings())
+        self._node_filter, self._host_rules = places.node_filter, HostRules(places, counts_hosts=round_.counts_hosts)
+        self.chooser = DomainChooser(places, findings or Findings())
         kinds = [self._kind(needs, by_needs[needs][::-1]) for needs in sorted(by_needs, key=lambda needs: needs.order)]
-        if labels.ZONE in self._selectors.keys:
-            kinds = list(self._split_by_zone(sorted(kinds, key=self._rank)))
+        kinds = Bundler(places, bundles=round_.bundles).bundled(sorted(kinds, key=self._rank))
+        kinds = self.chooser.split(kinds)
         self._filler = Filler(sorted(kinds, key=self._rank))
         self._kinds_by_offerings = self._grouped(lambda kind: kind.offerings)
         self._kinds_allowed_on: dict[Offering, int] = {}
@@ -57,7 +62,18 @@ class Packer:
 
     @property
     def left(self) -> list[Pod]:
-        return [pod for kind in self._filler.kinds for pod in kind.pods] + self.no_zone
+        kinds = (*self._filler.kinds, *self.chooser.ruled_out)
+        return [pod for kind in kinds for pod in kind.with_companions(kind.pods)]
+
+    def run(self) -> None:
+        """Take every step that the round allows."""
+        self.use_room()
+        if self._new_nodes is not NewNodes.NONE:
+            self.use_slots()
+        if self._new_nodes is NewNodes.CHEAPEST:
+            self.rent()
+        elif self._new_nodes is NewNodes.AT_MOST_ONE:
+            self.rent_one()
 
     def use_room(self) -> None:
         """Fill the nodes that exist."""
@@ -68,7 +84,7 @@ class Packer:
                 return
             if filler.fitting(filler.remaining, node.group.machine.room(node.free, BASIC_DIMENSIONS)):
                 allowed = sum(kinds for nodes, kinds in kinds_by_nodes.items() if nodes >> position & 1)
-                room, host = self._cluster.room(node, dimensions), self._cluster.host(node, self._selectors)
+                room, host = self._cluster.room(node, dimensions), self._host_rules.host(node)
                 if (load := filler.fill(room, allowed, host)).kinds:
                     self._put(node, load)
 
@@ -92,7 +108,7 @@ class Packer:
     def rent_one(self) -> None:
         """Add a single rented node for all pods that are left, if there is one that takes them."""
         load = self._filler.fill([2**80] * len(self._index.dimensions), -1, Host())
-        has_all = sum(count for _, count in load.kinds) == len(self.left)
+        has_all = sum(count * len(kind.members) for kind, count in load.kinds) == len(self.left)
         if load.kinds and has_all and self._rentable(load.offerings & self._index.holding(load.size)):
             self._add_nodes(self._cheapest_for(load), load)
 
@@ -104,8 +120,8 @@ class Packer:
         if needs.shape.requests:
             machines = (node.group.machine for node in self._nodes)
             nodes &= sum(1 << position for position, machine in enumerate(machines) if machine.takes(needs.shape))
-        covered_by, caps = self._selectors.covering(needs, labels.HOSTNAME), self._selectors.host_caps(needs)
-        return Kind(needs, pods, size, self._index.value(size), offerings, nodes, covered_by, caps)
+        covered_by, caps = self._host_rules.matching(needs), self._host_rules.caps(needs)
+        return Kind(needs, pods, size, self._index.value(size), offerings, nodes, covered_by, caps, members=(needs,))
 
     def _rank(self, kind: Kind) -> tuple[object, ...]:
         """Pods with no rented option, and then those with few reserved ones, get the reservations first."""
@@ -118,54 +134,6 @@ class Packer:
         for kind in self._filler.kinds:
             grouped[mask_of(kind)] = grouped.get(mask_of(kind), 0) | kind.bit
         return grouped
-
-    def _split_by_zone(self, kinds: list[Kind]) -> Iterator[Kind]:
-        """Give each pod with a zonal constraint a zone, and keep the others out of zones that exclude them."""
-        zones, every_node = Zones(self._selectors, self._cluster.by_zone()), self._cluster.every_node
-        offerings_in = self._index.filter.label_index.by_value(labels.ZONE)
-        nodes_in = self._node_filter.label_index.by_value(labels.ZONE)
-        names = sorted(filter(None, {*offerings_in, *nodes_in}))
-
-        def domains(kind: Kind, limit: TopologyConstraint) -> set[str]:
-            counted = -1 if limit.every_zone_counts else selected_by(kind.needs.own_terms, every_node)
-            return {zone for zone, mask in every_node.by_value(labels.ZONE).items() if zone and mask & counted}
-
-        def confined(kind: Kind, pods: list[Pod], allowed_zones: Iterable[str]) -> Kind:
-            offerings = kind.offerings & sum(offerings_in.get(zone, 0) for zone in allowed_zones)
-            nodes = kind.nodes & sum(nodes_in.get(zone, 0) for zone in allowed_zones)
-            return dataclasses.replace(kind, pods=pods, offerings=offerings, nodes=nodes)
-
-        zonal = [kind for kind in kinds if any(limit.key == labels.ZONE for limit in kind.needs.limits)]
-        for kind in zonal:
-            growable = kind.offerings & self._state.growable
-            usable = [
-                zone for zone in names if offerings_in.get(zone, 0) & growable or nodes_in.get(zone, 0) & kind.nodes
-            ]
-            chosen = zones.choose(kind.needs, usable, partial(domains, kind), self._paid_for(kind))
-            by_zone: dict[str, list[Pod]] = {}
-            for pod, zone in zip(kind.pods[::-1], chosen, strict=False):
-                by_zone.setdefault(zone, []).append(pod)
-            self.no_zone += kind.pods[: len(kind.pods) - sum(map(len, by_zone.values()))]
-            yield from (confined(kind, pods[::-1], [zone]) for zone, pods in by_zone.items())
-        for kind in (kind for kind in kinds if kind not in zonal):
-            excluded = zones.excluded(kind.needs)
-            yield confined(kind, kind.pods, set(names) - excluded) if excluded else kind
-
-    def _paid_for(self, kind: Kind) -> Counter[str]:
-        """Estimate how many such pods each zone's free reserved slots and open nodes would hold."""
-
-        def pods_fitting(room: Size) -> int:
-            return min(free // need for free, need in zip(room, kind.size, strict=True) if need)
-
-        counts: Counter[str] = Counter()
-        for offering in self._supply.among(kind.offerings & self._supply.reserved & self._state.growable):
-            per_node = pods_fitting(self._index.sizes[offering.machine])
-            counts[offering.zone or ""] += self._state.headroom(offering) * per_node
-        for position, node in enumerate(self._nodes) if len(self._nodes) * len(kind.pods) < 10_000 else ():
-            if kind.nodes >> position & 1 and node.group.offering:
-                room = node.group.machine.room(node.free, self._index.dimensions)
-                counts[node.group.offering.zone or ""] += pods_fitting(room)
-        return counts
 
     def _count_as_left(self, kind: Kind, pods: int) -> None:
         totals = zip(self._size_left[kind.offerings], kind.size, strict=True)
@@ -233,9 +201,8 @@ class Packer:
             ]
             pools = (pool for pool, mask in self._supply.by_pool.items() if mask & options)
             headroom = sum(map(self._state.pool_headroom, pools))
-            per_node = min([len(kind.pods), *(most for selector, most in kind.caps if selector in kind.covered_by)])
             length = _LONG_SHORTLIST if self._has_few_pods else _SHORTLIST
-            offerings = self._index.shortlist(options, kind.size, per_node, relevant, headroom, length)
+            offerings = self._index.shortlist(options, kind.size, kind.most_on_host, relevant, headroom, length)
             self._shortlists[key] = pods_left, offerings
         return self._shortlists[key][1]
 

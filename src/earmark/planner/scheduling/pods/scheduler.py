@@ -2,30 +2,23 @@
 
 import itertools
 from collections.abc import Iterable
-from enum import Enum
 
-from earmark.api import labels
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
 from earmark.planner.demand.pod_needs import PodNeeds, unsupported_feature
 from earmark.planner.refusals import Reason, Refusal, counted, plural
+from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.packer import Packer
+from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
+from earmark.planner.scheduling.pods.topology_refusals import topology_refusals, undecided_selector
 from earmark.planner.state.look_ahead import Claim, LookAhead
 
 _UNMANAGED = Problem(
     ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
 )
 _SHARED_CLAIM = unsupported_feature("a ResourceClaim that several pods share")
-
-
-class NewNodes(Enum):
-    """Which nodes may be added for pods that do not fit the ones that exist."""
-
-    NONE = "none"
-    CHEAPEST = "free slots, and then the cheapest rented nodes"
-    AT_MOST_ONE = "free slots, and then one rented node for all the rest"
 
 
 class PodScheduler:
@@ -38,7 +31,6 @@ class PodScheduler:
         """Whether Earmark can add and remove the cluster's nodes."""
         self._waiting: list[Pod] = []
         self._refused: dict[Pod, Problem] = {}
-        self._no_zone: set[Pod] = set()
         self._claims: list[Claim] = []
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
@@ -46,7 +38,7 @@ class PodScheduler:
             problem = (
                 (pod.needs.problem or (_SHARED_CLAIM if pod in sharing else None)) if self.is_managed else _UNMANAGED
             )
-            if not problem:
+            if not (problem := problem or undecided_selector(nodes, pod.needs)):
                 self._waiting.append(pod)
             elif pod.is_urgent:
                 self._refused[pod] = problem._replace(message=f"{problem.message}.")
@@ -58,7 +50,7 @@ class PodScheduler:
 
     def use_existing_nodes(self) -> None:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
-        self._waiting = self._pack(self._keep_nominations(self._waiting), NewNodes.NONE)
+        self._waiting = pack(self.nodes, self._keep_nominations(self._waiting), NewNodes.NONE)
 
     def add_nodes(self, look_ahead: LookAhead) -> list[Pod]:
         """Add nodes for the pods that still wait. Returns those that were kept off a reservation which is claimed.
@@ -70,14 +62,14 @@ class PodScheduler:
         fixed = self._unable_to_move(waiting) if look_ahead.ending & self._state.occupied else []
         self._claims = list(look_ahead.without_spare_nodes(len(fixed))) if fixed else []
         if not self._claims:
-            self._waiting = self._pack(waiting, NewNodes.CHEAPEST)
+            self._waiting = pack(self.nodes, waiting, NewNodes.CHEAPEST)
             return []
         with self._state.open_only(~sum(dict(self._kept()))):
-            left = self._pack(fixed, NewNodes.CHEAPEST)
+            left = pack(self.nodes, fixed, NewNodes.CHEAPEST)
         priority = max(claim.demand.priority for claim in self._claims)
         refused, elsewhere = [pod for pod in left if pod.needs.priority < priority], set(fixed) - set(left)
         done = elsewhere.union(refused)
-        self._waiting = refused + self._pack([pod for pod in waiting if pod not in done], NewNodes.CHEAPEST)
+        self._waiting = refused + pack(self.nodes, [pod for pod in waiting if pod not in done], NewNodes.CHEAPEST)
         return [pod for pod in fixed if pod in elsewhere]
 
     def _unable_to_move(self, pods: list[Pod]) -> list[Pod]:
@@ -91,31 +83,33 @@ class PodScheduler:
         by_reservation = self._state.supply.by_reservation
         return [(by_reservation[claim.offering.reservation_id], claim.refusal) for claim in self._claims]
 
-    def reschedule(self, pods: Iterable[Pod], new_nodes: NewNodes) -> bool:
+    def reschedule(
+        self, pods: Iterable[Pod], new_nodes: NewNodes, preferences: Preferences = Preferences.AFTER_PAID_ROOM
+    ) -> bool:
         """Place pods that have been taken off their nodes, and return whether all that need a node have one."""
         pods = self._keep_nominations(pods)
-        left = self._pack([pod for pod in pods if pod.is_urgent], new_nodes)
-        self._pack([pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
+        left = pack(self.nodes, [pod for pod in pods if pod.is_urgent], new_nodes, preferences)
+        pack(self.nodes, [pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
         return not left
 
     def unschedulable(self) -> dict[Pod, Problem]:
         """Return the pending pods that have no node, each with the reason."""
-        problems, by_kind = dict(self._refused), dict[tuple[PodNeeds, bool], Problem]()
+        problems, by_kind = dict(self._refused), dict[PodNeeds, Problem]()
         for pod in self._waiting:
-            if (kind := (pod.needs, pod in self._no_zone)) not in by_kind:
-                by_kind[kind] = Problem(ConditionReason.NO_NODE, self._why_no_node(*kind))
-            problems[pod] = by_kind[kind]
+            if pod.needs not in by_kind:
+                by_kind[pod.needs] = Problem(ConditionReason.NO_NODE, self._why_no_node(pod.needs))
+            problems[pod] = by_kind[pod.needs]
         return problems
 
     def _keep_nominations(self, pods: Iterable[Pod]) -> list[Pod]:
         """Put each pod on the node that the last plan gave it, if it still fits there, and return the rest.
 
-        A pod with a zonal constraint is always placed afresh, since the scheduler may have put its peers elsewhere.
+        A pod that depends on other nodes is placed afresh, since the scheduler may have put its peers elsewhere.
         """
         nominated, by_node = self.nodes.cluster_pods.nominated, dict[str | None, list[Pod]]()
         for pod in pods:
-            is_zonal = any(limit.key == labels.ZONE for limit in pod.needs.limits)
-            by_node.setdefault(None if is_zonal else nominated.get(pod.key), []).append(pod)
+            is_afresh = self.nodes.selectors.depends_on_other_nodes(pod.needs)
+            by_node.setdefault(None if is_afresh else nominated.get(pod.key), []).append(pod)
         for node in self.nodes.open_nodes() if by_node.keys() - {None} else ():
             if node.name in by_node:
                 packer = Packer(self.nodes, by_node[node.name], [node])
@@ -123,30 +117,7 @@ class PodScheduler:
                 by_node[node.name] = packer.left
         return sorted(itertools.chain(*by_node.values()), key=lambda pod: pod.key)
 
-    def _pack(self, pods: list[Pod], new_nodes: NewNodes) -> list[Pod]:
-        """Place pods, the highest priority first, and return those that are left."""
-        left: list[Pod] = []
-        by_priority = sorted(pods, key=lambda pod: -pod.needs.priority)
-        for _, batch in itertools.groupby(by_priority, key=lambda pod: pod.needs.priority):
-            left += self._pack_batch(list(batch), new_nodes)
-        return sorted(left, key=lambda pod: pod.key)
-
-    def _pack_batch(self, pods: list[Pod], new_nodes: NewNodes) -> list[Pod]:
-        open_nodes = self.nodes.open_nodes()
-        if not open_nodes and new_nodes is NewNodes.NONE:
-            return pods
-        packer = Packer(self.nodes, pods, open_nodes)
-        packer.use_room()
-        if new_nodes is not NewNodes.NONE:
-            packer.use_slots()
-            if new_nodes is NewNodes.AT_MOST_ONE:
-                packer.rent_one()
-            else:
-                packer.rent()
-            self._no_zone.update(packer.no_zone)
-        return packer.left
-
-    def _why_no_node(self, needs: PodNeeds, has_no_zone: bool) -> str:
+    def _why_no_node(self, needs: PodNeeds) -> str:
         """Count the cluster's offerings by the first thing that rules each out for such a pod."""
         state, cluster = self._state, self.nodes.cluster
         index = offering_index_for(state.supply, cluster, [needs])
@@ -155,11 +126,7 @@ class PodScheduler:
             for name, trusted in self.nodes.unadvertised.items()
             if name in dict(needs.shape.resources)
         ]
-        zoneless = index.filter.label_index.by_value(labels.ZONE).get(None, 0) if has_no_zone else 0
-        by_topology = [
-            (zoneless, Refusal(Reason.ZONE_UNKNOWN, "the pool lists no zones")),
-            (state.growable, Refusal(Reason.ZONE_RULED_OUT)),
-        ]
+        by_topology = topology_refusals(self.nodes, needs, index)
         found, remaining = list[tuple[Refusal, int]](), index.everything
         for mask, refusal in (*index.refusals(needs), *untrusted, *state.closures(), *self._kept(), *by_topology):
             if mask & remaining:

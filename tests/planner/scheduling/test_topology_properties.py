@@ -1,0 +1,109 @@
+"""Seeded clusters of pods with affinity, anti-affinity, spread and preferences, judged by a plain copy of the rules."""
+
+import random
+
+import pytest
+
+from tests import builders as b
+from tests.planner import pod_rules
+from tests.planner.mixed_pods import HOST, ZONE, ZONES
+from tests.planner.planning import Planned
+
+CAPACITY, TYPE = "karpenter.sh/capacity-type", "node.kubernetes.io/instance-type"
+KEYS = (HOST, HOST, ZONE, ZONE, CAPACITY, TYPE, "rack")
+TYPES = [
+    b.instance_type("c5.large", 0.085, spotPrice="0.04", capacity={"cpu": 2, "memory": "4Gi"}),
+    b.instance_type("c5.2xlarge", 0.32, spotPrice="0.15", capacity={"cpu": 8, "memory": "16Gi"}),
+]
+TAINT = {"key": "special", "effect": "NoSchedule"}
+
+
+def some_pools(rng):
+    first = {"capacityTypes": ["reserved", "on-demand"], "reservationSelectorTerms": [{"tags": {"purpose": "*"}}]}
+    return [
+        b.choosing("first", rng.choice([2, 50]), zones=ZONES[:2], labels={"rack": "1"}, **first),
+        b.choosing("spot", rng.choice([1, 50]), zones=ZONES[1:], labels={"rack": "2"}, capacityTypes=["spot"]),
+        b.choosing("plain", rng.choice([1, 50]), zones=ZONES[:1]),
+        b.choosing("special", 50, zones=ZONES[2:], labels={"rack": "3"}, taints=[TAINT]),
+    ]
+
+
+def some_wish(rng, app, apps):
+    key, other = rng.choice(KEYS), rng.choice([app, *apps])
+    policy = rng.choice([{}, {}, {"minDomains": 2}, {"nodeAffinityPolicy": "Ignore"}, {"nodeTaintsPolicy": "Honor"}])
+    return rng.choice(
+        [
+            {},
+            b.spread(app, key, rng.choice([1, 1, 2]), **policy),
+            b.spread(app, key, **policy),
+            b.apart(other, key),
+            b.beside(other, key),
+            b.preferably(rng.choice([b.spread(app, key), b.apart(other, key), b.beside(other, key)])),
+            b.preferably(b.on_nodes([(ZONE, "In", [rng.choice(ZONES)])])),
+            {"nodeSelector": rng.choice([{"rack": "1"}, {ZONE: ZONES[1]}])},
+            {"nodeSelector": {"rack": "3"}, "tolerations": [{"key": "special", "operator": "Exists"}]},
+        ]
+    )
+
+
+def some_workloads(rng):
+    apps = [f"app-{number}" for number in range(rng.randint(1, 5))]
+    for app in apps:
+        wishes = b.all_of(*(some_wish(rng, app, apps) for _ in range(rng.randint(1, 2))))
+        yield b.pods(rng.randint(1, 6), app, cpu=rng.choice(["250m", 1, 3]), labels={"app": app}, **wishes)
+
+
+def nodes_of(planned, pools):
+    by_name, nodes = {pool["name"]: pool for pool in pools}, {}
+    for name, node in planned.nodes.items():
+        pool = by_name[node["pool"]]
+        labels = {HOST: name, ZONE: node["zone"], CAPACITY: node["capacityType"], TYPE: node["instanceType"]}
+        nodes[name] = {"name": name, "labels": labels | pool.get("labels", {}), "taints": pool.get("taints", [])}
+    return nodes
+
+
+def bindings_of(planned, nodes):
+    """The pods that stay where they run, and those to which the plan gives a node."""
+    placed = {pod["name"]: pod["node"] for pod in planned.report["pods"]}
+    pods = {name: pod for (kind, _, name), pod in planned.given.items() if kind == "Pod"}
+    staying = [pod for name, pod in pods.items() if name not in placed and "nodeName" in pod["spec"]]
+    running = [(pod, nodes[pod["spec"]["nodeName"]]) for pod in staying]
+    return running, [(pods[name], nodes[node]) for name, node in placed.items()]
+
+
+def never_bound(planned, pools, before=None):
+    nodes = nodes_of(planned, pools)
+    running, placed = bindings_of(planned, nodes)
+    old = [node for name, node in nodes.items() if before and name in before.nodes]
+    return pod_rules.never_bound(placed, running, old, [node for node in nodes.values() if node not in old])
+
+
+def separated(planned, pools):
+    """The pods that are not beside those that they require, once the plan is carried out."""
+    running, placed = bindings_of(planned, nodes_of(planned, pools))
+    bound = running + placed
+    return [
+        pod["metadata"]["name"]
+        for pod, node in bound
+        if not pod_rules.has_required_neighbours(pod, node, [other for other in bound if other[0] is not pod])
+    ]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_placed_pod_can_be_bound_and_the_cluster_comes_to_rest(seed):
+    rng = random.Random(seed)
+    pools, workloads = some_pools(rng), list(some_workloads(rng))
+    early = [pods[: rng.randint(0, len(pods))] for pods in workloads]
+    late = [pods[len(first) :] for pods, first in zip(workloads, early, strict=True)]
+    planned = Planned(TYPES, b.cluster("east", *pools), b.reservation("bought", rng.randint(1, 2), "c5.large"), early)
+    assert (planned.errors, never_bound(planned, pools)) == ([], [])
+    assert {pod["node"] for pod in planned.report["pods"]} == planned.nodes.keys()
+
+    before, planned = planned, planned.then(list(planned.bound()), late, started=True, save=False)
+    assert never_bound(planned, pools, before) == []
+    for _ in range(8):
+        before, planned = planned, planned.then(list(planned.bound()), started=True)
+        assert separated(planned, pools) == []
+        if not planned.report["pods"]:
+            break
+    assert (planned.report["pods"], planned.nodes) == ([], before.nodes)
