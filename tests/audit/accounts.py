@@ -24,6 +24,7 @@ def odcr(name="cr-1", free=1, total=2, **fields):
         "AvailableInstanceCount": free,
         "State": "active",
         "InstanceMatchCriteria": "open",
+        "EndDateType": "limited" if "EndDate" in fields else "unlimited",
     } | fields
 
 

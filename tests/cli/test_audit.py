@@ -77,3 +77,9 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, output):
     command = [sys.executable, "-m", "earmark", "audit", "-f", tmp_path, "-o", output]
     printed = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert "é\\u63a8\\U0001f680" in printed.stdout.decode("cp1252")
+
+
+def test_the_limit_is_not_met_by_input_that_is_incomplete(tmp_path):
+    run = earmark("audit", "-f", saved(tmp_path, aws([], [ec2()])[1]), "--fail-above=1e9", check=False)
+    assert run.returncode == 3
+    assert "No idle slot was seen in 0 active reservations. The input is incomplete." in run.stdout

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from earmark.inventory.account import Machine, Reservation
+from earmark.inventory.account import Machine, Offer, Reservation
+from earmark.inventory.ec2_platforms import WINDOWS
+from earmark.inventory.replies import SAVE_WHOLE
 
 _TRAITS = {
     "platform": ("Platform", "platform"),
@@ -61,30 +63,47 @@ _UNEXPLAINED = Cause(
 def causes(reservation: Reservation, machine: Machine) -> tuple[Cause, ...]:
     """Return everything that keeps the machine out of the reservation. All of it must be cured."""
     found = (*_mismatches(reservation, machine), *_launch_settings(reservation, machine))
+    if fields := fields_lacking(reservation, machine):
+        return found or (undecided("Why the machine runs on demand beside the slot", fields),)
     return found or (_UNEXPLAINED,)
+
+
+def fields_lacking(*offers: Offer) -> list[str]:
+    """Return the fields that are missing from the records of these reservations and machines."""
+    return sorted({gap.field for offer in offers for gap in offer.gaps})
+
+
+def undecided(question: str, fields: list[str]) -> Cause:
+    """Return the cause of a finding that missing fields leave open."""
+    return Cause("Undecided", f"{question} is unknown without {', '.join(fields)}", SAVE_WHOLE)
 
 
 def _mismatches(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
     if reservation.state == "Unknown":
         why = f"The cloud gives the reservation's state as {reservation.cloud_state!r}, so it may take no machine"
         yield Cause("UnknownState", why, "Ask the cloud whether it can be used, and whether it is billed")
-    if reservation.consumers is not None and machine.account not in reservation.consumers:
+    if reservation.consumers is not None and machine.account not in (None, *reservation.consumers):
         why = f"The reservation is not shared with project {machine.account}"
         yield Cause("NotShared", why, f"Share it with {machine.account}, or run the work in {reservation.account}")
-    if reservation.traits.zone != machine.traits.zone:
+    may_share_an_outpost = machine.zone == reservation.zone and (
+        reservation.lacks("outpost") or machine.lacks("outpost")
+    )
+    if reservation.traits.zone != machine.traits.zone and not may_share_an_outpost:
         actual, wanted = machine.zone, reservation.zone
         if actual == wanted:  # Two accounts can give one name to different zones.
             actual, wanted = f"{actual} ({machine.traits.zone})", f"{wanted} ({reservation.traits.zone})"
         yield Cause("Zone", f"The machine is in another zone: {actual}, not {wanted}", f"Launch it in {wanted}")
     for trait, (name, words) in _TRAITS.items():
         wanted, actual = getattr(reservation.traits, trait), getattr(machine.traits, trait)
-        if wanted not in (None, actual):
+        is_edition_unknown = trait == "platform" and machine.lacks("platform") and str(wanted).startswith(WINDOWS)
+        if wanted not in (None, actual) and actual is not None and not is_edition_unknown:
             why = f"The machine has {words} {actual or 'none'}, and the reservation has {wanted or 'none'}"
             yield Cause(name, why, f"Launch it with {words} {wanted or 'none'}, or reserve what you run")
 
 
 def _launch_settings(reservation: Reservation, machine: Machine) -> Iterator[Cause]:
-    if machine.target == reservation.id:
+    # What a machine must ask for depends on whether the reservation is open.
+    if machine.target == reservation.id or reservation.lacks("criteria"):
         return
     terms = _TERMS[reservation.cloud]
     naming = f"{terms.naming} {reservation.name}"

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from earmark.api.base import Json
-from earmark.audit.causes import Cause, causes
-from earmark.audit.pairing import pairs
-from earmark.audit.prices import Prices, costs
+from earmark.audit.causes import Cause, causes, fields_lacking, undecided
+from earmark.audit.prices import HOURS_PER_MONTH, Prices, costs
+from earmark.audit.undecided import candidates
 from earmark.inventory.account import Account, Machine, Reservation
-from earmark.inventory.ec2 import LINUX
+from earmark.inventory.ec2_platforms import LINUX
 from earmark.planner.refusals import first_few, plural
 from earmark.planner.supply.gpus import time_text
 from earmark.planner.supply.pricing import is_billed
@@ -25,7 +25,7 @@ _MAX_NAMED = 3
 def audit(account: Account, prices: Prices, now: datetime, ending_within: timedelta) -> Json:
     """Return the account's idle slots with their causes and costs, its coming ends, and what could not be seen."""
     billed = _billed(account, now)
-    idle = list(_idle(Account(billed, account.machines), prices))
+    idle = list(_idle(dataclasses.replace(account, reservations=billed), prices, now))
     findings = sorted([*idle, *_ending(account, now, ending_within)], key=_rank)
     unpriced = [finding for finding in idle if finding["hourlyCost"] is None]
     unseen = [*account.unseen, *_unseen(account, billed, now)]
@@ -34,11 +34,14 @@ def audit(account: Account, prices: Prices, now: datetime, ending_within: timede
         unseen.append(f"The price of {types}. Give --price TYPE=DOLLARS, or the output of `earmark catalog`.")
     return {
         "findings": findings,
-        **costs(sum(finding["hourlyCost"] or 0.0 for finding in idle)),
+        "hourlyCost": round(sum((finding["hourlyCost"] or 0.0 for finding in idle), 0.0), 6),
+        "monthlyCost": round(sum((finding["monthlyCost"] or 0.0 for finding in idle), 0.0), 2),
         "idleSlots": sum(finding["slots"] for finding in idle),
         "unpricedSlots": sum(finding["slots"] for finding in unpriced),
         "activeReservations": len(billed),
         "runningInstances": len(account.machines),
+        "complete": account.is_complete,
+        "missingFields": [missing._asdict() for missing in account.missing_fields],
         "unseen": unseen,
     }
 
@@ -75,23 +78,46 @@ def _finding(
         "endTime": reservation.end_time and time_text(reservation.end_time),
         "why": " ".join(f"{cause.why}." for cause in found),
         "cure": " ".join(f"{cause.cure}." for cause in found),
+        "missingFields": fields_lacking(reservation, *machines),
     }
 
 
-def _idle(account: Account, prices: Prices) -> Iterator[Json]:
-    """Yield a finding for the slots that each set of causes keeps idle, and one for those that nothing could fill."""
-    for reservation, machines in pairs(account).items():
-        price = prices.of(reservation)
+def _idle(account: Account, prices: Prices, now: datetime) -> Iterator[Json]:
+    """Yield a finding for the slots that each set of causes keeps idle, and for those that no machine is blamed for."""
+    for reservation, (certain, doubtful) in candidates(account).items():
         machines_by_causes: dict[tuple[Cause, ...], list[Machine]] = defaultdict(list)
-        for machine in machines:
+        for machine in certain:
             machines_by_causes[causes(reservation, machine)].append(machine)
-        for found, alike in machines_by_causes.items():
-            cost = costs(price and price * len(alike))
-            yield _finding("IdleBesideOnDemand", reservation, found, len(alike), alike) | cost
-        if unpaired := reservation.idle - len(machines):
-            cure = "Move work onto it" + ("" if reservation.market else ", or shrink or cancel it")
-            cause = Cause("NoDemand", "No on-demand machine of its type is left in its region to take the slot", cure)
-            yield _finding("Idle", reservation, (cause,), unpaired, []) | costs(price and price * unpaired)
+        findings = [
+            _finding("IdleBesideOnDemand", reservation, found, len(alike), alike)
+            for found, alike in machines_by_causes.items()
+        ]
+        if doubtful:
+            fields = fields_lacking(reservation, *doubtful)
+            cause = undecided("Whether a machine of its type that runs in its region could take the slot", fields)
+            findings.append(_finding("Idle", reservation, (cause,), len(doubtful), []) | {"missingFields": fields})
+        if unpaired := reservation.idle - len(certain) - len(doubtful):
+            findings.append(_finding("Idle", reservation, (_no_demand(reservation, account),), unpaired, []))
+        price, hours = prices.of(reservation), _hours_left_in_month(reservation, now)
+        for finding in findings:
+            if reservation.end_time and hours < HOURS_PER_MONTH:
+                finding["why"] += f" It ends at {stamp(reservation.end_time)}, and the month's cost stops there."
+            yield finding | costs(price and price * finding["slots"], hours)
+
+
+def _no_demand(reservation: Reservation, account: Account) -> Cause:
+    if not account.is_complete:
+        why = "No on-demand machine that was listed is left to take the slot, but the input is incomplete"
+        return Cause("NoDemand", why, "Audit again with both lists in full before you change the reservation")
+    cure = "Move work onto it" + (
+        "" if reservation.market or reservation.lacks("market") else ", or shrink or cancel it"
+    )
+    return Cause("NoDemand", "No on-demand machine of its type is left in its region to take the slot", cure)
+
+
+def _hours_left_in_month(reservation: Reservation, now: datetime) -> float:
+    end = reservation.end_time
+    return min((end - now) / timedelta(hours=1), HOURS_PER_MONTH) if end else HOURS_PER_MONTH
 
 
 def _ending(account: Account, now: datetime, within: timedelta) -> Iterator[Json]:
@@ -105,7 +131,9 @@ def _ending(account: Account, now: datetime, within: timedelta) -> Iterator[Json
         if not (used and end and end - now <= within):
             continue
         ends = f"It ends at {stamp(end)} under {plural(used, 'running machine')}"
-        if reservation.market:
+        if reservation.lacks("market"):
+            cause = undecided(f"{ends}. Whether the cloud will take those away", fields_lacking(reservation))
+        elif reservation.market:
             cause = Cause("Reclaimed", f"{ends}, which the cloud will take away", "Extend it, or move the work")
         else:
             why = f"{ends}, which will run on with no guarantee that one can be replaced"
@@ -118,7 +146,7 @@ def _some_of(names: list[str]) -> str:
 
 
 def _has_surcharge(reservation: Reservation) -> bool:
-    return reservation.traits.platform not in (None, LINUX) or reservation.traits.tenancy != "default"
+    return reservation.traits.platform not in (None, LINUX) or reservation.traits.tenancy not in (None, "default")
 
 
 def _unseen(account: Account, billed: list[Reservation], now: datetime) -> Iterator[str]:

@@ -54,8 +54,11 @@ class Prices:
         return self.listed.get((offer.region, name), self.listed.get((None, name)))
 
 
-def costs(hourly: float | None) -> dict[str, float | None]:
-    """Return the hourly and monthly cost fields of a finding. None stands for an unknown cost."""
+def costs(hourly: float | None, hours: float = HOURS_PER_MONTH) -> dict[str, float | None]:
+    """Return the hourly and monthly cost fields of a finding that lasts for `hours` of the coming month.
+
+    None stands for an unknown cost.
+    """
     if hourly is None:
         return {"hourlyCost": None, "monthlyCost": None}
-    return {"hourlyCost": round(hourly, 6), "monthlyCost": round(hourly * HOURS_PER_MONTH, 2)}
+    return {"hourlyCost": round(hourly, 6), "monthlyCost": round(hourly * hours, 2)}

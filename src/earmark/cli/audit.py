@@ -73,6 +73,10 @@ def _why_above(data: Json, limit: float) -> str | None:
         return f"idle reservations cost {dollars(data['monthlyCost'])} a month, above {dollars(limit)}"
     if data["unpricedSlots"]:
         return f"{plural(data['unpricedSlots'], 'idle slot')} of unknown price may cost more than {dollars(limit)}"
+    if not data["complete"]:
+        return (
+            f"the input is incomplete, so idle reservations may cost more than {dollars(limit)}; see what was not seen"
+        )
     return None
 
 
@@ -105,7 +109,9 @@ def _instances_text(instances: list[Json]) -> str:
 def _summary(data: Json) -> str:
     reservations = plural(data["activeReservations"], "active reservation")
     if not data["idleSlots"]:
-        return f"No slot is idle in {reservations}."
+        return (
+            f"No slot is idle in {reservations}." if data["complete"] else f"No idle slot was seen in {reservations}."
+        )
     idle = f"Idle: {plural(data['idleSlots'], 'slot')} in {reservations}"
     if data["idleSlots"] == data["unpricedSlots"]:
         return f"{idle}, at an unknown cost."
@@ -123,8 +129,10 @@ def _print_text(data: Json) -> None:
         say(f"{number}. {finding['reservation']}: {finding['why']}")
         if finding["instances"]:
             say(f"   Instances: {_instances_text(finding['instances'])}")
+        if finding["missingFields"] and finding["cause"] != "Undecided":
+            say(f"   Missing fields, which may change this: {', '.join(finding['missingFields'])}")
         say(f"   Cure: {finding['cure']}")
         say()
-    say(_summary(data))
+    say(_summary(data) + ("" if data["complete"] else " The input is incomplete."))
     for note in data["unseen"]:
         say(f"Not seen: {note}")

@@ -12,6 +12,10 @@ from earmark.clouds.cloud import CloudError, Driver
 from earmark.clouds.drivers import open_driver
 from earmark.files.accounts import SavedAccount
 from earmark.files.documents import Document, without_collecting
+from earmark.inventory.replies import COMMANDS
+from earmark.planner.refusals import first_few
+
+_MAX_NAMED_KINDS = 5
 
 
 class AccountAudit(NamedTuple):
@@ -39,7 +43,13 @@ def audit_account(
         for provider, scopes in ((EKS, regions), (GKE, projects)):
             if scopes:
                 failures += asyncio.run(_read_cloud(saved, provider, scopes, now))
-        saved.records.unseen += failures
+        saved.records.unlisted += failures
+        if saved.other_kinds:
+            kinds = first_few(sorted(saved.other_kinds), _MAX_NAMED_KINDS)
+            saved.records.unseen.append(f"The objects of kind {kinds}, which an audit does not read.")
+        if saved.records.is_empty and not (failures or saved.errors):
+            commands = ", ".join(f"`{command}`" for command in COMMANDS.values())
+            saved.records.errors.append(f"the input has no list of reservations or instances; save those of {commands}")
         report = audit(saved.records.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
     return AccountAudit(report, failures)
 
@@ -57,8 +67,8 @@ async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list
         else:
             read_scopes.add(scope)
             for document in inventory.records:
-                saved.records.add(scope, document)
-            saved.records.unseen += [f"{scope}: the cloud did not answer for {zone}." for zone in inventory.unreachable]
+                saved.records.add(scope, document, is_from_api=True)
+            saved.records.add_unanswered(scope, inventory.unreachable)
     await _read_prices(saved, driver, read_scopes, now)
     return failures
 

@@ -1,9 +1,10 @@
 """The saved output of the clouds' command lines, and manifests for its prices."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from earmark.api.instance_type import NodeOverlay
-from earmark.api.kinds import only
+from earmark.api.kinds import KINDS, only
 from earmark.audit.prices import Prices
 from earmark.files.documents import Document
 from earmark.files.manifests import Manifests, is_manifest
@@ -13,6 +14,13 @@ MAX_BYTES = 2**30
 """EC2 takes about 6 KB to describe an instance."""
 
 _MAX_ERRORS = 20
+_OWN_KINDS = frozenset(kind.__name__ for kind in KINDS)
+
+
+def _kinds_in(manifest: Any) -> set[str]:
+    items = manifest if isinstance(manifest, list) else manifest.get("items")
+    objects = items if isinstance(items, list) else [manifest]
+    return {f"{item['kind']!s:.100}" for item in objects if isinstance(item, dict) and "kind" in item}
 
 
 class SavedAccount:
@@ -20,13 +28,16 @@ class SavedAccount:
 
     def __init__(self, documents: Iterable[Document]) -> None:
         self.records, self._manifests = Records(), Manifests()
+        self.other_kinds: set[str] = set()
+        """The kinds of the Kubernetes objects that are not Earmark's, and so have no price in them."""
         for document in documents:
             if document.problem:
                 self.records.errors.append(f"{document.where}: {document.problem}")
             elif is_manifest(document.content):
                 self._manifests.add(document.where, document.content)
+                self.other_kinds |= _kinds_in(document.content) - _OWN_KINDS
             else:
-                self.records.add(document.where, document.content)
+                self.records.add(document.where, document.content, document.null_fields)
         objects = self._manifests.objects.values()
         self.prices = Prices.from_objects(objects)
         if any(overlay.spec.price or overlay.spec.price_adjustment for overlay in only(NodeOverlay, objects)):

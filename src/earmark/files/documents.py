@@ -28,7 +28,8 @@ MAX_ALIASED_VALUES = 1_000_000
 _STDIN = "<stdin>"
 _CHUNK_BYTES = 2**20
 _MAX_REMEMBERED_SCALARS = 100_000
-_SUFFIXES = (".yaml", ".yml", ".json")
+_YAML_SUFFIXES = (".yaml", ".yml")
+_SUFFIXES = (*_YAML_SUFFIXES, ".json")
 _SPLIT_IT = "save it in several smaller files, such as one for each namespace or region"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Plain scalars mean what they mean to kubectl. Dates stay text.
@@ -175,7 +176,13 @@ def _parse(name: str, text: str, size: int) -> list[Document]:
     if size > MAX_YAML_BYTES:
         problem = f"larger than the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML; save it as JSON, or {_SPLIT_IT}"
         return [Document(name, problem=problem)]
-    return list(_YamlReader(name, text).documents())
+    documents = list(_YamlReader(name, text).documents())
+    if name == _STDIN or name.lower().endswith(_YAML_SUFFIXES):
+        return documents
+    hint = "a table, plain text or a value that Python printed must be saved as JSON instead"
+    return [
+        Document(found.where, problem=f"{found.problem}; {hint}") if found.problem else found for found in documents
+    ]
 
 
 def _json_documents(name: str, text: str) -> Iterator[Document]:

@@ -21,10 +21,68 @@ RecordTime = Annotated[AwareDatetime, Field(ge=datetime(2, 1, 1, tzinfo=UTC), le
 """A time that is far enough from the calendar's ends for a duration to be added to it or taken from it."""
 
 
+Fact = Literal[
+    "platform",
+    "tenancy",
+    "placement",
+    "cpu_platform",
+    "gpus",
+    "local_ssd",
+    "outpost",
+    "sharing",
+    "criteria",
+    "market",
+    "start",
+    "end",
+    "delivery",
+    "preference",
+    "inside",
+    "lifecycle",
+    "presumed_lifecycle",
+]
+"""What a field tells about a reservation or a machine. The first six are named after fields of Traits."""
+
+UNDECIDED: dict[Fact, str] = {
+    "platform": "whether the platform matches",
+    "tenancy": "whether the tenancy matches",
+    "placement": "whether the placement group matches",
+    "cpu_platform": "whether the minimum CPU platform matches",
+    "gpus": "whether the GPUs match",
+    "local_ssd": "whether the local SSDs match",
+    "outpost": "whether it is on an Outpost",
+    "sharing": "whether the machine's project may use the reservation",
+    "criteria": "whether a machine must name it",
+    "market": "whether the cloud takes its machines away when it ends",
+    "start": "whether it has started, and so is billed",
+    "end": "when it ends, so it is costed for a whole month",
+    "delivery": "which reservation it delivers, and when",
+    "preference": "whether it opts out of reservations, or names one",
+    "inside": "whether it sits in a reservation",
+    "lifecycle": "whether it is spot",
+    "presumed_lifecycle": "whether it is spot; it was taken not to be, since the record looks whole otherwise",
+}
+
+
+class Gap(NamedTuple):
+    """A field that a saved record lacks, and the fact that is unknown without it."""
+
+    field: str
+    fact: Fact
+
+
+class MissingField(NamedTuple):
+    """A field that some records of one kind lack, as an audit reports it."""
+
+    record: str
+    field: str
+    records: int
+    undecided: str
+
+
 class Traits(NamedTuple):
     """What must be the same on a machine and a reservation, beside the instance type.
 
-    A trait that is None on a reservation accepts any machine.
+    A trait that is None on a reservation accepts any machine. One that a saved record lacks is also None.
     """
 
     zone: str
@@ -52,6 +110,12 @@ class Offer:
     traits: Traits
     has_attached_gpus: bool
     """Whether it has GPUs that are not part of its instance type, and so not part of that type's price."""
+    gaps: frozenset[Gap] = field(default=frozenset(), kw_only=True)
+    """What a query dropped from its saved record. The fields that stand for these facts mean nothing."""
+
+    def lacks(self, fact: Fact) -> bool:
+        """Return whether its record does not give this fact."""
+        return any(gap.fact == fact for gap in self.gaps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +188,9 @@ class Account:
     """One note for each thing that the records did not show."""
     scheduled: list[Reservation] = field(default_factory=list)
     """The reservations that had not started when they were listed."""
+    missing_fields: list[MissingField] = field(default_factory=list)
+    is_complete: bool = True
+    """Whether both lists were given in full and could be read. If not, `unseen` or an error says why."""
 
 
 class AwsRecord(BaseModel):

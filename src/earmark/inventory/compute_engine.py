@@ -227,8 +227,13 @@ def _traits(zone: str, shape: _Shape, disks: list[_Disk], tenancy: str, placemen
     return Traits(zone, None, tenancy, placement, cpu_platform_of(shape.min_cpu_platform), ", ".join(gpus), local_ssd)
 
 
+def takes_attached_gpus(machine_type: str) -> bool:
+    """Return whether GPUs can be added to machines of this type. Any other type has its own, or none."""
+    return machine_type.startswith(("n1-", "custom-"))
+
+
 def _has_attached_gpus(shape: _Shape) -> bool:
-    return bool(shape.guest_accelerators) and last(shape.machine_type).startswith(("n1-", "custom-"))
+    return bool(shape.guest_accelerators) and takes_attached_gpus(last(shape.machine_type))
 
 
 def _consumers(record: ComputeReservation) -> frozenset[str] | None:
@@ -359,7 +364,9 @@ class _Machines:
         project, name = Reference.of(text)
         same_name = self._ids.get((last(instance.zone), name), [])
         # A number may stand for the project that shares the reservation, and not for the instance's own.
-        if project and project.isdecimal() and len(same_name) == 1:
+        is_number = bool(project and project.isdecimal())
+        # An id has no project in it if a query cut the record's URLs down to names.
+        if len(same_name) == 1 and (is_number or not instance.project or same_name[0].count("/") == 1):
             return same_name[0]
         return instance.beside(text)
 

@@ -10,9 +10,10 @@ from pydantic import Field, model_validator
 
 from earmark.api.base import Count
 from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, ReservationState
+from earmark.inventory import ec2_platforms
 from earmark.inventory.account import LIVE_STATES, Account, AwsRecord, Machine, Market, RecordTime, Reservation, Traits
 
-LINUX = "Linux/UNIX"
+LINUX = ec2_platforms.LINUX
 CAPACITY_BLOCK = "capacity-block"
 
 _REQUESTED_COUNT_TAG = "aws:ec2capacityreservation:incrementalRequestedQuantity"
@@ -115,6 +116,7 @@ class Instance(AwsRecord):
     placement: _Placement
     platform: str | None = None
     platform_details: str | None = None
+    usage_operation: str | None = None
     instance_lifecycle: str | None = None
     outpost_arn: str | None = None
     capacity_reservation_id: str | None = None
@@ -126,7 +128,8 @@ class Instance(AwsRecord):
         return self.instance_id
 
 
-def _region(zone: str) -> str:
+def region_of(zone: str) -> str:
+    """Return the region of an Availability Zone or a Local Zone."""
     match = re.match(r"[a-z-]+-\d+", zone)
     return match[0] if match else zone
 
@@ -135,8 +138,9 @@ def _location(zone_id: str, outpost_arn: str | None) -> str:
     return f"{zone_id} on Outpost {outpost_arn.rpartition('/')[2]}" if outpost_arn else zone_id
 
 
-def _state(record: CapacityReservation) -> ReservationState:
-    return _STATES.get(record.state, "Unknown")
+def state_of(cloud_state: str) -> ReservationState:
+    """Return what EC2's word for a reservation's state means."""
+    return _STATES.get(cloud_state, "Unknown")
 
 
 def _market(record: CapacityReservation) -> Market | None:
@@ -161,7 +165,7 @@ def _reclaim_time(record: CapacityReservation, end: datetime | None) -> datetime
 def _promised_count(record: CapacityReservation, tags: Mapping[str, str]) -> int:
     """Return how large a reservation will be, or 0 if the record does not say. Its counts are 0 until it starts."""
     requested = tags.get(_REQUESTED_COUNT_TAG, "")
-    if _state(record) == "Scheduled" and re.fullmatch(r"[0-9]{1,9}", requested):
+    if state_of(record.state) == "Scheduled" and re.fullmatch(r"[0-9]{1,9}", requested):
         return int(requested)
     return record.commitment_info.committed_instance_count if record.commitment_info else 0
 
@@ -185,7 +189,7 @@ def reservation_of(
         id=record.key,
         name=record.key,
         account=record.owner_id,
-        region=_region(zone),
+        region=region_of(zone),
         zone=zone,
         instance_type=record.instance_type,
         traits=Traits(
@@ -197,7 +201,7 @@ def reservation_of(
         is_open=_is_open(record),
         market=_market(record),
         end_time=end,
-        state=_state(record),
+        state=state_of(record.state),
         cloud_state=record.state,
         start_time=None if record.state == "delayed" else record.start_date,  # EC2 has missed that date.
         reclaim_time=_reclaim_time(record, end),
@@ -217,6 +221,7 @@ class _Zones:
             for owner, place in places
             if place.availability_zone_id
         }
+        self._has_several_owners = len({owner for owner, _ in places} - {None}) > 1
         self._listed_ids = {zone.zone_name: zone.zone_id for zone in zones}
         self._ids_of_any_owner = {name: zone_id for (_, name), zone_id in sorted(self._ids_by_owner.items(), key=str)}
         name_counts = Counter(zone.zone_id for zone in zones)
@@ -230,7 +235,7 @@ class _Zones:
         name = place.availability_zone
         if known := place.availability_zone_id or self._ids_by_owner.get((owner, name)) or self._listed_ids.get(name):
             return known
-        if owner and name in self._ids_of_any_owner:
+        if (owner or self._has_several_owners) and name in self._ids_of_any_owner:
             self.guessed.add(name)
         return self._ids_of_any_owner.get(name, name)
 
@@ -238,7 +243,7 @@ class _Zones:
 def _machine(instance: Instance, zones: _Zones, reserved_groups: Collection[str | None]) -> Machine:
     place, request = instance.placement, instance.capacity_reservation_specification
     target = request.capacity_reservation_target
-    platform = instance.platform_details or (instance.platform.title() if instance.platform else LINUX)
+    platform = ec2_platforms.platform_of(instance.platform_details, instance.usage_operation, instance.platform)
     # A reservation's record ends its placement group's ARN with either the group's name or its id.
     placement_group = place.group_id if place.group_id and place.group_id in reserved_groups else place.group_name
     location = _location(zones.id_of(instance.owner_id, place), instance.outpost_arn)
@@ -247,7 +252,7 @@ def _machine(instance: Instance, zones: _Zones, reserved_groups: Collection[str 
         id=instance.key,
         name=next((tag.value for tag in instance.tags if tag.key == "Name"), instance.key),
         account=instance.owner_id,
-        region=_region(place.availability_zone),
+        region=region_of(place.availability_zone),
         zone=place.availability_zone,
         instance_type=instance.instance_type,
         traits=Traits(location, platform, place.tenancy, placement_group),
@@ -276,16 +281,20 @@ def _unseen(account: Account, guessed_zones: set[str]) -> Iterable[str]:
     shared = sum(reservation.account not in (None, *owners) for reservation in account.reservations)
     if owners and shared:
         yield f"The instances of other AWS accounts, which own {shared} of these reservations."
+    in_use = {reservation.region for reservation in account.reservations if reservation.idle < reservation.total}
+    listed = {machine.region for machine in account.machines}
+    if listed and (regions := sorted(in_use - listed)):
+        yield f"The instances in {', '.join(regions)}, where reserved slots are in use. List each region's instances."
 
 
 def account_of(zones: list[Zone], reservations: list[CapacityReservation], instances: list[Instance]) -> Account:
     """Return the reservations and machines that an audit of these records looks at."""
     known_zones, account = _Zones(zones, reservations, instances), Account()
     for record in reservations:
-        if _state(record) in LIVE_STATES:
+        if state_of(record.state) in LIVE_STATES:
             zone_id = known_zones.id_of(record.owner_id, record)
             account.reservations.append(reservation_of(record, known_zones.names, zone_id))
-        elif _state(record) == "Scheduled":
+        elif state_of(record.state) == "Scheduled":
             account.scheduled.append(reservation_of(record, known_zones.names))
     reserved_groups = {reservation.traits.placement for reservation in account.reservations}
     account.machines = [

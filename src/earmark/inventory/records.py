@@ -1,68 +1,41 @@
-"""Tells the clouds' records apart by their content, however a command line or its --query has wrapped them."""
+"""Collects the clouds' records from any number of documents, and says which lists and fields were not among them."""
 
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel
-
-from earmark.api.base import Json
 from earmark.api.kinds import InvalidError, parse
 from earmark.inventory import compute_engine, ec2
-from earmark.inventory.account import Account
+from earmark.inventory.account import Account, Gap
 from earmark.inventory.compute_engine import ComputeInstance, ComputeReservation, FutureReservation
+from earmark.inventory.projections import (
+    IndispensableFieldError,
+    Projection,
+    missing_fields,
+    note_of,
+    renested,
+    with_gaps,
+)
+from earmark.inventory.replies import COMMANDS, MAX_DEPTH, SAVE_WHOLE, Item, Page, RecordType, Reply
 
-_RecordType = type[BaseModel]
-
-_LIST_FIELDS: dict[str, _RecordType | None] = {
-    "CapacityReservations": ec2.CapacityReservation,
-    "Reservations": ec2.Instance,
-    "Instances": ec2.Instance,
-    "AvailabilityZones": ec2.Zone,
-    "items": None,
-    "value": None,  # Windows PowerShell's ConvertTo-Json wraps an array in this.
-}
-"""The fields that hold lists of records, with the records' type where the field's name gives it."""
-
-_TELLING_FIELDS: dict[str, _RecordType] = {
-    "InstanceId": ec2.Instance,
-    "CapacityReservationId": ec2.CapacityReservation,
-    "ZoneId": ec2.Zone,
-    "machineType": ComputeInstance,
-    "specificReservation": ComputeReservation,
-    "aggregateReservation": ComputeReservation,
-    "timeWindow": FutureReservation,
-}
-"""The fields that give a record's type away. The first that a record has decides."""
-
-_GOOGLE_KINDS: dict[str, _RecordType] = {
-    "compute#instance": ComputeInstance,
-    "compute#reservation": ComputeReservation,
-    "compute#futureReservation": FutureReservation,
-}
-_COMMANDS: dict[_RecordType, str] = {
-    ec2.CapacityReservation: "aws ec2 describe-capacity-reservations",
-    ec2.Instance: "aws ec2 describe-instances",
-    ComputeReservation: "gcloud compute reservations list --format=json",
-    ComputeInstance: "gcloud compute instances list --format=json",
-}
 _NAME_FIELDS = ("InstanceId", "CapacityReservationId", "name")
-_MAX_DEPTH = 6
+_LISTS: tuple[tuple[str, RecordType, RecordType], ...] = (
+    ("AWS", ec2.CapacityReservation, ec2.Instance),
+    ("Google", ComputeReservation, ComputeInstance),
+)
+"""Each cloud's name, and the two lists that an audit needs from it."""
 
-
-def _type_of(content: Json) -> _RecordType | None:
-    by_field = (record_type for field, record_type in _TELLING_FIELDS.items() if field in content)
-    return _GOOGLE_KINDS.get(str(content.get("kind"))) or next(by_field, None)
+_NO_GAPS = frozenset[Gap]()
 
 
 def is_cloud_output(content: object, depth: int = 0) -> bool:
     """Return whether a document looks like the output of a cloud's command line. A list is judged by its first item."""
-    if isinstance(content, list):
-        return depth < _MAX_DEPTH and (not content or is_cloud_output(content[0], depth + 1))
-    if not isinstance(content, dict) or "apiVersion" in content:
+    if isinstance(content, list) and content:
+        return depth < MAX_DEPTH and is_cloud_output(content[0], depth + 1)
+    if isinstance(content, dict) and "apiVersion" in content:
         return False
-    wrapped = (value for field, value in content.items() if field in _LIST_FIELDS)
-    return bool(_type_of(content)) or any(is_cloud_output(value, depth + 1) for value in wrapped)
+    reply = Reply.of(content)
+    return bool(reply.items or reply.named_lists) or not reply.unrecognised
 
 
 class Records:
@@ -72,62 +45,127 @@ class Records:
     """
 
     def __init__(self) -> None:
-        self._found: dict[_RecordType, dict[object, Any]] = {}
+        self._found: dict[RecordType, dict[object, Any]] = {}
         """By type and key. A type whose list was given is present, even if the list was empty."""
-        self._has_empty_list = False
-        """gcloud prints the same for no reservation as for no instance."""
+        self._gaps: dict[tuple[RecordType, object], frozenset[Gap]] = {}
+        self._named_lists: set[RecordType] = set()
+        self._unnamed_empty_lists = 0
+        self._pages: list[tuple[str, Page]] = []
         self.errors: list[str] = []
         self.unseen: list[str] = []
+        self.unlisted: list[str] = []
+        """A note for each part of an account that a cloud did not list."""
 
-    def add(self, where: str, content: Any) -> None:
-        """Add the records in one document. `where` names the document in errors."""
-        self._has_empty_list |= content == []
-        self._walk(where, "", content, None, None, 0)
+    def add(
+        self, where: str, content: Any, null_fields: frozenset[str] = frozenset(), *, is_from_api: bool = False
+    ) -> None:
+        """Add the records in one document. `where` names the document in errors.
 
-    def _walk(self, where: str, path: str, content: Any, listed: _RecordType | None, owner: Any, depth: int) -> None:
-        """Add the records under `path`. The enclosing list may have given their type and their AWS account."""
-        if isinstance(content, list) and depth < _MAX_DEPTH:
-            for index, item in enumerate(content):
-                self._walk(where, f"{path}[{index}]", item, listed, owner, depth + 1)
-        elif isinstance(content, dict) and not _type_of(content) and content.keys() & _LIST_FIELDS:
-            self._unwrap(where, path, content, depth)
-        elif isinstance(content, dict) and (record_type := listed or _type_of(content)):
-            try:
-                record = parse(record_type, {"OwnerId": owner} | content if owner else content)
-                self._found.setdefault(record_type, {})[getattr(record, "key", record)] = record
-            except InvalidError as error:
-                name = next((content[field] for field in _NAME_FIELDS if field in content), "")
-                self._refuse(where, f"{path} {name!s:.100}", str(error))
-        else:
-            commands = ", or ".join(f"`{command}`" for command in _COMMANDS.values())
-            self._refuse(where, path, f"not the JSON output of {commands}")
+        `null_fields` are those that the reader dropped as null. What comes straight from an API has lost no field.
+        """
+        reply = Reply.of(content)
+        self._unnamed_empty_lists += reply.is_unnamed_empty_list
+        self._named_lists |= reply.named_lists
+        self._pages += [(where, page) for page in reply.pages]
+        self.add_unanswered(where, list(dict.fromkeys(reply.unanswered)))
+        for record_type in reply.named_lists:
+            self._found.setdefault(record_type, {})
+        items = [
+            item._replace(content=renested(item.content)) if item.record_type is ec2.Instance else item
+            for item in reply.items
+        ]
+        projection = None if is_from_api else Projection(items, null_fields)
+        for item in items:
+            self._add_item(where, item, projection)
+        if reply.unrecognised:
+            self._refuse(where, *reply.unrecognised)
 
-    def _unwrap(self, where: str, path: str, wrapper: Json, depth: int) -> None:
-        if wrapper.get("NextToken") or wrapper.get("nextPageToken"):
-            self.unseen.append(f"What follows {where}, which is one page of a longer list.")
-        for field, record_type in _LIST_FIELDS.items():
-            if field not in wrapper:
-                continue
-            if record_type:
-                self._found.setdefault(record_type, {})
-            self._walk(where, f"{path}.{field}", wrapper[field], record_type, wrapper.get("OwnerId"), depth + 1)
+    def add_unanswered(self, where: str, zones: list[str]) -> None:
+        """Note the zones that a cloud left out of its answer."""
+        self.unlisted += [f"{where}: the cloud did not answer for {zone}." for zone in zones]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no list of reservations or instances was given, not even an empty one."""
+        return not self._unnamed_empty_lists and self._found.keys().isdisjoint(COMMANDS)
+
+    def _add_item(self, where: str, item: Item, projection: Projection | None) -> None:
+        found = self._found.setdefault(item.record_type, {})
+        try:
+            record = parse(item.record_type, item.content)
+            gaps = projection.gaps_of(item) if projection else _NO_GAPS
+        except (InvalidError, IndispensableFieldError) as error:
+            name = next((item.content[field] for field in _NAME_FIELDS if field in item.content), "")
+            cure = f". {SAVE_WHOLE}" if projection and not item.is_wrapped else ""
+            self._refuse(where, f"{item.path} {name!s:.100}", f"{error}{cure}")
+            return
+        key = getattr(record, "key", record)
+        if key not in found or len(gaps) <= len(self._gaps[item.record_type, key]):
+            found[key], self._gaps[item.record_type, key] = record, gaps
 
     def _refuse(self, where: str, path: str, problem: str) -> None:
         self.errors.append(": ".join(filter(None, (where, path.removeprefix(".").strip(), problem))))
 
-    def _all(self, record_type: _RecordType) -> list[Any]:
+    def _all(self, record_type: RecordType) -> list[Any]:
         return list(self._found.get(record_type, {}).values())
 
+    def _cut_short(self) -> Iterator[str]:
+        """Yield a note for each list that has a page token, and whose last page was not given."""
+        last_pages = [(where, page) for where, page in self._pages if not page.has_more]
+        ended = frozenset[object]().union(*(page.lists for _, page in last_pages))
+        files_with_an_end = {where for where, _ in last_pages}
+        files_with_an_empty_end = {where for where, page in last_pages if not page.lists}
+        for where in dict.fromkeys(
+            where
+            for where, page in self._pages
+            if page.has_more
+            and ended.isdisjoint(page.lists)
+            and where not in (files_with_an_empty_end if page.lists else files_with_an_end)
+        ):
+            yield f"What follows {where}, which is one page of a longer list. Save every page."
+
     def _missing_lists(self) -> Iterator[str]:
-        """Yield a note for each cloud of which only the reservations, or only the instances, were given."""
-        pairs: list[tuple[_RecordType, _RecordType]] = [(ec2.CapacityReservation, ec2.Instance)]
-        if not self._has_empty_list:
-            pairs.append((ComputeReservation, ComputeInstance))
-        for reservations, instances in pairs:
-            if instances in self._found and reservations not in self._found:
-                yield f"The account's reservations. Add the output of `{_COMMANDS[reservations]}`."
-            elif reservations in self._found and instances not in self._found:
-                yield f"The account's instances. Add the output of `{_COMMANDS[instances]}`."
+        """Yield a note for each cloud of which only the reservations, or only the instances, were given.
+
+        Each `[]` stands for one list that is otherwise missing, unless the other list shows that it would have a name.
+        """
+        empty_lists = self._unnamed_empty_lists
+        if self._found.keys().isdisjoint(COMMANDS) and empty_lists < 2:
+            yield "The account's reservations and instances. Give both lists, even if they are empty."
+        for cloud, reservations, instances in _LISTS:
+            for given, wanted, noun in (
+                (instances, reservations, "reservations"),
+                (reservations, instances, "instances"),
+            ):
+                if given not in self._found or wanted in self._found:
+                    continue
+                if empty_lists and not (cloud == "AWS" and given in self._named_lists):
+                    empty_lists -= 1
+                else:
+                    yield f"The account's {noun}. Add the output of `{COMMANDS[wanted]}`."
+
+    def _mark_gaps(self, account: Account, cloud: str, reservations: RecordType, instances: RecordType) -> None:
+        """Give one cloud's reservations and machines their gaps, and report the missing fields."""
+        has_outposts = any(
+            getattr(record, "outpost_arn", None) for record in self._all(reservations) + self._all(instances)
+        )
+
+        def gaps(record_type: RecordType, key: str) -> frozenset[Gap]:
+            found = self._gaps.get((record_type, key), _NO_GAPS)
+            return found if has_outposts or not found else frozenset(gap for gap in found if gap.fact != "outpost")
+
+        account.reservations = [with_gaps(offer, gaps(reservations, offer.id)) for offer in account.reservations]
+        account.scheduled = [with_gaps(offer, gaps(reservations, offer.id)) for offer in account.scheduled]
+        account.machines = [with_gaps(offer, gaps(instances, offer.id)) for offer in account.machines]
+        futures = self._all(FutureReservation) if cloud == "Google" else []
+        for noun, gaps_by_record in (
+            ("reservation", [offer.gaps for offer in account.reservations + account.scheduled]),
+            ("future reservation", [gaps(FutureReservation, future.key) for future in futures]),
+            ("instance", [offer.gaps for offer in account.machines]),
+        ):
+            if missing := missing_fields(f"{cloud} {noun}", gaps_by_record):
+                account.missing_fields += missing
+                account.unseen.append(note_of(missing))
 
     def account(self, now: datetime) -> Account:
         """Return the reservations and machines of both clouds, as they stand at this time."""
@@ -135,9 +173,14 @@ class Records:
         google = compute_engine.account_of(
             self._all(ComputeReservation), self._all(FutureReservation), self._all(ComputeInstance), now
         )
+        for account, lists in zip((aws, google), _LISTS, strict=True):
+            self._mark_gaps(account, *lists)
+        unlisted = [*self.unlisted, *self._cut_short(), *self._missing_lists()]
         return Account(
             reservations=aws.reservations + google.reservations,
             machines=aws.machines + google.machines,
-            unseen=[*self.unseen, *self._missing_lists(), *aws.unseen, *google.unseen],
+            unseen=[*self.unseen, *unlisted, *aws.unseen, *google.unseen],
             scheduled=aws.scheduled + google.scheduled,
+            missing_fields=aws.missing_fields + google.missing_fields,
+            is_complete=not (unlisted or self.errors),
         )

@@ -50,6 +50,8 @@ class _Finding(_Printed):
 class _Audit(_Printed):
     findings: list[_Finding]
     hourly_cost: Dollars
+    monthly_cost: Dollars | None = None
+    complete: bool = True
     idle_slots: Count
     unpriced_slots: Count
     active_reservations: Count

@@ -6,7 +6,7 @@ const KINDS = new Map([["IdleBesideOnDemand", "Paid for twice"], ["Idle", "Idle"
 function findingRow(finding) {
   const names = finding.instances.slice(0, NAMED).map(({ id, name }) => (id === name ? id : `${id} (${name})`));
   const more = finding.instances[NAMED] ? ` and ${count(finding.instances.length - NAMED)} more` : "";
-  const price = [h("b", { class: "warm" }, dollars(finding.hourlyCost)), finding.hourlyCost !== null && small(`${monthly(finding.hourlyCost)} a month`)];
+  const price = [h("b", { class: "warm" }, dollars(finding.hourlyCost)), finding.hourlyCost !== null && small(`${monthly(finding.hourlyCost, finding.monthlyCost)} a month`)];
   return [
     named(finding.reservation, `${count(finding.slots)} × ${finding.instanceType}`, finding.zone),
     [h("div", {}, h("span", { class: "tag" }, KINDS.get(finding.kind) ?? finding.kind), " ", finding.why), small(names.join(", ") + more)],
@@ -22,8 +22,8 @@ export function auditPage(page) {
     h(
       "div",
       { class: "figures" },
-      cost("Idle", page.hourlyCost, unpriced(page.unpricedSlots), page.idleSlots ? "warm" : ""),
-      cost("Of that, beside on-demand", sum(twice, (finding) => finding.hourlyCost), unpriced(sum(twice, (finding) => (finding.hourlyCost === null ? finding.slots : 0)))),
+      cost("Idle", page.hourlyCost, unpriced(page.unpricedSlots), page.idleSlots ? "warm" : "", page.monthlyCost),
+      cost("Of that, beside on-demand", sum(twice, (finding) => finding.hourlyCost), unpriced(sum(twice, (finding) => (finding.hourlyCost === null ? finding.slots : 0))), "", sum(twice, (finding) => finding.monthlyCost)),
       figure("Idle slots", count(page.idleSlots), "", `in ${plural(page.activeReservations, "active reservation")}`),
       figure("Ending soon", count(ofKind("Ending").length), "", `under ${plural(sum(ofKind("Ending"), (finding) => finding.slots), "running machine")}`),
     ),
@@ -33,7 +33,7 @@ export function auditPage(page) {
       items: page.findings,
       words: (finding) => [finding.reservation, finding.instanceType, finding.zone, finding.cause, ...finding.instances.flatMap(Object.values)],
       rows: (finding) => [findingRow(finding)],
-      empty: "No slot is idle, and nothing is about to end.",
+      empty: page.complete ? "No slot is idle, and nothing is about to end." : "No idle slot was seen, but the input is incomplete.",
     }),
     notes("Not seen", page.unseen),
   ];

@@ -16,7 +16,8 @@ export function h(tag, { style, onclick, ...attributes }, ...children) {
 export const count = (number) => number.toLocaleString("en-US");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (items, amountOf) => items.reduce((total, item) => total + (amountOf(item) ?? 0), 0);
-export const monthly = (hourly) => dollars(hourly * 730, 0);
+/** `month` is the month's cost of what may end within it. */
+export const monthly = (hourly, month) => dollars(month ?? hourly * 730, 0);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 export const small = (...text) => h("div", { class: "small" }, ...text);
 export const named = (name, ...below) => [h("div", { class: "name" }, name), below.some(Boolean) && small(joined(...below))];
@@ -31,9 +32,9 @@ export function figure(label, value, unit, note, tone = "") {
   return h("div", { class: `figure ${tone}` }, h("h2", {}, label), shown, small(note));
 }
 
-export function cost(label, hourly, unpriced, tone) {
+export function cost(label, hourly, unpriced, tone, month) {
   if (unpriced && !hourly) return figure(label, "unknown", "", `${unpriced} with no price`, tone);
-  return figure(label, dollars(hourly), "an hour", joined(`${monthly(hourly)} a month`, unpriced && `without ${unpriced} with no price`), tone);
+  return figure(label, dollars(hourly), "an hour", joined(`${monthly(hourly, month)} a month`, unpriced && `without ${unpriced} with no price`), tone);
 }
 
 /** Each part is a class, an amount and a label. */
