@@ -18,7 +18,7 @@ from earmark.errors import BadInputError, EarmarkError
 from earmark.files import accounts, documents
 from earmark.files.cluster_pods import read_pods
 from earmark.files.documents import Document
-from earmark.files.manifests import read_manifests
+from earmark.files.manifests import objects_in, read_manifests
 from earmark.files.what_if import what_if
 from earmark.planner.settings import Settings
 
@@ -40,7 +40,7 @@ def load(*sources: Source) -> list[dict[str, Any]]:
     read_pods(manifests)  # This adds what is wrong with the pods to the errors.
     if manifests.errors:
         raise BadInputError("\n".join(manifests.errors))
-    return _plain([manifest for document in found for manifest in _objects_in(document.content)])
+    return _plain([manifest.content for document in found for manifest in objects_in(document)])
 
 
 def plan(
@@ -131,17 +131,6 @@ def _as_json(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"it holds a {type(value).__name__}")
-
-
-def _objects_in(content: Any) -> Iterator[dict[str, Any]]:
-    """Yield the objects in a valid document, which is an object, a List or an array."""
-    if isinstance(content, list):
-        for item in content:
-            yield from _objects_in(item)
-    elif content["kind"].endswith("List"):
-        yield from _objects_in(content.get("items", []))
-    else:
-        yield content
 
 
 def _plain(data: _T) -> _T:

@@ -11,7 +11,7 @@ WEST = {"modelplane.ai/cluster": "west"}
 
 
 def made(kind, name, labels=None, version="v1", **fields):
-    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}} | fields
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels or {}}} | fields
 
 
 def pod(name, labels, **spec):
@@ -24,7 +24,7 @@ def read(*documents):
 
 
 def test_a_node_is_read_into_its_cluster():
-    node = made("Node", "a", EAST, status={"allocatable": {"cpu": 2, "memory": None}})
+    node = made("Node", "a", EAST, status={"allocatable": {"cpu": 2}})
     given, clusters, _ = read(node, pod("web", WEST))
     assert not given.errors
     assert clusters["east"].nodes["a"].allocatable == {"cpu": 2000}
@@ -51,3 +51,13 @@ def test_an_object_without_a_cluster_serves_those_that_have_none_of_their_own():
 def test_a_malformed_object_is_an_error(document, words):
     given, _, _ = read(document)
     assert words in given.errors[0]
+
+
+@pytest.mark.parametrize(
+    ("spec", "allowed"),
+    [({"minAvailable": 3}, 1), ({"minAvailable": "50%"}, 1), ({"maxUnavailable": 3}, 2), ({"maxUnavailable": 0}, 0)],
+)
+def test_a_budget_without_a_status_allows_what_its_spec_leaves(spec, allowed):
+    pods = [*(pod(f"web-{index}", EAST, nodeName="a") for index in range(4)), pod("pending", EAST)]
+    _, clusters, _ = read(*pods, made("PodDisruptionBudget", "web", version="policy/v1", spec=spec | {"selector": {}}))
+    assert clusters["east"].budgets[0].allowed == allowed

@@ -1,5 +1,6 @@
 """What every kind is made of: model bases, metadata, conditions and common field types."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,6 +67,12 @@ _COUNT_OR_SHARE = r"^((100|[0-9]{1,2})%|[0-9]{1,5})$"
 def _check_count_or_share(amount: int | str) -> None:
     if not re.fullmatch(_COUNT_OR_SHARE, str(amount)):
         raise ValueError("must be a count such as 2, or a share such as 10%")
+
+
+def count_of(count_or_share: int | str, total: int) -> int:
+    """Return a count as it is, or a share such as 10% of the total, rounded up."""
+    stated = str(count_or_share)
+    return math.ceil(total * int(stated[:-1]) / 100) if stated.endswith("%") else int(stated)
 
 
 _INT_OR_STRING = {"x-kubernetes-int-or-string": True}

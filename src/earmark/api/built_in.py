@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from earmark.api.base import Count
+from earmark.api.base import Count, CountOrShare
 from earmark.api.part import Part
 from earmark.api.pod import Millis
 from earmark.api.pod_affinity import LabelSelector
@@ -53,9 +53,11 @@ class NodeFacts(Labelled):
 
 
 class BudgetSpec(Part):
-    """The pods that a PodDisruptionBudget covers."""
+    """The pods that a PodDisruptionBudget covers, and how many of them must stay."""
 
     selector: LabelSelector | None = None
+    min_available: CountOrShare | None = None
+    max_unavailable: CountOrShare | None = None
 
 
 class BudgetStatus(Part):

@@ -1,6 +1,5 @@
 """A cluster's disruption budgets, spelt as in Karpenter."""
 
-import math
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
@@ -8,7 +7,7 @@ from typing import Annotated, Literal
 from cronsim import CronSim, CronSimError
 from pydantic import Field, StringConstraints
 
-from earmark.api.base import CountOrShare, Keyed, Model
+from earmark.api.base import CountOrShare, Keyed, Model, count_of
 from earmark.api.model_service import milliseconds
 from earmark.api.rules import Rule
 
@@ -65,8 +64,7 @@ class NodeBudget(Model):
 
     def limit(self, nodes: int) -> int:
         """Return how many of this number of nodes may be disrupted at once."""
-        stated = str(self.nodes)
-        return math.ceil(nodes * int(stated[:-1]) / 100) if stated.endswith("%") else int(stated)
+        return count_of(self.nodes, nodes)
 
     def applies(self, now: datetime) -> bool:
         """Return whether one of its windows is open. One whose schedule never fires counts as always open."""

@@ -16,6 +16,7 @@ from earmark.cli.output import capacity, complain, print_json, say
 from earmark.cli.status import title
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
+from earmark.files.unread import unread_warnings
 from earmark.files.what_if import what_if
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.output.explain import explain_cluster, explain_deployment, explain_reservation
@@ -44,15 +45,18 @@ def run(
     """Explain the target in a plan of the files, or without files in the running fleet. Return the exit status."""
     kind, namespace, name = _parse_target(target, namespace)
     errors: list[str] = []
+    of_input: Json = {}
     if paths:
         given, result, _ = what_if(documents_in(paths), parse_time(at), settings)
-        errors = given.errors
+        errors, of_input = given.errors, {"unread": [entry._asdict() for entry in given.unread]}
+        for warning in unread_warnings(given.unread) if output != "json" else ():
+            complain(warning, "warning")
     else:
         snapshot = Snapshots(what_if=False, settings=settings).take(read_objects(kubeconfig))
         result = plan(snapshot, parse_time(at), save=False)
     for error in errors:
         complain(error)
-    data = {"kind": kind.__name__} | _explain(result, kind, namespace, name)
+    data = {"kind": kind.__name__} | _explain(result, kind, namespace, name) | of_input
     if output == "json":
         print_json(data)
     else:

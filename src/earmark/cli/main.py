@@ -248,6 +248,23 @@ def dashboard(
     dashboard.run(_paths(files, more), kubeconfig, address("--listen", listen), settings)
 
 
+@app.command("import", rich_help_panel=_LOOK)
+def import_karpenter(
+    more: MoreFiles = None,
+    files: Files = None,
+    cluster: Annotated[str | None, Option(metavar="NAME", help="The EKS cluster's name. Guessed without this.")] = None,
+    region: Annotated[str | None, Option(help="Its AWS region. Guessed without this.")] = None,
+    output: Annotated[Literal["yaml", "json"], Option("--output", "-o")] = "yaml",
+) -> None:
+    """Print manifests for Karpenter's NodePools and EC2NodeClasses, and name each field that does not carry over."""
+    from earmark.cli import importing
+
+    paths = _paths(files, more)
+    if not paths:
+        raise BadInputError("name Karpenter's objects with -f FILE, -f FOLDER or -f -")
+    raise typer.Exit(importing.run(paths, cluster, region, output))
+
+
 @app.command(rich_help_panel=_LOOK)
 def catalog(
     cloud: Annotated[Literal["aws", "gcp"], Option()],

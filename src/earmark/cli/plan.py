@@ -165,3 +165,5 @@ def _print_cost(data: Json) -> None:
     unpriced = sum(node["addedHourlyCost"] is None for node in data["nodes"])
     without = f", without {plural(unpriced, 'node')} of unknown price" if unpriced else ""
     say(f"Added cost: ${hourly:,.2f} an hour, ${hourly * HOURS_PER_MONTH:,.0f} a month{without}.")
+    if kinds := sorted({entry["kind"] for entry in data["unread"]}):
+        say(f"Not read: {plural(len(data['unread']), 'object')} of kind {first_few(kinds, _MAX_NAMES)}.")

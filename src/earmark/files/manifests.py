@@ -1,7 +1,7 @@
 """API objects from files, folders and standard input, checked by the API server's rules."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,10 @@ from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import KINDS, InvalidError, Stored, Unreadable, parse
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.pod_validation import why_pods_are_invalid
+from earmark.api.workloads import POD_CLASS_KINDS, WORKLOAD_KINDS
 from earmark.files.documents import Document
+from earmark.files.unread import Unread
+from earmark.karpenter import convert
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS
 
 _BY_NAME = {kind.__name__: kind for kind in KINDS}
@@ -24,8 +27,10 @@ _WORKLOADS = {
     "PodDisruptionBudget": "policy",
     **NAMESPACED_KINDS,
     **CLUSTER_SCOPED_KINDS,
+    **WORKLOAD_KINDS,
+    **POD_CLASS_KINDS,
 }
-_WITHOUT_NAMESPACE = {"Node", *CLUSTER_SCOPED_KINDS}
+_WITHOUT_NAMESPACE = {"Node", *CLUSTER_SCOPED_KINDS, *POD_CLASS_KINDS}
 
 
 @dataclass
@@ -37,28 +42,25 @@ class Manifests:
     """What bears on ordinary pods, and where each was read. By kind, namespace, name and cluster."""
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
     _sources: dict[tuple[str, str, str], tuple[str, Json]] = field(default_factory=dict)
 
     def add(self, where: str, content: Any, depth: int = 0) -> None:
         """Add an object, or a list of them. `where` names its place in the input for messages."""
-        if isinstance(content, dict) and str(content.get("kind")).endswith("List"):
-            content = content.get("items", [])
-        if isinstance(content, list) and depth < _MAX_LIST_DEPTH:
-            for index, item in enumerate(content):
-                self.add(f"{where}: items[{index}]", item, depth + 1)
-        elif not isinstance(content, dict) or not isinstance(content.get("kind"), str):
-            self.errors.append(f"{where}: not a Kubernetes object: it needs apiVersion, kind and metadata")
-        elif kind := self._kind(where, content):
-            self._add_object(where, kind, content)
-        elif _WORKLOADS.get(content["kind"]) == str(content.get("apiVersion")).rpartition("/")[0]:
-            self._add_workload(where, content)
+        for found in objects_in(Document(where, content), depth):
+            if found.problem:
+                self.errors.append(f"{found.where}: {found.problem}")
+            elif _WORKLOADS.get(found.content["kind"]) == str(found.content.get("apiVersion")).rpartition("/")[0]:
+                self._add_workload(found.where, found.content)
+            elif kind := self._kind(found.where, found.content):
+                self._add_object(found.where, kind, found.content)
 
     def document(self, kind: str, namespace: str, name: str) -> Json:
         """Return an object as it was written."""
         return self._sources[kind, namespace, name][1]
 
     def _kind(self, where: str, content: Json) -> type[Resource] | None:
-        """Return the object's kind if it is one of Earmark's, and report one that looks like a misspelling."""
+        """Return the object's kind if it is one of Earmark's, or else report it as misspelt or as skipped."""
         name, version = content["kind"], str(content.get("apiVersion", ""))
         kind, group = _BY_NAME.get(name), version.partition("/")[0].strip().lower()
         if kind in (InstanceType, NodeOverlay) and version == "karpenter.sh/v1alpha1":
@@ -71,8 +73,8 @@ class Manifests:
         elif ours and (close := difflib.get_close_matches(name[:100].lower(), map(str.lower, _BY_NAME), cutoff=0.85)):
             meant = next(known for known in _BY_NAME if known.lower() == close[0])
             self.errors.append(f"{where}: {_title(content)}: kind: unknown; did you mean {meant}?")
-        elif ours:
-            self.warnings.append(f"{where}: {_title(content)} was skipped: Earmark has no such kind")
+        else:
+            self.unread.append(Unread.of(where, content, "Earmark has no such kind" if ours else _why_unread(content)))
         return None
 
     def _add_object(self, where: str, kind: type[Resource], content: Json) -> None:
@@ -101,16 +103,66 @@ class Manifests:
             self.errors.append(f"{where}: {_title(content)}: {invalid}")
 
     def _add_workload(self, where: str, content: Json) -> None:
-        metadata = _mapping(content, "metadata")
-        cluster = str(_mapping(metadata, "labels").get(labels.CLUSTER) or "")
-        namespace = "" if content["kind"] in _WITHOUT_NAMESPACE else str(metadata.get("namespace") or "default")
-        key = content["kind"], namespace, str(metadata.get("name") or ""), cluster
-        if not key[2] and (cluster or key[0] != "Pod"):
-            self.errors.append(f"{where}: {_title(content)}: metadata.name: required")
-        elif key[2]:
+        kind, metadata = content["kind"], _mapping(content, "metadata")
+        name = str(metadata.get("name") or "")
+        cluster = _cluster_of(content)
+        if kind in WORKLOAD_KINDS:
+            cluster = cluster or _cluster_of(_mapping(_mapping(content, "spec"), "template"))
+            if not name and (prefix := metadata.get("generateName")):
+                name = f"{prefix}{len(self.workloads)}"  # Each copy is another object.
+        namespace = "" if kind in _WITHOUT_NAMESPACE else str(metadata.get("namespace") or "default")
+        key = kind, namespace, name, cluster
+        if name:
             if key in self.workloads and self.workloads[key][1] != content:
                 self.warnings.append(f"{_title(content)} is given twice: {where} replaces the earlier one")
             self.workloads[key] = f"{where}: {_title(content)}", content
+        elif cluster or kind == "DaemonSet" or kind.startswith("ResourceClaim"):
+            self.errors.append(f"{where}: {_title(content)}: metadata.name: required")
+        else:
+            self.unread.append(Unread.of(where, content, "metadata.name: required"))
+
+
+def objects_in(document: Document, depth: int = 0) -> Iterator[Document]:
+    """Yield each object of a document, which may be a List or an array, or else why a part of it is not one."""
+    where, content, implied = document.where, document.content, {}
+    if isinstance(content, dict) and _is_list(content):
+        if (kind := content["kind"].removesuffix("List")) and "apiVersion" in content:
+            implied = {"apiVersion": content["apiVersion"], "kind": kind}  # The API server leaves these out of items.
+        content = content.get("items", [])
+    if document.problem:
+        yield document
+    elif isinstance(content, list) and depth < _MAX_LIST_DEPTH:
+        for index, item in enumerate(content):
+            whole = implied | item if implied and isinstance(item, dict) else item
+            yield from objects_in(Document(f"{where}: items[{index}]", whole), depth + 1)
+    elif isinstance(content, dict) and isinstance(content.get("kind"), str):
+        yield Document(where, content)
+    else:
+        yield Document(where, problem="not a Kubernetes object: it needs apiVersion, kind and metadata")
+
+
+def _is_list(content: Json) -> bool:
+    """Return whether an object is a List. A kind such as AllowList is not, and has a name."""
+    kind = content.get("kind")
+    is_named = "name" in _mapping(content, "metadata") and "items" not in content
+    return isinstance(kind, str) and kind.endswith("List") and not is_named
+
+
+def _cluster_of(content: Json) -> str:
+    return str(_mapping(_mapping(content, "metadata"), "labels").get(labels.CLUSTER) or "")
+
+
+def _why_unread(content: Json) -> str:
+    kind = content["kind"]
+    if convert.is_of(convert.KINDS, content):
+        return "this is Karpenter's; `earmark import` prints Earmark's manifests for it"
+    if convert.is_of(convert.NODE_KINDS, content):
+        return "this is Karpenter's; `earmark savings` reads it"
+    if kind in _WORKLOADS:
+        return f"only the kind of this name in {f'the group {_WORKLOADS[kind]}' if _WORKLOADS[kind] else 'v1'} is read"
+    if _mapping(content, "spec").keys() & {"template", "jobTemplate", "replicas"}:
+        return "a plan does not read this kind, so it lacks any pods that this makes; add them as a Deployment or a Job"
+    return "a plan does not read this kind"
 
 
 def _mapping(holder: Json, name: str) -> Json:

@@ -10,6 +10,7 @@ from earmark.api.base import Json
 from earmark.files.cluster_pods import read_pods as read_pods
 from earmark.files.documents import Document, without_collecting
 from earmark.files.manifests import Manifests, read_manifests
+from earmark.files.unread import unread_warnings
 from earmark.planner.output.report import report
 from earmark.planner.output.service_entries import unmatched_entries
 from earmark.planner.output.timeline import timeline
@@ -28,7 +29,8 @@ class WhatIf(NamedTuple):
     def report(self) -> Json:
         """Return what `earmark plan -o json` prints."""
         data: Json = report(self.plan) | {"errors": self.given.errors, "solveSeconds": round(self.seconds, 6)}
-        data["warnings"] = self.given.warnings + data["warnings"]
+        data["warnings"] = self.given.warnings + unread_warnings(self.given.unread) + data["warnings"]
+        data["unread"] = [entry._asdict() for entry in self.given.unread]
         data["warnings"] += unmatched_entries(self.plan, self.given.objects.values())
         if not (self.given.objects or self.given.errors):
             data["warnings"].append("the input holds no object of Earmark's kinds")

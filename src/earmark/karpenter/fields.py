@@ -15,6 +15,7 @@ from earmark.api.node_pool import NodePool
 _T = TypeVar("_T")
 _TYPE_NAMES = {str: "a string", int: "a whole number", bool: "true or false", dict: "a mapping", list: "a list"}
 _MAX_KEY = 317
+_MAX_ITEMS = 1000
 _BOOKKEEPING = (
     "name",
     "namespace",
@@ -149,6 +150,12 @@ class Field:
         """Count the field as carried, or as one that means nothing outside its cluster."""
         self._record.settled.add(self._steps)
 
+    def settle_items(self, *keys: str) -> None:
+        """Settle these fields of each item of a list, and leave any others to be named."""
+        for item in self.items():
+            for key in keys:
+                item[key].settle()
+
     def note(self, outcome: Outcome, why: str, cure: str) -> None:
         self._record.notes.append(Note(self._record.title, self.path or "spec", outcome, why, cure))
 
@@ -198,6 +205,8 @@ class Field:
             yield from child._unread()
 
     def _checked(self, of_type: type[_T]) -> _T | None:
+        if isinstance(self.value, dict | list) and len(self.value) > _MAX_ITEMS:
+            raise self.malformed(f"may have at most {_MAX_ITEMS:,} items")
         if self.value is None or type(self.value) is of_type:
             return self.value
         hint = "; put quotes around it" if of_type is str and not isinstance(self.value, dict | list) else ""

@@ -62,7 +62,7 @@ def _can_both_hold(of_ami: list[Need], of_pool: list[Need]) -> bool:
 def image_of(node_class: Field) -> Image:
     """Read an EC2NodeClass's `amiFamily` and `amiSelectorTerms`. Raises MalformedError."""
     stated_family, terms = node_class["spec"]["amiFamily"], node_class["spec"]["amiSelectorTerms"]
-    terms.settle()
+    terms.settle_items("alias", "id", "name", "owner", "ssmParameter", "tags")
     aliases = [term["alias"] for term in terms.items() if term["alias"]]
     alias_family, _, version = aliases[0].text().partition("@") if aliases else ("", "", "")
     family = (stated_family.text() or alias_family or _AL2023).lower()

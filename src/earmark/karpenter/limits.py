@@ -50,7 +50,8 @@ def _nodes_within(resource: str, limit: Field, node_pool: Field, needs: list[Nee
         size = quantity.millis(_ASSUMED.get(resource, _ASSUMED_DEVICES))
         basis = "which is a guess; larger ones can pass the limit"
     count = min(max(1, amount // size), MAX_POOL_NODES)
-    why = f"a pool limits nodes and not {resource}. This comes to {count} with {quantity.text(size)} each, {basis}"
+    each = quantity.text(size)
+    why = f"a pool limits nodes and not {resource}. This comes to {count} if each has {each}, {basis}"
     limit.note(Outcome.APPROXIMATE, why, "Check maxNodeCount")
     return count
 

@@ -35,7 +35,7 @@ def network_of(node_class: Field) -> Network:
 
 
 def _selection(terms: Field, resolved: Field, field: str) -> Selection:
-    terms.settle()
+    terms.settle_items("id", "name", "tags")
     ids = [item["id"].required_text() for item in resolved.items()]
     by_id = [term["id"].text() for term in terms.items()]
     # The spec is newer than the status, if they differ.

@@ -240,7 +240,8 @@ def _add_pods(snapshot: Snapshot, groups: list[Group]) -> None:
             bound.setdefault((cluster, pod.node_name), []).append(pod)
     nothing_known = ClusterPods()
     for group in groups:
-        registered = snapshot.cluster_pods.get(group.cluster, nothing_known).nodes
+        read = snapshot.cluster_pods.get(group.cluster, nothing_known)
+        registered, has_every_pod = read.nodes, bool(read.nodes) and read.has_every_daemon
         if not (bound or (group.stored and group.stored.status.nodes)):
             continue
         for node in group.known.values():
@@ -248,7 +249,7 @@ def _add_pods(snapshot: Snapshot, groups: list[Group]) -> None:
             if pods := bound.pop((group.cluster, node.node_name), None):
                 node.pods = tuple(sorted(pods, key=lambda pod: pod.key))
                 held = held_by_pods(group, pods)
-            elif (status := node.status) and status.has_pods and not registered and node.is_planned:
+            elif (status := node.status) and status.has_pods and not has_every_pod and node.is_planned:
                 node.has_unlisted_pods = True
                 gpus = sum(status.pod_gpus.values())
                 held = group.machine.held_in_total(status.pod_requests, status.pod_devices, gpus)
