@@ -204,6 +204,7 @@ class VolumeFacts(Part):
     """What a pod's volumes come to, once they have been looked up."""
 
     terms: list[list[Expression]] = [[]]
+    disks: dict[str, Positive] = {}
     reason: Annotated[ConditionReason, Strict(False)] | None = None
     message: str = ""
 

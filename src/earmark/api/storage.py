@@ -17,6 +17,8 @@ DEFAULT_CLASS_ANNOTATIONS = (
     "storageclass.kubernetes.io/is-default-class",
     "storageclass.beta.kubernetes.io/is-default-class",
 )
+EBS_DRIVER, PERSISTENT_DISK_DRIVER = "ebs.csi.aws.com", "pd.csi.storage.gke.io"
+_IN_TREE_PROVISIONERS = {"kubernetes.io/aws-ebs": EBS_DRIVER, "kubernetes.io/gce-pd": PERSISTENT_DISK_DRIVER}
 
 
 class StorageMetadata(Part):
@@ -54,11 +56,31 @@ class VolumeAffinity(Part):
     required: NodeTerms | None = None
 
 
-class VolumeSpec(Part):
+class CsiSource(Part):
+    """A volume of a CSI driver."""
+
+    driver: str = ""
+
+
+class InTreeDisks(Part):
+    """The older ways to name a cloud's disk, in a PersistentVolume or in a pod. A CSI driver now attaches both."""
+
+    aws_elastic_block_store: Json | None = None
+    gce_persistent_disk: Json | None = None
+
+    @property
+    def in_tree_driver(self) -> str | None:
+        if self.aws_elastic_block_store is not None:
+            return EBS_DRIVER
+        return None if self.gce_persistent_disk is None else PERSISTENT_DISK_DRIVER
+
+
+class VolumeSpec(InTreeDisks):
     """Where a volume is, and how many nodes can attach it."""
 
     access_modes: list[str] = []
     node_affinity: VolumeAffinity = Field(default_factory=VolumeAffinity)
+    csi: CsiSource = Field(default_factory=CsiSource)
     local: Json | None = None
     host_path: Json | None = None
 
@@ -92,6 +114,10 @@ class StorageClass(Part):
     allowed_topologies: list[AllowedTopology] = []
 
     @property
+    def driver(self) -> str:
+        return _IN_TREE_PROVISIONERS.get(self.provisioner, self.provisioner)
+
+    @property
     def is_default(self) -> bool:
         return "true" in map(self.metadata.annotations.get, DEFAULT_CLASS_ANNOTATIONS)
 
@@ -108,14 +134,12 @@ class EphemeralSource(Part):
     volume_claim_template: PersistentVolumeClaim
 
 
-class PodVolume(Part):
+class PodVolume(InTreeDisks):
     """One of a pod's volumes, if it is of a kind that bears on where the pod runs."""
 
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: EphemeralSource | None = None
-    aws_elastic_block_store: Json | None = None
-    gce_persistent_disk: Json | None = None
 
 
 class PodVolumes(Part):

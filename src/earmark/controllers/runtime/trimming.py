@@ -96,9 +96,10 @@ def _volume_claim(claim: Json) -> Json:
 
 
 def _volume(volume: Json) -> Json:
-    return _with_annotations(volume) | {
-        "spec": _only(volume["spec"], "accessModes", "nodeAffinity", "local", "hostPath")
-    }
+    spec = _only(
+        volume["spec"], "accessModes", "nodeAffinity", "local", "hostPath", "awsElasticBlockStore", "gcePersistentDisk"
+    )
+    return _with_annotations(volume) | {"spec": spec | {"csi": _only(volume["spec"].get("csi", {}), "driver")}}
 
 
 def _storage_class(storage_class: Json) -> Json:

@@ -16,6 +16,7 @@ from earmark.api.node_marks import REQUIRE_ON_DEMAND
 from earmark.api.pod import ClaimSpec, PodFacts, PodSpec
 from earmark.api.reasons import Problem
 from earmark.matching.requirements import needs_of
+from earmark.planner.demand.attachments import attachment_limits
 from earmark.planner.demand.constraints import Constraints, NodeSelectorTerms
 from earmark.planner.demand.device_claims import claim_specs_of, device_requests, unmodelled_claims
 from earmark.planner.demand.host_ports import host_ports
@@ -131,11 +132,12 @@ def _digest(text: bytes) -> PodNeeds:
     requests, own_terms = tuple(device_requests(filter(None, claims))), _terms(pod)
     terms = tuple(own + needs_of(of_volumes) for own in own_terms for of_volumes in pod.volumes.terms)
     port_labels, port_limits = host_ports(spec)
+    disk_labels, disk_limits = attachment_limits(pod.volumes.disks)
     return PodNeeds(
         shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
         constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=terms),
-        labels=pod.metadata.labels | port_labels,
-        limits=(*port_limits, *topology_constraints(pod, own_terms, _tolerations(spec, resources))),
+        labels=pod.metadata.labels | port_labels | disk_labels,
+        limits=(*port_limits, *disk_limits, *topology_constraints(pod, own_terms, _tolerations(spec, resources))),
         priority=spec.priority,
         problem=next(_problems(pod, claims), None),
         order=text,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.kinds import parse
+from earmark.api.platform_labels import CSI_ZONES
 from earmark.api.pod_affinity import NodeTerm
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.api.storage import (
@@ -20,6 +22,7 @@ from earmark.api.storage import (
     StorageClass,
 )
 from earmark.matching.requirements import Need, needs_of
+from earmark.planner.demand.attachments import ATTACHMENT_LIMITS
 from earmark.planner.demand.constraints import ANY_NODE, NodeSelectorTerms
 from earmark.planner.demand.problems import no_node, unsupported_feature
 from earmark.planner.demand.referenced import ReferencedIndex, parse_referenced
@@ -32,9 +35,7 @@ _VOLUME_LABELS = {
     "failure-domain.beta.kubernetes.io/region": labels.REGION,
 }
 """The labels of a PersistentVolume that say where it is, each with the node's label that must agree."""
-_NODE_LABELS = _VOLUME_LABELS | dict.fromkeys(
-    ("topology.ebs.csi.aws.com/zone", "topology.efs.csi.aws.com/zone", "topology.gke.io/zone"), labels.ZONE
-)
+_NODE_LABELS = _VOLUME_LABELS | dict.fromkeys((*CSI_ZONES.values(), "topology.efs.csi.aws.com/zone"), labels.ZONE)
 """A CSI driver labels a node only once it runs there, with the value of the well-known label."""
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
 _MOST_TERMS = 64
@@ -47,6 +48,8 @@ class Volumes:
     terms: NodeSelectorTerms = ANY_NODE
     problem: Problem | None = None
     """Why no new node would let the pod start."""
+    disks: Counter[str] = field(default_factory=Counter)
+    """The volumes that its node must attach, by driver."""
     ties_to_node: bool = False
     """Its replacement might not reach its data from any other node."""
     exclusive_claims: dict[str, str] = field(default_factory=dict)
@@ -58,6 +61,8 @@ class Volumes:
         if self.terms != ANY_NODE:
             fields = ("key", "operator", "values")
             facts["terms"] = [[dict(zip(fields, need, strict=True)) for need in term] for term in self.terms]
+        if limited := {driver: count for driver, count in self.disks.items() if driver in ATTACHMENT_LIMITS}:
+            facts["disks"] = limited
         return facts
 
 
@@ -110,7 +115,8 @@ class _Resolver:
                 self._add_claim(name, parse_referenced(PersistentVolumeClaim, name, made))
             else:
                 self._add_unbound(volume.ephemeral.volume_claim_template)
-        elif volume.aws_elastic_block_store is not None or volume.gce_persistent_disk is not None:
+        elif driver := volume.in_tree_driver:
+            self.volumes.disks[driver] += 1
             self.volumes.ties_to_node = True  # Nothing in the cluster says which zone such a disk is in.
 
     def _find(self, kind: str, namespace: str, name: str) -> Json:
@@ -144,19 +150,20 @@ class _Resolver:
             self.volumes.exclusive_claims[name] = "ReadWriteOnce"
 
     def _add_bound(self, volume: PersistentVolume) -> None:
+        self.volumes.disks[volume.spec.in_tree_driver or volume.spec.csi.driver] += 1
         for label, node_label in _VOLUME_LABELS.items():
             if value := volume.metadata.labels.get(label):  # A regional disk's has both of its zones.
                 self._require([[(node_label, "In", tuple(zone.strip() for zone in value.split("__")))]])
         if required := volume.spec.node_affinity.required:
             self._require(map(_needs_of_term, required.node_selector_terms))
         if volume.spec.local is not None and not self._names_a_host:
-            self._require([[(labels.HOSTNAME, "Exists", ())]])  # Only a Node that has registered can have the data.
+            raise _UnusableError(unsupported_feature("a local volume whose node affinity names no host"))
         if volume.spec.host_path is not None or self._names_a_host:
             self.volumes.ties_to_node = True
 
     @property
     def _names_a_host(self) -> bool:
-        return any(key == labels.HOSTNAME for term in self.volumes.terms for key, _, _ in term)
+        return any((key, test) == (labels.HOSTNAME, "In") for term in self.volumes.terms for key, test, _ in term)
 
     def _add_unbound(self, claim: PersistentVolumeClaim) -> None:
         name = self._default_class() if claim.class_name is None else claim.class_name
@@ -172,6 +179,7 @@ class _Resolver:
             raise _UnusableError(no_node(message))
         if storage_class.provisioner == _NO_PROVISIONER:
             raise _UnusableError(unsupported_feature(f"which volume of StorageClass {name} an unbound claim will get"))
+        self.volumes.disks[storage_class.driver] += 1
         if node_name := claim.metadata.annotations.get(SELECTED_NODE):
             self._require([[(labels.HOSTNAME, "In", (node_name,))]])
         elif topologies := storage_class.allowed_topologies:
