@@ -5,8 +5,9 @@ from datetime import datetime, timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
+from pydantic.alias_generators import to_camel
 
-from earmark.api.base import Model, Name, ShortName, Time
+from earmark.api.base import Model, Name, Quantity, ShortName, Time
 from earmark.api.capacity_reservation import (
     BLOCK_RECLAIMED_BEFORE_END,
     CapacityReservationSpec,
@@ -18,9 +19,10 @@ from earmark.api.capacity_reservation import (
     ReservationId,
     ReservationState,
 )
+from earmark.api.kubelet import Reserved
 from earmark.api.node_pool import MAX_POOL_NODES, CapacityType
 from earmark.api.providers import PROVIDERS, ProviderName
-from earmark.api.rules import Rule
+from earmark.api.rules import Rule, key_syntax
 
 Offset = Annotated[str, StringConstraints(pattern=r"^-?([0-9]{1,5}[dhms]){1,4}$")]
 Span = Annotated[str, StringConstraints(pattern=r"^([0-9]{1,5}[dhms]){1,4}$")]
@@ -136,6 +138,25 @@ class Interruption(Model):
         return _seconds(self.time_limit or _TIME_LIMITS[self.type])
 
 
+class MachineType(Model):
+    """What the machines of an instance type really have, whatever the plan expects of them."""
+
+    rules = (
+        key_syntax("capacity"),
+        Rule("'cpu' in self.capacity && 'memory' in self.capacity", "must state cpu and memory", "capacity"),
+    )
+
+    name: Name
+    capacity: dict[str, Quantity] = Field(max_length=64)
+    """What the kubelet finds, before anything is reserved."""
+    kube_reserved: Reserved = {}
+    """What the node image reserves, unless the pool says otherwise."""
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+
 class Purchases(Model):
     """The contents of a `--cloud` file: what has been bought, and what goes wrong."""
 
@@ -149,14 +170,16 @@ class Purchases(Model):
     broken_images: list[Name] = Field([], max_length=1000)
     """A machine with one of these images registers, and never becomes Ready."""
     interruptions: list[Interruption] = Field([], max_length=1000)
+    machine_types: list[MachineType] = Field([], max_length=1000)
+    """A machine of any other type has exactly what the plan expects."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        for field in ("reservations", "interruptions"):
+        for field in ("reservations", "interruptions", "machine_types"):
             identities = [entry.identity for entry in getattr(self, field)]
             for index, identity in enumerate(identities):
                 if identity in identities[:index]:
-                    raise ValueError(f"{field}[{index}]: {identity} is listed twice")
+                    raise ValueError(f"{to_camel(field)}[{index}]: {identity} is listed twice")
         return self
 
     def dated(self, now: datetime) -> "Purchases":

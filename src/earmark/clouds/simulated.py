@@ -13,12 +13,13 @@ from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_group import NodeGroup
-from earmark.api.node_template import node_template
+from earmark.api.node_template import NodeTemplate, node_template
 from earmark.api.providers import PROVIDERS
 from earmark.api.versions import minor_version
 from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.exec_plugins import TokenRequest
 from earmark.clouds.purchases import Purchase, Purchases
+from earmark.clouds.simulated_kubelet import NodeResources, node_resources
 from earmark.clouds.simulated_labels import registered_labels
 from earmark.clouds.upgrades import ControlPlane
 from earmark.kube.kubeconfig import Kubeconfig
@@ -37,6 +38,8 @@ class MachineTemplate(Model):
     """Put on when the Node is created, and never again."""
     devices: list[Device] = []
     capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] | None = None
+    """Absent if it is the whole capacity."""
     kubernetes_version: str | None = None
     image: str | None = None
     is_broken: bool | None = None
@@ -263,12 +266,13 @@ class SimulatedCloud:
         purchase = self._purchase(spec.reservation.id) if spec.reservation else None
         zone = spec.zone or PROVIDERS[cluster.spec.cluster.source].zone_in(region, "a")
         is_block = purchase is not None and purchase.type == "CapacityBlock"
-        missing = self._purchases().missing_resources
         stated = node_template(cluster, group, of_class)
+        capacity, allocatable = self._resources(group, stated)
         image = stated.image or self._purchases().image_release
         template = MachineTemplate(
             instance_type=spec.instance_type or "",
-            capacity={resource: amount for resource, amount in spec.capacity.items() if resource not in missing},
+            capacity=capacity,
+            allocatable=None if allocatable == capacity else allocatable,
             labels=registered_labels(cluster, group, of_class, zone, is_block=is_block),
             taints=node_taints(group, of_class),
             startup_taints=known.template.startup_taints
@@ -283,6 +287,17 @@ class SimulatedCloud:
             cluster.name, group.cloud_key, SimulatedGroup(template=template, machines=known.machines if known else {})
         )
         return True
+
+    def _resources(self, group: NodeGroup, stated: NodeTemplate) -> NodeResources:
+        """Return what the group's machines report: what their type really has, or else what the plan expects."""
+        purchases, reported = self._purchases(), NodeResources(group.spec.capacity, group.spec.capacity)
+        for machine in purchases.machine_types:
+            if machine.name == group.spec.instance_type:
+                reported = node_resources(machine, stated)
+        missing = purchases.missing_resources
+        return NodeResources(
+            *({name: amounts[name] for name in amounts if name not in missing} for amounts in reported)
+        )
 
     async def instances(self, cluster: InferenceCluster, group: NodeGroup) -> list[Instance]:
         if (known := self._group(group)) is None:

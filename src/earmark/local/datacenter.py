@@ -27,12 +27,12 @@ CONTROL_PLANE = "control-plane"
 
 
 @contextlib.asynccontextmanager
-async def running_cluster(site: Site, etcd: Etcd, nodes: Nodes) -> AsyncIterator[Kubeconfig]:
+async def running_cluster(site: Site, etcd: Etcd, nodes: Nodes, *scheduler_flags: str) -> AsyncIterator[Kubeconfig]:
     """Run one workload cluster's control plane and node agent for as long as the block does."""
     async with (
         kubernetes.running_api_server(site, etcd) as config,
         Client(config, "node-agent") as client,
-        kubernetes.running_scheduler(site),
+        kubernetes.running_scheduler(site, *scheduler_flags),
         kubernetes.running_controller_manager(site),
         Pods(client, site, nodes).running(),
         processes.background(nodes.run(client), provide_volumes(client, site)),

@@ -162,9 +162,9 @@ def _component_flags(site: Site) -> list[str]:
     ]
 
 
-def running_scheduler(site: Site) -> contextlib.AbstractAsyncContextManager[None]:
+def running_scheduler(site: Site, *flags: str) -> contextlib.AbstractAsyncContextManager[None]:
     """Run kube-scheduler for as long as the block does."""
-    return site.running("kube-scheduler", _component_flags(site))
+    return site.running("kube-scheduler", [*_component_flags(site), *flags])
 
 
 def running_controller_manager(site: Site) -> contextlib.AbstractAsyncContextManager[None]:

@@ -106,7 +106,7 @@ def _ready_status(node: Json, machine: MachineTemplate) -> Json:
     capacity = cleared | _CAPACITY | machine.capacity
     return {
         "capacity": capacity,
-        "allocatable": capacity,
+        "allocatable": capacity | (machine.allocatable or {}),
         "conditions": [ready],
         "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
         "nodeInfo": {

@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 
 from earmark import processes
+from earmark.api import labels
 from earmark.api.base import Json
+from earmark.api.core import annotations_of, labels_of
 from earmark.clouds.simulated import PROVISIONER
 from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
@@ -12,6 +14,8 @@ from earmark.kube.client import Client
 from earmark.kube.informer import Informer
 from earmark.kube.queue import WorkQueue
 from earmark.local.kubernetes import Site
+
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 def folder_of(site: Site, claim: Key) -> Path:
@@ -28,16 +32,28 @@ async def provide_volumes(client: Client, site: Site) -> None:
     async def reconcile(key: Key) -> None:
         if (claim := claims.objects.get(key)) is None:
             shutil.rmtree(folder_of(site, key), ignore_errors=True)
-        elif PROVISIONER in claim["metadata"].get("annotations", {}).values() and not claim["spec"].get("volumeName"):
+        elif PROVISIONER in annotations_of(claim).values() and not claim["spec"].get("volumeName"):
             folder_of(site, key).mkdir(parents=True, exist_ok=True)
-            await client.apply(_volume(claim, folder_of(site, key)))
+            await client.apply(_volume(claim, folder_of(site, key), await _zone_for(client, claim)))
 
     async with processes.background(claims.run()):
         await queue.run(reconcile)
 
 
-def _volume(claim: Json, folder: Path) -> Json:
+async def _zone_for(client: Client, claim: Json) -> str | None:
+    """Return the zone of a disk, which is that of the node that the scheduler chose. A shared filesystem has none."""
+    node_name = annotations_of(claim).get(_SELECTED_NODE)
+    if not node_name or "ReadWriteMany" in claim["spec"]["accessModes"]:
+        return None
+    node = await client.get(apis.NODES, ("", node_name))
+    return labels_of(node).get(labels.ZONE) if node else None
+
+
+def _volume(claim: Json, folder: Path, zone: str | None) -> Json:
     spec = {field: claim["spec"][field] for field in ("accessModes", "storageClassName")}
     spec |= {"capacity": claim["spec"]["resources"]["requests"], "hostPath": {"path": str(folder)}}
     spec["claimRef"] = {field: claim["metadata"][field] for field in ("namespace", "name", "uid")}
+    if zone:
+        in_zone = {"matchExpressions": [{"key": labels.ZONE, "operator": "In", "values": [zone]}]}
+        spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [in_zone]}}
     return apis.VOLUMES.new(("", f"volume-{claim['metadata']['uid']}"), spec=spec)
