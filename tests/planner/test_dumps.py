@@ -51,7 +51,7 @@ def test_a_dump_from_release_0_1_has_only_the_gpus_of_its_pods(gpus, nodes):
 def test_a_daemon_set_that_is_both_recorded_and_given_counts_once():
     fleet = LiveFleet(SUPPLY, daemon_set(cpu=2))
     assert Planned(fleet.dump(), daemon_set(cpu=2), b.deployment(resources={"cpu": 30})).types == {"big": 1}
-    assert Planned(fleet.dump(), daemon_set(cpu=1), b.deployment(resources={"cpu": 30})).types == {"larger": 1}
+    assert Planned(fleet.dump(), daemon_set("new", cpu=1), b.deployment(resources={"cpu": 30})).types == {"larger": 1}
 
 
 @pytest.mark.parametrize("record", ["", "[]", "{}", '{"metadata": {}, "spec": {"containers": 1}}'])

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from earmark.api import labels, quantity
+from earmark.api.inference_class import InferenceClass, MachineWithDisk
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.kubelet import Kubelet
+from earmark.api.node_pool import NodePool
 
 MIB, GIB = 2**20, 2**30
 EVICTION_MIB = 100
@@ -14,7 +18,16 @@ EVICTION_MIB = 100
 _STORAGE = "ephemeral-storage"
 _DEFAULT_THRESHOLDS = {"memory.available": f"{EVICTION_MIB}Mi", "nodefs.available": "10%"}
 
+_DEFAULT_DISK_GB = int(MachineWithDisk.model_fields["disk_size_gb"].default)
+
 Capacity = dict[str, int | str]
+
+
+class Disk(NamedTuple):
+    """The storage under the kubelet's directory, of the size that its cloud states."""
+
+    size_gb: int
+    is_local_ssd: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,10 +39,25 @@ class NodeOverhead:
     daemon_millicores: int
     daemon_mib: int
     daemon_pods: int
-    filesystem_gib: Callable[[int], float]
-    """From the size of the boot disk, that of the kubelet's filesystem."""
-    reserved_disk_gib: Callable[[int], float]
-    """From the size of the boot disk, the default `kubeReserved` of it."""
+    daemon_namespaces: frozenset[str]
+    """Where the cloud puts its DaemonSets."""
+    core_daemon_sets: frozenset[str]
+    """A list of DaemonSets that has all of these is taken to have the rest of the cloud's too."""
+    filesystem_gib: Callable[[Disk], float]
+    """The size of the kubelet's filesystem."""
+    reserved_disk_gib: Callable[[Disk], float]
+    """The default `kubeReserved` of it."""
+
+    @property
+    def set_aside(self) -> dict[str, int]:
+        """What the catalogue leaves out for the cloud's own pods: their number, and thousandths of each resource."""
+        return {"cpu": self.daemon_millicores, "memory": 1000 * self.daemon_mib * MIB, "pods": self.daemon_pods}
+
+
+def _reserved_on_gke(disk: Disk) -> float:
+    if disk.is_local_ssd:  # 50 GiB of one disk of 375, 75 of two, and 100 of more.
+        return min(25 + disk.size_gb / 15, 100)
+    return min(0.5 * disk.size_gb, 6 + 0.35 * disk.size_gb, 100)
 
 
 EKS_OVERHEAD = NodeOverhead(
@@ -37,7 +65,10 @@ EKS_OVERHEAD = NodeOverhead(
     daemon_millicores=200,
     daemon_mib=0,
     daemon_pods=3,
-    filesystem_gib=lambda disk: 0.99 * disk,
+    daemon_namespaces=frozenset({"kube-system"}),
+    core_daemon_sets=frozenset({"aws-node", "kube-proxy"}),
+    # EC2 counts an instance's own disks in decimal gigabytes.
+    filesystem_gib=lambda disk: 0.93 * disk.size_gb if disk.is_local_ssd else disk.size_gb - 0.1,
     reserved_disk_gib=lambda _: 1,
 )
 GKE_OVERHEAD = NodeOverhead(
@@ -45,23 +76,41 @@ GKE_OVERHEAD = NodeOverhead(
     daemon_millicores=300,
     daemon_mib=400,
     daemon_pods=10,
-    filesystem_gib=lambda disk: 0.98 * disk - 4.2,
-    reserved_disk_gib=lambda disk: min(0.5 * disk, 6 + 0.35 * disk, 100),
+    daemon_namespaces=frozenset({"kube-system", "gmp-system", "gke-managed-system"}),
+    core_daemon_sets=frozenset(),  # Its kube-proxy is a static pod, which no list of DaemonSets has.
+    filesystem_gib=lambda disk: 0.984 * disk.size_gb - (0 if disk.is_local_ssd else 4.15),
+    reserved_disk_gib=_reserved_on_gke,
 )
 OVERHEADS = {"EKS": EKS_OVERHEAD, "GKE": GKE_OVERHEAD}
 
 
-def sets_storage(kubelet: Kubelet) -> bool:
-    """Return whether any of the settings changes a node's ephemeral storage."""
-    reserved = (kubelet.kube_reserved or {}) | (kubelet.system_reserved or {})
-    return _STORAGE in reserved or "nodefs.available" in (kubelet.eviction_hard or {})
+def boot_disk_gb(pool: NodePool, of_class: InferenceClass | None) -> int:
+    """Return the size of the boot disk that the drivers give to a pool's machines."""
+    provisioning = of_class.spec.provisioning if of_class else None
+    machine = (provisioning.eks or provisioning.gke) if provisioning else None
+    return pool.disk_size_gb or (machine.disk_size_gb if machine else _DEFAULT_DISK_GB)
+
+
+def less_huge_pages(capacity: Capacity, stated: Mapping[str, int | str]) -> Capacity:
+    """Take a node's huge pages out of its memory, as the kubelet does, unless an InstanceType states both."""
+    sizes = [name for name in capacity if name.startswith("hugepages-") and not {name, "memory"} <= stated.keys()]
+    if not (sizes and "memory" in capacity):
+        return capacity
+    left = quantity.parse(capacity["memory"]) - sum(quantity.parse(capacity[name]) for name in sizes)
+    return capacity | {"memory": f"{max(0, left // MIB)}Mi"}
+
+
+@cache
+def default_kubelet() -> Kubelet:
+    return Kubelet()
 
 
 @dataclass(frozen=True)
 class Allocatable:
-    """Works out what pods can use on a node whose pool has kubelet settings or a disk size of its own.
+    """Works out what a node has for pods, given its pool's kubelet settings, its disk and its cluster's DaemonSets.
 
-    An instance type's capacity is for the cloud's default settings, and each method corrects one part of it.
+    An instance type's capacity is for the cloud's default settings, less what the cloud's own pods usually take. Each
+    method corrects one part of it.
     """
 
     overhead: NodeOverhead
@@ -69,52 +118,63 @@ class Allocatable:
     spec: InstanceTypeSpec
     stated: Mapping[str, int | str]
     """The part of the capacity that an InstanceType states. Nobody knows what was reserved to arrive at that."""
+    listed_daemons: Mapping[str, int]
+    """What those of the cloud's own pods take that are listed as DaemonSets. The caller charges these."""
 
-    def capacity(self, disk_size_gb: int | None, daemon_set_pods: int) -> Capacity:
-        """Return the amounts that differ from the type's. The caller still has to charge the `daemon_set_pods`."""
-        amounts = {
-            "cpu": self._millicores(),
-            "memory": self._memory_bytes(),
-            "pods": self._pods(daemon_set_pods),
-            _STORAGE: self._storage_bytes(disk_size_gb),
-        }
+    def capacity(self, disk: Disk | None) -> Capacity:
+        """Return the amounts that differ from the type's."""
+        amounts = {_STORAGE: self._storage_bytes(disk)}
+        if self.listed_daemons or self.kubelet is not default_kubelet():
+            amounts |= {"cpu": self._millicores(), "memory": self._memory_bytes(), "pods": self._pods()}
         units = {"cpu": (1, "m"), "pods": (1, ""), "memory": (MIB, "Mi"), _STORAGE: (MIB, "Mi")}
         return {
             name: f"{max(0, int(amount // units[name][0]))}{units[name][1]}"
             for name, amount in amounts.items()
-            if amount is not None
+            if amount is not None and amount != self._of_type(name)
         }
+
+    def _of_type(self, resource: str) -> float | None:
+        amount = _amount(self.spec.capacity, resource)
+        return round(1000 * amount) if amount and resource == "cpu" else amount
+
+    def _set_aside(self, resource: str) -> int:
+        """Return what the type's capacity leaves out for the cloud's own pods, in the units of `set_aside`."""
+        is_from_cloud = resource in self.spec.capacity and resource not in self.stated
+        return self.overhead.set_aside[resource] if is_from_cloud else 0
+
+    def _counted_twice(self, resource: str) -> int:
+        return min(self._set_aside(resource), self.listed_daemons.get(resource, 0))
 
     def _millicores(self) -> float | None:
         if "cpu" not in self.spec.capacity:
             return None
         before_reserving = self._fact("cpu") - self.overhead.daemon_millicores / 1000
-        return round(1000 * self._after_reserving("cpu", before_reserving))
+        return round(1000 * self._after_reserving("cpu", before_reserving)) + self._counted_twice("cpu")
 
     def _memory_bytes(self) -> float | None:
         if "memory" not in self.spec.capacity:
             return None
         seen = int(self._fact("memory") * self.overhead.memory_share) * MIB
         left = self._after_reserving("memory", seen - (self.overhead.daemon_mib + EVICTION_MIB) * MIB)
+        left += self._counted_twice("memory") // 1000
         return left + EVICTION_MIB * MIB - self._threshold("memory.available", seen)
 
-    def _storage_bytes(self, disk_size_gb: int | None) -> float | None:
+    def _storage_bytes(self, disk: Disk | None) -> float | None:
         if _STORAGE in self.spec.capacity:
             return self._after_reserving(_STORAGE, 0)
-        if disk_size_gb is None:
+        if disk is None:
             return None
-        filesystem = self.overhead.filesystem_gib(disk_size_gb) * GIB
-        reserved = self._reserved(_STORAGE, self.overhead.reserved_disk_gib(disk_size_gb) * GIB)
+        filesystem = self.overhead.filesystem_gib(disk) * GIB
+        reserved = self._reserved(_STORAGE, self.overhead.reserved_disk_gib(disk) * GIB)
         return filesystem - reserved - self._threshold("nodefs.available", filesystem)
 
-    def _pods(self, daemon_set_pods: int) -> float | None:
-        # The cloud's own pods are among the DaemonSets that the planner knows of, so they must not count twice.
-        is_from_cloud = "pods" in self.spec.capacity and "pods" not in self.stated
-        unseen = max(0, self.overhead.daemon_pods - daemon_set_pods) if is_from_cloud else 0
-        limits = [self.kubelet.max_pods - unseen if self.kubelet.max_pods else _amount(self.spec.capacity, "pods")]
+    def _pods(self) -> float | None:
+        limits = [self.kubelet.max_pods] if self.kubelet.max_pods else []
+        if not limits and (of_type := _amount(self.spec.capacity, "pods")) is not None:
+            limits = [int(of_type) + self._set_aside("pods")]
         if self.kubelet.pods_per_core and (cores := self._fact("cpu")):
-            limits.append(self.kubelet.pods_per_core * cores - unseen)
-        return min((limit for limit in limits if limit is not None), default=None)
+            limits.append(self.kubelet.pods_per_core * cores)
+        return min(limits) - self._set_aside("pods") + self._counted_twice("pods") if limits else None
 
     def _after_reserving(self, resource: str, before_reserving: float) -> float:
         """Return a capacity with the pool's `kubeReserved` in place of the cloud's, and less `systemReserved`."""

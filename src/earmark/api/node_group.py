@@ -109,6 +109,9 @@ class NodeStatus(Observed):
     pod_devices: dict[str, int] = Field({}, description="The devices that those pods claim, by device class.")
     draining_since: Time | None = Field(None, description="When Earmark cordoned it, in order to remove it.")
     joining: bool | None = Field(None, description="It is new, and has not been healthy yet.")
+    new_until: Time | None = Field(
+        None, description="It has run no ordinary pod. Until then, pods wait for its Node to become as expected."
+    )
     repair: Repair | None = Field(None, description="It is unhealthy, and is being replaced.")
     notice: Notice | None = None
     notice_since: Time | None = Field(None, description="When Earmark first saw that the notice had fallen due.")
@@ -118,6 +121,10 @@ class NodeStatus(Observed):
     )
     outdated: Outdated | None = None
     cordoned: bool | None = Field(None, description="Somebody else has cordoned it, so it gets no new work.")
+
+    def is_new(self, now: datetime) -> bool:
+        """Return whether it is starting, or has just joined and run no ordinary pod. Its Node may still change."""
+        return bool(self.joining) or (self.new_until is not None and now < self.new_until)
 
 
 class LaunchFailure(Observed):
@@ -149,6 +156,30 @@ class Unadvertised(Observed):
     retry_time: Time = Field(description="Until then, no node is launched for these on the strength of a promise.")
 
 
+class ObservedNode(Observed):
+    """What the group's Nodes have really offered. The plan expects the same of the next node of its type."""
+
+    allocatable: dict[str, Quantity] = {}
+    daemon_requests: dict[str, int] = Field(
+        {}, description="What daemons and static pods took: their number, and thousandths of each resource."
+    )
+    node_name: str | None = Field(None, description="The smallest Node, which may have gone since.")
+    settings: str | None = Field(None, description="A digest of the pool's node settings. A change ends the record.")
+    expectation: str | None = Field(
+        None, description="A digest of `spec.capacity` and the cluster's DaemonSets. A change ends the record."
+    )
+
+
+class UnboundPods(Observed):
+    """Equal pods, of which one was planned onto a ready node of the group and was never bound."""
+
+    digest: str = Field(description="Of what such a pod asks for.")
+    on_new_node: bool = Field(description="The node was new, so another like it would do no better.")
+    cause: str | None = Field(None, description="How the Node differed from what was expected, where that is known.")
+    count: int = Field(1, description="How often this has happened in a row.")
+    retry_time: Time = Field(description="Until then, such pods are planned onto other nodes.")
+
+
 class Revision(Observed):
     """One of the cloud's node groups behind a NodeGroup. Each is made from one template, which never changes."""
 
@@ -165,6 +196,8 @@ class NodeGroupStatus(Status):
     join_failure: JoinFailure | None = None
     last_join_time: Time | None = Field(None, description="When a new machine last became usable.")
     unadvertised: Unadvertised | None = None
+    observed_node: ObservedNode | None = None
+    unbound_pods: list[UnboundPods] | None = None
     cloud_is_updating: bool | None = Field(None, description="The cloud itself is upgrading or replacing its machines.")
     revisions: list[Revision] = Field([], description="New machines are launched from the last.")
 

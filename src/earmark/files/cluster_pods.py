@@ -19,7 +19,7 @@ from earmark.files.pod_classes import PodClasses
 from earmark.files.unread import Unread
 from earmark.files.workloads import Workload, Workloads
 from earmark.planner.demand.cluster_pods import Budget, ClusterPods, Pod, daemon_of, is_ordinary, node_of, pod_of
-from earmark.planner.demand.daemons import Daemons
+from earmark.planner.demand.daemons import Daemons, add_daemon_pod
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, ReferencedIndex, ReferenceKey
 from earmark.planner.refusals import first_few
@@ -135,6 +135,9 @@ class _Reader:
             elif is_ordinary(document):
                 with self._reporting(where):
                     self._clusters[cluster].pods.append(self._pod(cluster, document))
+            else:
+                with self._reporting(where):
+                    add_daemon_pod(self._clusters[cluster].daemon_requests, document)
 
     def _pod(self, cluster: str, document: Json) -> Pod:
         return pod_of(self._classes[cluster].admitted(document), self._index(cluster), what_if=True)

@@ -296,7 +296,8 @@ def _groups_to_keep(state: FleetState, now: datetime) -> list[Group]:
 
 def _has_something_to_remember(state: FleetState, group: Group, now: datetime) -> bool:
     has_failed = group.backed_off or group.name in state.launch_limits.with_records
-    return bool(group.frozen or has_failed or (group.stored and group.stored.unadvertised(now)))
+    has_let_pods_down = group.stored and (group.stored.unadvertised(now) or group.stored.status.unbound_pods)
+    return bool(group.frozen or has_failed or has_let_pods_down)
 
 
 def _unplaced(state: FleetState, deployments: list[DeploymentState]) -> dict[tuple[str, str], Unplaced]:

@@ -38,6 +38,8 @@ class Reason(StrEnum):
     NODE_TOO_SMALL = "node too small"
     RESOURCE_NOT_OFFERED = "resource not offered"
     RESOURCE_NOT_ADVERTISED = "resource not advertised"
+    DAEMON_CONFLICT = "conflict with a DaemonSet"
+    NOT_BOUND = "not bound by the scheduler"
 
     # A reservation takes no work.
     RESERVATION_NOT_READ = "reservation not read from the cloud"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, cast
 
+from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, kind_of, only
 from earmark.api.model_cache import ModelCache
@@ -22,6 +23,7 @@ from earmark.planner.demand.selector_shares import SelectorShares
 from earmark.planner.demand.shared_volumes import with_shared_volumes
 from earmark.planner.settings import Settings
 from earmark.planner.supply.history import launch_history
+from earmark.planner.supply.observed_nodes import Sighting, observations_of, sightings
 from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
 
 FLEET_KINDS = (*SUPPLY_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup)
@@ -83,6 +85,7 @@ class Snapshots:
         self._objects: dict[int, Stored] = {}
         self._supply = Supply([])
         self._daemons: tuple[Daemons, list[InferenceCluster]] = (), []
+        self._sightings: list[Sighting] = []
         self._demands: dict[int, Demand] = {}
         self._replicas: dict[int, Replica] = {}
         self._others: dict[int, Stored] = {}
@@ -116,10 +119,14 @@ class Snapshots:
         if any(kind_of(stored) in (InferenceCluster, NodeGroup) for stored in (*gone, *new)):
             history = launch_history(clusters, by_type.get(NodeGroup, []))
         is_outdated = (daemons, only_recorded) != self._daemons or history != self._supply.history
-        if is_outdated or any(map(_shapes_supply, (*gone, *new))):
-            declared = filter(_shapes_supply, self._others.values())
+        is_outdated = is_outdated or any(map(_shapes_supply, (*gone, *new)))
+        observations, seen = self._supply.observations, list(sightings(by_type.get(NodeGroup, []), populations or {}))
+        if is_outdated or seen != self._sightings:
+            observations, self._sightings = observations_of(seen, clusters, by_type.get(InferenceClass, [])), seen
+        if is_outdated or observations != self._supply.observations:
+            declared, all_daemons = filter(_shapes_supply, self._others.values()), with_recorded(daemons, only_recorded)
             self._supply = Supply(
-                declared, with_recorded(daemons, only_recorded), what_if=self._what_if, history=history
+                declared, all_daemons, what_if=self._what_if, history=history, observations=observations
             )
             self._daemons = daemons, only_recorded
         has_cache_changed = bool(only(ModelCache, (*gone, *new)))

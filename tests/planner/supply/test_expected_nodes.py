@@ -40,20 +40,20 @@ def daemon_set(name="agent", **spec):
 @pytest.mark.parametrize(
     ("pool", "expected"),
     [
-        ({}, (3720, 14162, 55, None)),
-        ({"kubelet": {"cpuCFSQuota": False, "kubeReserved": {"pid": "1k"}}}, (3720, 14162, 55, None)),
-        ({"kubelet": {"maxPods": 110}}, (3720, 14162, 107, None)),
-        ({"kubelet": {"podsPerCore": 2}}, (3720, 14162, 5, None)),
-        ({"kubelet": {"podsPerCore": 100}}, (3720, 14162, 55, None)),
-        ({"kubelet": {"podsPerCore": 10, "maxPods": 20}}, (3720, 14162, 17, None)),
-        ({"kubelet": {"kubeReserved": {"cpu": "200m"}}}, (3600, 14162, 55, None)),
-        ({"kubelet": {"kubeReserved": {"memory": "100Mi"}}}, (3720, 14955, 55, None)),
-        ({"kubelet": {"systemReserved": {"cpu": 1, "memory": "1Gi"}}}, (2720, 13138, 55, None)),
-        ({"kubelet": {"systemReserved": {"cpu": 9, "memory": "1Ti"}}}, (0, 0, 55, None)),
-        ({"kubelet": {"evictionHard": {"memory.available": "500Mi"}}}, (3720, 13762, 55, None)),
-        ({"kubelet": {"evictionHard": {"memory.available": "5%"}}}, (3720, 13504, 55, None)),
-        ({"kubelet": {"evictionHard": {"memory.available": "100%"}}}, (3720, 14262, 55, None)),
-        ({"diskSizeGb": 200}, (3720, 14162, 55, 177)),
+        ({}, (3720, 14162, 55, 88)),
+        ({"kubelet": {"cpuCFSQuota": False, "kubeReserved": {"pid": "1k"}}}, (3720, 14162, 55, 88)),
+        ({"kubelet": {"maxPods": 110}}, (3720, 14162, 107, 88)),
+        ({"kubelet": {"podsPerCore": 2}}, (3720, 14162, 5, 88)),
+        ({"kubelet": {"podsPerCore": 100}}, (3720, 14162, 55, 88)),
+        ({"kubelet": {"podsPerCore": 10, "maxPods": 20}}, (3720, 14162, 17, 88)),
+        ({"kubelet": {"kubeReserved": {"cpu": "200m"}}}, (3600, 14162, 55, 88)),
+        ({"kubelet": {"kubeReserved": {"memory": "100Mi"}}}, (3720, 14955, 55, 88)),
+        ({"kubelet": {"systemReserved": {"cpu": 1, "memory": "1Gi"}}}, (2720, 13138, 55, 88)),
+        ({"kubelet": {"systemReserved": {"cpu": 9, "memory": "1Ti"}}}, (0, 0, 55, 88)),
+        ({"kubelet": {"evictionHard": {"memory.available": "500Mi"}}}, (3720, 13762, 55, 88)),
+        ({"kubelet": {"evictionHard": {"memory.available": "5%"}}}, (3720, 13504, 55, 88)),
+        ({"kubelet": {"evictionHard": {"memory.available": "100%"}}}, (3720, 14262, 55, 88)),
+        ({"diskSizeGb": 200}, (3720, 14162, 55, 178)),
         ({"kubelet": {"kubeReserved": {"ephemeral-storage": "30Gi"}}}, (3720, 14162, 55, 59)),
         ({"diskSizeGb": 200, "kubelet": {"evictionHard": {"nodefs.available": "50%"}}}, (3720, 14162, 55, 98)),
     ],
@@ -63,7 +63,7 @@ def test_a_pools_settings_change_the_room_on_an_eks_node(pool, expected):
 
 
 def test_a_pools_settings_change_the_room_on_a_gke_node():
-    assert room(listing(b.choosing(), source="GKE")) == (3620, 12893, 100, None)
+    assert room(listing(b.choosing(), source="GKE")) == (3620, 12893, 100, 43)
     kubelet = {"maxPods": 32, "kubeReserved": {"cpu": 1, "memory": "1Gi"}}
     assert room(listing(b.choosing(kubelet=kubelet, diskSizeGb=100), source="GKE")) == (2700, 14532, 22, 43)
 
@@ -76,6 +76,38 @@ def test_settings_take_from_what_an_instance_type_states():
     }
     stated = b.sized(cpu=4, gib=8, **{"ephemeral-storage": "900Gi"})
     assert room(stated, b.cluster("east", b.choosing(kubelet=kubelet, diskSizeGb=50))) == (3500, 7168, 10, 899)
+
+
+NVME = {"karpenter.k8s.aws/instance-local-nvme": "1500"}
+RAID = "spec: {instance: {localStorage: {strategy: RAID0}}}"
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "labels", "pool", "gib"),
+    [
+        ("EKS", "m6id.large", NVME, {}, 88),
+        ("EKS", "m6id.large", NVME, {"userData": RAID}, 1254),
+        ("EKS", "m6i.large", {}, {"userData": RAID}, 88),
+        ("GKE", "c3-standard-22-lssd", NVME, {"diskSizeGb": 50}, 1228),
+        ("GKE", "a3-highgpu-8g", {}, {}, None),
+    ],
+)
+def test_local_ssds_count_where_the_kubelet_gets_them(source, name, labels, pool, gib):
+    assert room(b.sized(name, labels=labels), b.cluster("east", b.choosing(**pool), source=source))[3] == gib
+
+
+def test_a_pools_disk_comes_before_its_classs():
+    of_class = b.inference_class()
+    of_class["spec"]["provisioning"]["eks"]["diskSizeGb"] = 500
+    sizes = [room(of_class, b.cluster("east", b.pool(**pool)))[3] for pool in ({}, {"diskSizeGb": 50})]
+    assert sizes == [448, 43]
+
+
+def test_huge_pages_come_out_of_memory_unless_an_instance_type_states_both():
+    pages = {"hugepages-1Gi": "4Gi", "hugepages-2Mi": "512Mi"}
+    assert room(listing(b.choosing()), b.overlay(capacity=pages))[1] == 14162 - 4608
+    assert room(listing(b.choosing()), b.instance_type("g6.xlarge", capacity=pages))[1] == 14162 - 4608
+    assert room(b.sized(gib=3, **pages), b.cluster("east", b.choosing()))[1] == 3072
 
 
 def test_daemon_sets_count_once_against_max_pods():

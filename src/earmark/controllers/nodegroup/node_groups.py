@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json
@@ -15,7 +16,7 @@ from earmark.api.kinds import Stored
 from earmark.api.node_group import LaunchFailure, NodeGroup, NodeStatus
 from earmark.api.reasons import ConditionReason
 from earmark.clouds.cloud import CloudError, Instance
-from earmark.controllers.nodegroup import nodes, status
+from earmark.controllers.nodegroup import nodes, observations, status
 from earmark.controllers.nodegroup.budget import RepairBudget
 from earmark.controllers.nodegroup.evictions import Evictions
 from earmark.controllers.nodegroup.health import Diagnosis, FaultTimer, Health
@@ -40,6 +41,7 @@ from earmark.kube.errors import ApiError
 from earmark.planner.output.pod_totals import PodTotals, pod_totals
 from earmark.planner.plan import Plan
 from earmark.planner.settings import Settings
+from earmark.planner.supply.observed_nodes import is_current
 from earmark.workloads.nodes import plain_class
 
 _NOT_ABOUT_THE_LAUNCH = (ConditionReason.NO_CREDENTIALS, ConditionReason.DRIVER_NOT_INSTALLED)
@@ -92,6 +94,7 @@ class NodeGroups(Controller):
         self._arrivals: defaultdict[Key, Arrivals] = defaultdict(Arrivals)
         self._timers: defaultdict[Key, FaultTimer] = defaultdict(FaultTimer)
         self._join_timers: defaultdict[Key, JoinTimer] = defaultdict(JoinTimer)
+        self._pod_timers: defaultdict[Key, FaultTimer] = defaultdict(FaultTimer)
         self._budgets: defaultdict[str, RepairBudget] = defaultdict(lambda: RepairBudget(settings))
         """By cluster."""
         store.on([NodeGroup], lambda group: self.queue.add(group.key))
@@ -127,6 +130,7 @@ class NodeGroups(Controller):
         if (group := self.store.get(NodeGroup, key)) is None:
             self._timers.pop(key, None)
             self._join_timers.pop(key, None)
+            self._pod_timers.pop(key, None)
             self._evictions.pop(key, None)
             self._arrivals.pop(key, None)
             return None
@@ -303,7 +307,7 @@ class NodeGroups(Controller):
         for duty in roster.duties.copy():
             if duty in roster.successors and not duty.machine.is_busy:
                 continue
-            has_somewhere = self._has_somewhere(terminator.cluster.name, duty.machine.node_name)
+            has_somewhere = self._has_somewhere(terminator.connection, terminator.cluster.name, duty.machine.node_name)
             try:
                 cause = await terminator.advance(duty, roster, outcome.diagnosis, has_somewhere)
             except CloudError as error:  # It stays in the status, and holds up no other machine.
@@ -320,7 +324,7 @@ class NodeGroups(Controller):
                 outcome.failure = outcome.launches.note_failure(duty.machine, outcome.failure)
                 self._join_timers[terminator.group.key].reset([duty.name])  # Its next machine gets the whole time.
 
-    def _has_somewhere(self, cluster: str, node_name: str) -> Callable[[Key], bool]:
+    def _has_somewhere(self, connection: Connection, cluster: str, node_name: str) -> Callable[[Key], bool]:
         """Return a test of whether the plan saw a pod on this Node and chose to move it, to a node that is ready."""
         moving: set[Key] | None = None
 
@@ -328,15 +332,14 @@ class NodeGroups(Controller):
             nonlocal moving
             if moving is None:  # Few machines are ever asked about.
                 groups, plan = groups_of(self.store, cluster), self.latest_plan.value
-                ready = {node.name for group in groups for node in group.status.nodes if node.ready}
-                nominated = plan.nominated.get(cluster, {}) if plan else {}
-                moving = {pod.key for pod, node in nominated.items() if pod.node_name == node_name and node in ready}
+                read_node = partial(nodes.read_node, connection)
+                moving = observations.free_to_move(plan, cluster, groups, node_name, read_node) if plan else set()
             return pod_key in moving
 
         return has_somewhere
 
     def _node_statuses(
-        self, group: NodeGroup, connection: Connection, roster: Roster, now: datetime
+        self, group: NodeGroup, connection: Connection, roster: Roster, now: datetime, *, is_launched: bool
     ) -> list[NodeStatus]:
         """Return the machines' entries: those of the planned nodes in the spec's order, and then the others."""
         with_pods, plan = nodes.with_ordinary_pods(connection), self.latest_plan.value
@@ -346,7 +349,9 @@ class NodeGroups(Controller):
         for duty in sorted(roster.duties, key=lambda duty: position.get(duty.name, len(position))):
             node_name = duty.machine.node_name
             held = totals.get(node_name, PodTotals())
+            may_be_new = is_launched and node_name not in with_pods
             of_pods = {
+                "new_until": observations.new_until(duty.machine, self.settings, now) if may_be_new else None,
                 "has_pods": node_name in with_pods or None,
                 "pod_gpus": dict(held.gpus),
                 "pod_requests": dict(held.requests),
@@ -355,9 +360,36 @@ class NodeGroups(Controller):
             statuses.append(status.node_status(duty, now).model_copy(update=of_pods))
         return statuses
 
+    def _observed(
+        self,
+        group: NodeGroup,
+        connection: Connection,
+        roster: Roster,
+        statuses: list[NodeStatus],
+        of_class: InferenceClass | None,
+    ) -> Json:
+        """Return the status's `observedNode`, if it has one."""
+        record = group.status.observed_node
+        if cluster := self.store.get(InferenceCluster, group.spec.cluster_name):
+            healthy = {duty.machine.node_name for duty in roster.duties if duty.machine.health is Health.HEALTHY}
+            present = nodes.observe(connection, healthy & {node.node_name for node in statuses if is_current(node)})
+            record = observations.observed_after(group, cluster, of_class, present)
+        return {"observedNode": record.dump()} if record else {}
+
+    def _unbound(self, group: NodeGroup, connection: Connection, now: datetime) -> Json:
+        """Return the status's `unboundPods`, if it has any."""
+        records = group.status.unbound_pods
+        if plan := self.latest_plan.value:
+            read_node, timer = partial(nodes.read_node, connection), self._pod_timers[group.key]
+            patience, contact = observations.patience(self.settings), nodes.contact_with(connection)
+            waiting = observations.waiting_pods(plan, group, read_node)
+            overdue = [waiting[key] for key in sorted(timer.observe(waiting, contact, now, patience))]
+            records = observations.unbound_after(plan, group, overdue, read_node, now)
+        return {"unboundPods": [record.dump() for record in records]} if records else {}
+
     async def _report(self, group: NodeGroup, connection: Connection, outcome: _Outcome, now: datetime) -> None:
         roster, failure = outcome.roster, outcome.failure
-        statuses = self._node_statuses(group, connection, roster, now)
+        statuses = self._node_statuses(group, connection, roster, now, is_launched=outcome.revised is not None)
         usable = nodes.usable(connection, group, {node.node_name for node in statuses})
         # A machine that could not be uncordoned would take none of the pods that wait for it.
         statuses = [node.model_copy(update={"ready": node.ready and node.node_name in usable}) for node in statuses]
@@ -374,6 +406,8 @@ class NodeGroups(Controller):
             fields["unadvertised"] = unadvertised.dump()
         if outcome.revised:
             fields["revisions"] = outcome.revised.recorded
+            fields |= self._observed(group, connection, roster, statuses, outcome.revised.of_class)
+            fields |= self._unbound(group, connection, now)
         conditions = (
             outcome.trouble or status.ready_condition(ready, group.spec.size, failure, now),
             status.advertised_condition(unadvertised) if unadvertised else None,

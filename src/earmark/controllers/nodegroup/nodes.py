@@ -1,5 +1,6 @@
 """The Kubernetes side of a group's machines: reading their Nodes and pods, cordoning them, and evicting."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime, timedelta
@@ -8,7 +9,8 @@ from earmark.api import labels, quantity
 from earmark.api.base import Json
 from earmark.api.core import annotations_of, condition_of, is_deleting, is_finished, is_ready, labels_of
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.node_group import NodeGroup
+from earmark.api.kinds import InvalidError
+from earmark.api.node_group import NodeGroup, ObservedNode
 from earmark.clouds.cloud import Instance
 from earmark.controllers.nodegroup.health import ClusterNodes, Health
 from earmark.controllers.runtime.clock import SYSTEM_CLOCK
@@ -17,8 +19,10 @@ from earmark.kube import apis
 from earmark.kube.apis import Key, key_of
 from earmark.kube.client import Client
 from earmark.kube.errors import ApiError
-from earmark.planner.demand.cluster_pods import is_daemon, is_ordinary
+from earmark.planner.demand.cluster_pods import ClusterNode, is_daemon, is_ordinary, node_of
+from earmark.planner.demand.daemons import add_daemon_pod
 from earmark.planner.supply.machines import is_extended
+from earmark.planner.supply.observed_nodes import observation_of
 from earmark.workloads.nodes import running_labels
 
 _STUCK_STOPPING = timedelta(minutes=1)
@@ -125,6 +129,26 @@ def lacking(connection: Connection, group: NodeGroup, names: set[str], ready_bef
         if not missing or (ready_since and datetime.fromisoformat(ready_since) < ready_before):
             lacked, is_sure = lacked | missing, True
     return sorted(lacked) if is_sure else None
+
+
+def read_node(connection: Connection, name: str) -> ClusterNode | None:
+    node = connection.get(apis.NODES, ("", name))
+    return node_of(node) if node else None
+
+
+def observe(connection: Connection, names: set[str]) -> dict[str, ObservedNode]:
+    """Return what each of the named Nodes shows of its room, apart from any whose kubelet has reported none."""
+    daemon_requests: dict[str, dict[str, int]] = {}
+    for pod in _cached(connection, apis.PODS) if names else ():
+        if pod["spec"].get("nodeName") in names:
+            with contextlib.suppress(InvalidError):
+                add_daemon_pod(daemon_requests, pod)
+    registered = ((name, read_node(connection, name)) for name in names)
+    return {
+        name: observation_of(node, daemon_requests.get(name, {}))
+        for name, node in registered
+        if node and node.allocatable
+    }
 
 
 def cordon_patch(node: Json, now: datetime, *, cordoned: bool) -> Json:

@@ -97,6 +97,8 @@ class ClusterPods:
     """The last plan's node for each pod. Keeping to it keeps the nodes that are starting."""
     namespaces: dict[str, dict[str, str]] = field(default_factory=dict)
     """The labels of each Namespace that has been read."""
+    daemon_requests: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By Node, what its daemons and static pods take, where files give those. A NodeGroup's status has the rest."""
     has_every_daemon: bool = True
     """Its DaemonSets were read with its Nodes. Files can hold some Nodes, and leave the DaemonSets to the status."""
 
@@ -174,6 +176,8 @@ def daemon_of(daemon_set: Json, referenced: Referenced | None = None) -> PodNeed
     template = spec.get("template") if isinstance(spec, dict) else None
     template = template if isinstance(template, dict) else {}
     pod_labels = given.get("labels") if isinstance(given := template.get("metadata"), dict) else None
+    if not pod_labels or isinstance(pod_labels, dict):
+        pod_labels = (pod_labels or {}) | {labels.DAEMON_SET: str(daemon_set["metadata"].get("name", ""))}
     metadata = {"namespace": daemon_set["metadata"].get("namespace"), "labels": pod_labels}
     return needs_for({"metadata": metadata, "spec": template.get("spec")}, {} if referenced is None else referenced)
 

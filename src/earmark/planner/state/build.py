@@ -101,6 +101,7 @@ def _add_nodes(supply: Supply, group: Group, stored: NodeGroup, now: datetime) -
         if (node := group.known.get(status.name)) is None:
             node = group.known[status.name] = Node(status.name, group, capacity, reservation)
         node.status, node.reservation = status, paying_reservation(supply, status.reservation_id, now)
+        node.is_new = status.is_new(now)
         if status.outdated:
             group.has_outdated_nodes = True
         if (status.outdated or status.notice) and not node.is_planned:

@@ -45,6 +45,8 @@ class Node:
     """What its NodeGroup reports of it, once its machine has been launched."""
     registered: ClusterNode | None = None
     """Its Kubernetes Node, with the labels and taints that it really has."""
+    is_new: bool = False
+    """Its machine is starting or has just joined, so that Node may not yet be as it will stay."""
     has_unlisted_pods: bool = False
     """Its status reports ordinary pods that the snapshot lacks. They take their share of it, and cannot be moved."""
     forced_out: Refusal | None = None

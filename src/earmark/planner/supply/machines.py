@@ -87,7 +87,9 @@ class Machine:
         devices: Sequence[Device],
         resources: Mapping[str, int | str],
         overhead: Mapping[str, int],
+        daemons: Iterable[PodShape] = (),
     ) -> None:
+        """The `overhead` is in the dimensions of `demand_of`. The devices that the `daemons` take come off as well."""
         self.class_name = class_name
         self._devices = tuple(devices)
         self.device_facts = tuple(map(DeviceFacts, devices))
@@ -111,6 +113,16 @@ class Machine:
         self._needs: dict[EngineShape, tuple[Amounts, ...]] = {}
         self._totals: dict[EngineShape, Amounts] = {}
         self._fewest_nodes: dict[EngineShape, int] = {}
+        for daemon in daemons:
+            self._give_devices_to(daemon)
+
+    def _give_devices_to(self, daemon: PodShape) -> None:
+        gpus = tuple((name, amount) for name, amount in daemon.resources if name in self._gpu_entries)
+        wanted, free = self.held_by(daemon._replace(resources=gpus)), list(self.capacity)
+        for index in range(2, 2 + len(self._devices)):
+            taken = min(wanted[index], free[index])
+            free[0], free[index] = free[0] - taken, free[index] - taken
+        self.capacity, self._fits = tuple(free), {}
 
     def fit(self, pod: PodShape) -> Fit | Refusal:
         """Return how the pod sits on an empty node, or why it does not."""
@@ -176,8 +188,8 @@ class Machine:
         needs = [need for need in self.needs(engine) if need[0]]
         per_node = min(size // amount for size, amount in zip(self.capacity, min(needs), strict=True) if amount)
         totals = zip(self.total(engine), self.capacity, strict=True)
-        by_amount = (-(-amount // size) for amount, size in totals if amount)
-        return max(len(needs), -(-len(needs) * engine.copies // per_node), *by_amount)
+        by_amount = (-(-amount // max(1, size)) for amount, size in totals if amount)
+        return max(len(needs), -(-len(needs) * engine.copies // max(1, per_node)), *by_amount)
 
     def held_by(self, pod: PodShape) -> Amounts:
         """Return what a pod that is on such a node takes of it, whether or not it would be placed there now."""

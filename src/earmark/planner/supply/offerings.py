@@ -13,6 +13,7 @@ from earmark.api.node_marks import with_accelerator_taint
 from earmark.api.node_pool import CapacityType, NodePool, Taint
 from earmark.api.platform_labels import NodeLaunch
 from earmark.api.reasons import ConditionReason, Problem
+from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.supply.catalogue import Listed
 from earmark.planner.supply.machines import Machine
@@ -100,8 +101,12 @@ class Offering:
         self.price, self.capacity = listed.spec.price_of(capacity_type), listed.spec.capacity
         """What each node adds to the hourly bill, and what it has. Overlays change both."""
         # `Supply` fills in the rest, once it has seen every offering.
+        self.allocatable = self.capacity
+        """The capacity, with what real Nodes have shown in the place of estimates."""
+        self.daemons: tuple[PodNeeds, ...] = ()
+        """The pods that DaemonSets put on each node."""
         self.overhead: dict[str, int] = {}
-        """What DaemonSets take of each node."""
+        """What they and other daemons take of it."""
         self.namespaces: frozenset[str] | None = None
         """Those that its reservation's access list allows."""
         self.machine, self.cost = NO_MACHINE, 0.0

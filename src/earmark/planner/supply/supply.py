@@ -1,7 +1,6 @@
 """Everything that can be launched, worked out once and shared by every plan until the platform team changes it."""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from operator import attrgetter
@@ -9,27 +8,29 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from earmark.api.allocatable import OVERHEADS, Allocatable, Capacity, sets_storage
 from earmark.api.capacity_reservation import CapacityReservation
-from earmark.api.inference_class import NVIDIA, InferenceClass, MachineWithDisk
+from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import Stored, Unreadable, only
-from earmark.api.kubelet import Kubelet
 from earmark.api.node_pool import CapacityType
 from earmark.matching.shares import DeviceCounts
-from earmark.planner.demand.daemons import Daemons
+from earmark.planner.demand.daemons import Daemons, clashes
+from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.demand.pod_topology import Namespaces
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.supply.assumptions import with_assumptions
 from earmark.planner.supply.catalogue import Catalogue
 from earmark.planner.supply.filters import NodeFilter, Refused
 from earmark.planner.supply.history import NO_HISTORY, LaunchHistory
-from earmark.planner.supply.machines import PODS, Machine, demand_of
+from earmark.planner.supply.machines import Machine
 from earmark.planner.supply.masks import bits_of, masks_by_key, positions_in
-from earmark.planner.supply.offerings import Offering, Pool
+from earmark.planner.supply.observed_nodes import Observations
+from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.overlays import apply_overlays
 from earmark.planner.supply.pools import PoolBuilder
 from earmark.planner.supply.reservations import namespaces_allowed
+from earmark.planner.supply.room import size_nodes
 
 SUPPLY_KINDS = (InferenceClass, InferenceCluster, CapacityReservation, InstanceType, NodeOverlay)
 
@@ -53,10 +54,11 @@ class Supply:
         *,
         what_if: bool = False,
         history: LaunchHistory = NO_HISTORY,
+        observations: Observations | None = None,
     ) -> None:
         """With `what_if`, statuses that no controller has written are assumed to be good."""
         known = sorted(with_assumptions(objects) if what_if else objects, key=lambda stored: stored.key)
-        self.history = history
+        self.history, self.observations = history, observations or {}
         self.unreadable = [stored for stored in known if isinstance(stored, Unreadable)]
         self.clusters = {cluster.name: cluster for cluster in only(InferenceCluster, known)}
         self.classes = {of_class.name: of_class for of_class in only(InferenceClass, known)}
@@ -84,9 +86,7 @@ class Supply:
         unused = (self.catalogue.listed(None, name) for name in sorted(unused_types))
         self.overlays = apply_overlays(only(NodeOverlay, known), offerings, unused)
         self._highest_price = max([1.0, *(offering.price or 0 for offering in offerings)])
-        self._charge_daemons(offerings, daemons)
-        for pool in pools:
-            _apply_node_settings(pool)
+        size_nodes(pools, daemons, self.observations)
         self._describe(offerings)
         self.offerings = _ranked(offerings)
         for pool in pools:
@@ -112,43 +112,33 @@ class Supply:
     def by_identity(self) -> dict[tuple[str | None, ...], Offering]:
         return {offering.identity: offering for offering in self.offerings}
 
-    def _charge_daemons(self, offerings: list[Offering], daemons: Daemons) -> None:
-        """Set each offering's overhead to the requests of the DaemonSets that would run on its nodes."""
-        by_cluster: dict[str, list[Offering]] = {}
-        for offering in offerings if daemons else ():
-            by_cluster.setdefault(offering.cluster, []).append(offering)
-        for cluster, in_cluster in by_cluster.items():
-            by_bit = {1 << position: offering for position, offering in enumerate(in_cluster)}
-            node_filter = NodeFilter(by_bit, reservations={})  # Access lists do not keep node agents away.
-            requests = [
-                (node_filter.possibly_allowed(needs.constraints), demand_of(needs.shape))
-                for daemon_cluster, needs in daemons
-                if daemon_cluster in (None, cluster)
-            ]
-            for bit, offering in by_bit.items():
-                offering.overhead = dict(sum((Counter(size) for mask, size in requests if mask & bit), Counter()))
-
     def _describe(self, offerings: list[Offering]) -> None:
-        """Give each offering its machine, its cost and its access list. Equal machines are one object."""
-        machines: dict[Hashable, Machine] = {}
+        """Give each offering its cost and its access list."""
         namespaces = {
             place: frozenset(allowed)
             for place, aliases in self.aliases.items()
             if (allowed := namespaces_allowed(aliases)) is not None
         }
-        previous = None
         for offering in offerings:
-            if previous and _is_same_machine(offering, previous):
-                offering.machine = previous.machine
-            else:
-                name = offering.of_class.name if offering.of_class else offering.instance_type or ""
-                sizes = tuple(sorted(offering.capacity.items())), tuple(sorted(offering.overhead.items()))
-                if (key := (name, bool(offering.of_class), sizes)) not in machines:
-                    machines[key] = Machine(name, offering.devices, offering.capacity, offering.overhead)
-                offering.machine = machines[key]
             offering.cost = self.cost(offering.price, offering.machine)
             offering.namespaces = namespaces.get(offering.reservation_id or "")
-            previous = offering
+
+    def clashing(self, cluster: str, needs: PodNeeds, namespaces: Namespaces) -> int:
+        """Return the mask of a cluster's offerings whose nodes run a daemon that such a pod cannot run beside."""
+        mask = 0
+        for daemon, offerings in self._by_daemon.get(cluster, {}).items():
+            if (needs.limits or daemon.limits) and clashes(needs, daemon, namespaces):
+                mask |= offerings
+        return mask
+
+    @cached_property
+    def _by_daemon(self) -> dict[str, dict[PodNeeds, int]]:
+        by_cluster: dict[str, dict[PodNeeds, int]] = {}
+        for (cluster, daemons), mask in self.masks(lambda offering: (offering.cluster, offering.daemons)).items():
+            for daemon in daemons:
+                masks = by_cluster.setdefault(cluster, {})
+                masks[daemon] = masks.get(daemon, 0) | mask
+        return by_cluster
 
     def filter_for(self, mask: int) -> NodeFilter:
         """Return a new filter over these offerings."""
@@ -211,33 +201,6 @@ class Supply:
     def costing_at_most(self, cost: float) -> int:
         """Return the mask of the offerings of which one node adds no more than this."""
         return (1 << bisect_right(self.offerings, cost, key=attrgetter("cost"))) - 1
-
-
-def _apply_node_settings(pool: Pool) -> None:
-    """Correct the capacity of a pool's offerings for its kubelet settings and its disk, if it has any."""
-    spec, overhead = pool.spec, OVERHEADS.get(pool.cluster.spec.cluster.source)
-    if overhead is None or not (spec.kubelet or spec.disk_size_gb):
-        return
-    kubelet, by_type = spec.kubelet or Kubelet(), dict[Hashable, Capacity]()
-    for offering in pool.offerings:
-        listed, daemon_set_pods = offering.listed, offering.overhead.get(PODS, 0)
-        if (key := (listed.name, daemon_set_pods)) not in by_type:
-            disk_size_gb = spec.disk_size_gb or (_default_disk_gb(offering.of_class) if sets_storage(kubelet) else None)
-            allocatable = Allocatable(overhead, kubelet, listed.spec, listed.stated.capacity)
-            by_type[key] = allocatable.capacity(disk_size_gb, daemon_set_pods)
-        offering.capacity = offering.capacity | by_type[key]
-
-
-def _default_disk_gb(of_class: InferenceClass | None) -> int:
-    """Return the boot disk of a node whose pool states none."""
-    provisioning = of_class.spec.provisioning if of_class else None
-    machine = (provisioning.eks or provisioning.gke) if provisioning else None
-    return machine.disk_size_gb if machine else int(MachineWithDisk.model_fields["disk_size_gb"].default)
-
-
-def _is_same_machine(one: Offering, other: Offering) -> bool:
-    is_same_type = one.of_class is other.of_class and one.instance_type == other.instance_type
-    return is_same_type and one.capacity == other.capacity and one.overhead == other.overhead
 
 
 def _ranked(offerings: list[Offering]) -> list[Offering]:

@@ -10,6 +10,7 @@ from earmark.matching.requirements import meets_all
 from earmark.matching.taints import first_untolerated
 from earmark.planner.demand.cluster_pods import CORDON, ClusterNode, Pod
 from earmark.planner.scheduling.pods.topology import Rule, SelectorIndex
+from earmark.planner.state.barred_nodes import registered_traits
 from earmark.planner.state.node import Node
 from earmark.planner.supply.filters import NodeTraits
 
@@ -158,9 +159,7 @@ def traits_of(node: Node) -> NodeTraits:
         return promised
     if group.offering is None:
         return NodeTraits({**promised.labels, **registered.labels}, _taints_of(registered))
-    placed = {labels.ZONE: group.offering.zone} if group.offering.zone else {}
-    taints = group.offering.pool.lasting_taints(_taints_of(registered))
-    return NodeTraits(group.offering.listed.spec.labels | placed | registered.labels, taints)
+    return registered_traits(group.offering, registered._replace(taints=_taints_of(registered)))
 
 
 def _taints_of(node: ClusterNode) -> tuple[Taint, ...]:

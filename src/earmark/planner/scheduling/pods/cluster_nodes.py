@@ -8,6 +8,7 @@ from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
 from earmark.planner.scheduling.pods.census import Census, traits_of
 from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.scheduling.pods.topology import Rule, SelectorIndex
+from earmark.planner.state.barred_nodes import BarredNodes
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.supply.filters import NodeFilter
@@ -26,6 +27,7 @@ class ClusterNodes:
         self.on_other_nodes = [pod for pod in cluster_pods.pods if pod.node_name and pod not in on_our_nodes]
         self.unadvertised = _trusted_offerings(self._groups(), now)
         """Resources that a node failed to advertise, each with the offerings that may still be trusted for it."""
+        self.barred = BarredNodes(state.supply, cluster, self._groups(), cluster_pods.namespaces, now)
 
     def _groups(self) -> list[Group]:
         return self.state.groups_by_cluster.get(self.cluster, [])
@@ -46,10 +48,18 @@ class ClusterNodes:
         return sorted(nodes, key=lambda node: (node.is_rented, -len(node.pods), node.name))
 
     def filter_for(self, nodes: list[Node]) -> NodeFilter:
-        """Return a filter over open nodes, in which a node's bit is its position in the list."""
+        """Return a filter over open nodes, in which a node's bit is its position in the list.
+
+        A new node counts as what was expected. Agents often taint and label one for a while, and its pods would get
+        one node after another meanwhile.
+        """
         by_bit = {1 << position: node for position, node in enumerate(nodes)}
         offerings = {bit: node.group.offering for bit, node in by_bit.items() if node.group.offering}
-        traits = {bit: traits_of(node) for bit, node in by_bit.items() if node.registered or node.group.lapsed}
+        traits = {
+            bit: traits_of(node)
+            for bit, node in by_bit.items()
+            if (node.registered and not node.is_new) or node.group.lapsed
+        }
         return NodeFilter(offerings, self.state.supply.reservations, traits)
 
     def room(self, node: Node, dimensions: tuple[str, ...]) -> Size:
@@ -58,14 +68,16 @@ class ClusterNodes:
         planned_room = machine.room(node.free, dimensions)
         if (registered := node.registered) is None or not node.group.offering:
             return planned_room
-        used = Counter(node.group.offering.overhead)
+        daemons = self.cluster_pods.daemon_requests.get(node.node_name)
+        used = Counter(node.group.offering.overhead) | Counter(daemons)
         for pod in node.pods:
             used.update(demand_of(pod.needs.shape))
 
         def real_room(name: str, planned: int) -> int:
             advertised = registered.allocatable.get(name, 0) // (1000 if name == PODS else 1)
-            if not advertised and name not in self.unadvertised:
-                return planned  # A device plugin may be starting.
+            # A device plugin may be starting. What a new Node lacks reaches the plan through its group's status.
+            if (not advertised or (node.is_new and planned)) and name not in self.unadvertised:
+                return planned
             if is_extended(name) and not machine.states(name):
                 # The plan did not expect the resource, but it may be another name for GPUs that others claim.
                 (planned,) = machine.room(node.free, [shared_gpu_dimension(name)])

@@ -116,7 +116,9 @@ class Packer:
         size, offerings = self._index.size_of(needs), self._index.allowed(needs)
         for name, _ in needs.shape.resources:
             offerings &= self._cluster.unadvertised.get(name, -1)
+        offerings &= ~self._cluster.barred.offerings(needs)
         nodes = self._node_filter.allowed(needs.constraints) if self._nodes else 0
+        nodes &= ~self._cluster.barred.nodes(needs, self._nodes)
         if needs.shape.requests:
             machines = (node.group.machine for node in self._nodes)
             nodes &= sum(1 << position for position, machine in enumerate(machines) if machine.takes(needs.shape))

@@ -128,7 +128,8 @@ class PodScheduler:
         ]
         by_topology = topology_refusals(self.nodes, needs, index)
         found, remaining = list[tuple[Refusal, int]](), index.everything
-        for mask, refusal in (*index.refusals(needs), *untrusted, *state.closures(), *self._kept(), *by_topology):
+        own = (*index.refusals(needs), *untrusted, *self.nodes.barred.refusals(needs))
+        for mask, refusal in (*own, *state.closures(), *self._kept(), *by_topology):
             if mask & remaining:
                 found.append((refusal, (mask & remaining).bit_count()))
                 remaining &= ~mask
