@@ -122,6 +122,10 @@ def test_a_pod_at_rest_shares_its_digest_and_caches_no_container_status():
     assert slimmed(running)["status"] == {"phase": "Running"}
 
 
+def test_a_number_beyond_64_bits_is_only_too_large():
+    assert "short" in Planned(POOL, b.pod(memory=2**70)).reasons["pod"]
+
+
 def test_a_malformed_status_is_named():
     (error,) = Planned(POOL, b.pod() | {"status": {"containerStatuses": [held(allocated="lots")]}}).errors
     assert "allocatedResources.cpu" in error

@@ -1,13 +1,10 @@
 """The requests that a namespace's LimitRanges give to containers that state none, when their pod is admitted."""
 
-from functools import lru_cache
 from typing import Any
-
-import orjson
 
 from earmark.api.base import Json
 from earmark.api.pod import LimitRange
-from earmark.planner.demand.referenced import ReferencedIndex, parse_referenced
+from earmark.planner.demand.referenced import ReferencedIndex
 
 
 def with_default_requests(spec: Json, namespace: str, referenced: ReferencedIndex) -> Json:
@@ -16,8 +13,8 @@ def with_default_requests(spec: Json, namespace: str, referenced: ReferencedInde
     Where two LimitRanges have a default for one resource, Kubernetes may choose either, so the larger counts.
     """
     defaults: dict[str, int] = {}
-    for name, limit_range in referenced.all_of("LimitRange", namespace).items():
-        for resource, amount in _default_requests(name, orjson.dumps(limit_range.get("spec"), str)).items():
+    for limit_range in referenced.all_parsed(LimitRange, namespace).values():
+        for resource, amount in _default_requests(limit_range).items():
             defaults[resource] = max(amount, defaults.get(resource, 0))
     if not defaults:
         return spec
@@ -28,11 +25,10 @@ def with_default_requests(spec: Json, namespace: str, referenced: ReferencedInde
     }
 
 
-@lru_cache(maxsize=1024)
-def _default_requests(name: str, spec: bytes) -> dict[str, int]:
+def _default_requests(limit_range: LimitRange) -> dict[str, int]:
     """The API server fills a missing `defaultRequest` from `default`, or else from `max`, or else from `min`."""
     defaults: dict[str, int] = {}
-    for limit in parse_referenced(LimitRange, name, {"spec": orjson.loads(spec)}).spec.limits:
+    for limit in limit_range.spec.limits:
         if limit.type == "Container":
             defaults |= limit.min | limit.max | limit.default | limit.default_request
     return defaults

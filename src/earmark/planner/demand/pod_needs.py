@@ -1,5 +1,6 @@
 """What an ordinary pod needs, without everything else in it. Equal pods share one digest."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -104,7 +105,11 @@ def needs_of_record(record: Json) -> PodNeeds:
 
 
 def _shared_digest(template: Json, claim_specs: list[Json | None]) -> PodNeeds:
-    return _digest(orjson.dumps([template, claim_specs], str, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+    try:
+        text = orjson.dumps([template, claim_specs], str, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError:  # A file may hold a number beyond 64 bits, which the slower encoder takes.
+        text = json.dumps([template, claim_specs], default=str, skipkeys=True).encode()
+    return _digest(text)
 
 
 def _is_admitted(pod: Json) -> bool:

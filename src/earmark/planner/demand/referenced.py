@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from earmark.api.base import Json
 from earmark.api.kinds import InvalidError, parse
@@ -31,6 +31,7 @@ class ReferencedIndex(Mapping[ReferenceKey, Json]):
 
     def __init__(self, objects: Referenced, unreadable: Collection[str] = ()) -> None:
         self._objects = objects
+        self._parsed: dict[tuple[type[Part], str], dict[str, Any]] = {}
         self.unreadable = frozenset(unreadable)
         """The kinds that could not be listed, so that an object which is absent here may still exist."""
 
@@ -46,6 +47,18 @@ class ReferencedIndex(Mapping[ReferenceKey, Json]):
     def all_of(self, kind: str, namespace: str = "") -> Mapping[str, Json]:
         """Return a namespace's objects of one kind, by name."""
         return self._by_scope.get((kind, namespace), {})
+
+    def parsed(self, model: type[P], namespace: str, name: str) -> P | None:
+        """Return an object as `parse_referenced` does, or None if it is absent."""
+        document = self.get((model.__name__, namespace, name))
+        return None if document is None else parse_referenced(model, name, document)
+
+    def all_parsed(self, model: type[P], namespace: str = "") -> dict[str, P]:
+        """Do the same for all of a kind, by name. Many pods read such a list, so it is parsed once."""
+        documents = self.all_of(model.__name__, namespace)
+        if (key := (model, namespace)) not in self._parsed:
+            self._parsed[key] = {name: parse_referenced(model, name, found) for name, found in documents.items()}
+        return self._parsed[key]
 
     @cached_property
     def _by_scope(self) -> dict[tuple[str, str], dict[str, Json]]:

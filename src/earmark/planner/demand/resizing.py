@@ -56,7 +56,7 @@ def with_held_requests(pod: Json) -> Json:
         by_name = {held.name: held for held in statuses}
         spec[field] = [
             given | _counted(container.resources.requested, held.most, is_infeasible)
-            if (held := by_name.get(given.get("name"))) and (field == "containers" or container.is_sidecar)
+            if (held := by_name.get(str(given.get("name")))) and (field == "containers" or container.is_sidecar)
             else given
             for given, container in zip(spec.get(field) or (), containers, strict=True)
         ]

@@ -25,7 +25,7 @@ from earmark.matching.requirements import Need, needs_of
 from earmark.planner.demand.attachments import ATTACHMENT_LIMITS
 from earmark.planner.demand.constraints import ANY_NODE, NodeSelectorTerms
 from earmark.planner.demand.problems import no_node, unsupported_feature
-from earmark.planner.demand.referenced import ReferencedIndex, parse_referenced
+from earmark.planner.demand.referenced import P, ReferencedIndex
 
 _SOURCES = frozenset({"persistentVolumeClaim", "ephemeral", "awsElasticBlockStore", "gcePersistentDisk"})
 _VOLUME_LABELS = {
@@ -104,26 +104,23 @@ class _Resolver:
 
     def add(self, volume: PodVolume) -> None:
         if source := volume.persistent_volume_claim:
-            name = source.claim_name
-            document = self._find("PersistentVolumeClaim", self._namespace, name)
-            self._add_claim(name, parse_referenced(PersistentVolumeClaim, name, document))
+            self._add_claim(source.claim_name, self._find(PersistentVolumeClaim, self._namespace, source.claim_name))
         elif volume.ephemeral:
             # A pod that has a node is placed again only as its replacement, which gets a new claim.
             name = f"{self._pod_name}-{volume.name}"
-            made = None if self._is_bound else self._referenced.get(("PersistentVolumeClaim", self._namespace, name))
-            if made:
-                self._add_claim(name, parse_referenced(PersistentVolumeClaim, name, made))
+            if not self._is_bound and (made := self._referenced.parsed(PersistentVolumeClaim, self._namespace, name)):
+                self._add_claim(name, made)
             else:
                 self._add_unbound(volume.ephemeral.volume_claim_template)
         elif driver := volume.in_tree_driver:
             self.volumes.disks[driver] += 1
             self.volumes.ties_to_node = True  # Nothing in the cluster says which zone such a disk is in.
 
-    def _find(self, kind: str, namespace: str, name: str) -> Json:
-        if (document := self._referenced.get((kind, namespace, name))) is not None:
-            return document
-        self._check_readable(kind)
-        raise _UnusableError(no_node(f"{self._title(kind, name)} does not exist"))
+    def _find(self, model: type[P], namespace: str, name: str) -> P:
+        if found := self._referenced.parsed(model, namespace, name):
+            return found
+        self._check_readable(model.__name__)
+        raise _UnusableError(no_node(f"{self._title(model.__name__, name)} does not exist"))
 
     def _check_readable(self, kind: str) -> None:
         if kind in self._referenced.unreadable:
@@ -139,7 +136,7 @@ class _Resolver:
         if claim.metadata.deletion_timestamp:
             raise _UnusableError(no_node(f"{self._title('PersistentVolumeClaim', name)} is being deleted"))
         if volume_name := claim.spec.volume_name:
-            volume = parse_referenced(PersistentVolume, volume_name, self._find("PersistentVolume", "", volume_name))
+            volume = self._find(PersistentVolume, "", volume_name)
             self._add_bound(volume)
             modes = volume.spec.access_modes or modes
         else:
@@ -170,7 +167,7 @@ class _Resolver:
         if not name:
             message = "It has a claim with no volume and no StorageClass. Name a class, or make a PersistentVolume"
             raise _UnusableError(no_node(message))
-        storage_class = parse_referenced(StorageClass, name, self._find("StorageClass", "", name))
+        storage_class = self._find(StorageClass, "", name)
         if storage_class.volume_binding_mode == "Immediate":
             message = (
                 f"It has a claim that is not bound yet. StorageClass {name} has volumeBindingMode Immediate, so the"
@@ -192,8 +189,8 @@ class _Resolver:
         """Of several defaults Kubernetes takes the newest, and then the first by name."""
         self._check_readable("StorageClass")
         ages = {}
-        for name, document in self._referenced.all_of("StorageClass").items():
-            if (storage_class := parse_referenced(StorageClass, name, document)).is_default:
+        for name, storage_class in self._referenced.all_parsed(StorageClass).items():
+            if storage_class.is_default:
                 created = storage_class.metadata.creation_timestamp
                 ages[name] = -created.timestamp() if created else -math.inf
         return min(sorted(ages), key=ages.__getitem__, default=None)
