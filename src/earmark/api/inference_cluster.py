@@ -348,6 +348,7 @@ class InferenceClusterStatus(Status):
     catalogue: dict[str, InstanceTypeSpec] = Field(
         {}, max_length=MAX_CATALOGUE, description="What the cloud says of the instance types that the pools use."
     )
+    serves_dra: bool | None = Field(None, description="False if it lacks the DRA API, and so can run no model.")
     zone_ids: dict[str, str] | None = Field(None, description="On EKS: the id of each zone, by its name.")
     node_labels: dict[str, str] | None = Field(
         None, description="On GKE: the labels that its settings put on Nodes. A value is empty where they differ."

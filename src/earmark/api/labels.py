@@ -114,6 +114,12 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 NODE_POOL = "karpenter.sh/nodepool"
 NVIDIA_GPU = "nvidia.com/gpu"
+AMD_GPU = "amd.com/gpu"
+EFA = "vpc.amazonaws.com/efa"
+GAUDI = "habana.ai/gaudi"
+NEURON = "aws.amazon.com/neuron"
+NEURON_CORE = "aws.amazon.com/neuroncore"
+"""The cores of the same devices."""
 OS = "kubernetes.io/os"
 NVIDIA_PRESENT = "nvidia.com/gpu.present"
 REGION = "topology.kubernetes.io/region"
@@ -127,7 +133,7 @@ ZONE_ID = "topology.k8s.aws/zone-id"
 OF_RESERVATION = (RESERVATION_ID, RESERVATION_TYPE, RESERVATION_INTERRUPTIBLE, RECLAIMED)
 
 SYSTEM_TAINT = "CriticalAddonsOnly"
-ACCELERATOR_TAINTS = (NVIDIA_GPU, "amd.com/gpu", "modelplane.ai/cpu")
+ACCELERATOR_TAINTS = (NVIDIA_GPU, AMD_GPU, "modelplane.ai/cpu")
 """Taints that every engine pod tolerates."""
 
 LONG_DIGITS = 16

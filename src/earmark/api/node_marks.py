@@ -17,6 +17,14 @@ REQUIRE_ON_DEMAND = (
 GKE_ARM_TAINT = Taint(key=labels.ARCH, value="arm64", effect="NoSchedule")
 """GKE puts this on every Arm node by itself."""
 
+_GPU_RESOURCES = {
+    "nvidia": labels.NVIDIA_GPU,
+    "amd": labels.AMD_GPU,
+    "habana": labels.GAUDI,
+    "annapurna": labels.NEURON,
+}
+"""By manufacturer. EC2 lists Gaudi and the newer Trainium devices as GPUs."""
+
 
 def name_facts(instance_type: str) -> dict[str, object]:
     """Return the category, generation, family and size in a name such as `g4dn.8xlarge` or `g2-standard-8`."""
@@ -32,8 +40,9 @@ def fact_labels(facts: dict[str, object]) -> dict[str, str]:
 
 
 def gpu_capacity(facts: dict[str, object]) -> dict[str, int | str]:
-    """Return the extended resource that an instance type's NVIDIA GPUs provide, if it has any."""
-    return {labels.NVIDIA_GPU: str(facts["gpu-count"])} if facts.get("gpu-manufacturer") == "nvidia" else {}
+    """Return the extended resource that an instance type's GPUs provide, if it has any."""
+    resource = _GPU_RESOURCES.get(str(facts.get("gpu-manufacturer")))
+    return {resource: str(facts["gpu-count"])} if resource else {}
 
 
 def pool_labels(pool: str, capacity_type: CapacityType, devices: Iterable[Device]) -> dict[str, str]:

@@ -30,6 +30,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.2, 5.0
 _CHECK_AFTER_SECONDS = 2.0
 """A reply that contradicts the cache is usually only a race with another writer, so several share one check."""
 _TRUSTED_WHILE_THROTTLED_SECONDS = 30.0
+_UNSERVED_SECONDS = 60.0
 _RELIST_SECONDS = (1800.0, 3600.0)
 """Only a list reveals a restored server whose versions have caught up. The range spreads the lists out."""
 
@@ -58,6 +59,9 @@ class Informer:
         self.error: KubeError | None = None
         self.trim: Callable[[Json], Json] = lambda document: document
         """Drops what nobody reads, before an object is cached."""
+        self.may_be_unserved = False
+        """A server that has never had the kind counts as having no object of it."""
+        self.is_unserved = False
         self.interruptions = 0
         """How often contact has been lost. Whoever times something that it sees here starts again when this rises."""
         self._client = client
@@ -117,7 +121,9 @@ class Informer:
                 if relist_at is None or loop.time() >= relist_at:
                     await self.refresh()
                     relist_at = loop.time() + random.uniform(*_RELIST_SECONDS)
-                await self._watch()
+                if self.is_unserved:
+                    relist_at = None
+                await (asyncio.sleep(_UNSERVED_SECONDS) if self.is_unserved else self._watch())
                 delay = _FIRST_RETRY_SECONDS
             except KubeError as error:
                 if isinstance(error, ThrottledError):
@@ -146,6 +152,18 @@ class Informer:
 
     async def refresh(self) -> None:
         """Make the cache equal to a fresh list, but for our own writes that were made while the list was read."""
+        try:
+            await self._list()
+            self.is_unserved = self.may_be_unserved = False
+        except ApiError as error:
+            if not (error.code == 404 and self.may_be_unserved):
+                raise
+            self.is_unserved = True
+        self.error = self._throttled_since = None
+        self.synced.set()
+        self.tried.set()
+
+    async def _list(self) -> None:
         self._own_writes.clear()
         listed: set[Key] = set()
         async for documents, version in self._client.pages(self.api, self._namespace, **self._selectors):
@@ -157,9 +175,6 @@ class Informer:
         for key in [key for key in self.objects if key not in listed]:
             if not self._is_ahead_of_watch(key):
                 self._replace(key, None)
-        self.error = self._throttled_since = None
-        self.synced.set()
-        self.tried.set()
 
     async def _watch(self) -> None:
         """Apply events until the server ends the watch, or until `_check_version_soon` does."""

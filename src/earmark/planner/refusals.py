@@ -20,6 +20,7 @@ class Reason(StrEnum):
     NOT_RESERVED = "not reserved"
     INTERRUPTIBLE = "interruptible under RequireOnDemand"
     NOT_PINNED_RESERVATION = "not the pinned reservation"
+    NO_DRA = "cluster does not serve DRA"
     NO_CACHE_STORAGE = "no cache storage"
     SERVICE_ACCOUNT_NOT_LISTED = "service account not allowed"
     CLUSTER_ALREADY_USED = "cluster already used"

@@ -10,8 +10,8 @@ from earmark.api import labels
 from earmark.api.allocatable import EKS_OVERHEAD, EVICTION_MIB
 from earmark.api.base import Json
 from earmark.api.instance_type import InstanceTypeSpec, fallback_zones, price_text
-from earmark.api.node_marks import fact_labels, gpu_capacity
-from earmark.clouds.aws.instance_facts import facts_of
+from earmark.api.node_marks import fact_labels
+from earmark.clouds.aws.instance_facts import device_capacity, facts_of
 from earmark.clouds.aws.network import zone_names
 from earmark.clouds.aws.session import Region
 from earmark.clouds.records import UNREADABLE, readable_types
@@ -48,7 +48,7 @@ def spec_of(
             "cpu": f"{millicores}m",
             "memory": f"{max(0, usable)}Mi",
             "pods": max(0, pods - EKS_OVERHEAD.daemon_pods),
-            **gpu_capacity(facts),
+            **device_capacity(shape),
         },
         price=price_text(price),
         spot_price=price_text(spot_price),

@@ -8,7 +8,9 @@ def _kind(instance_type: Json) -> tuple[bool, str]:
     """Return whether an item of DescribeInstanceTypes is an Arm machine, and the drivers that it needs."""
     is_arm = "arm64" in instance_type.get("ProcessorInfo", {}).get("SupportedArchitectures", [])
     has_nvidia = any(gpu.get("Manufacturer") == "NVIDIA" for gpu in instance_type.get("GpuInfo", {}).get("Gpus", []))
-    return is_arm, "nvidia" if has_nvidia else "neuron" if "NeuronInfo" in instance_type else "standard"
+    # EC2 gives no NeuronInfo for some Trainium types.
+    has_neuron = "NeuronInfo" in instance_type or instance_type.get("InstanceType", "").startswith(("inf", "trn"))
+    return is_arm, "nvidia" if has_nvidia else "neuron" if has_neuron else "standard"
 
 
 def ami_type(instance_type: Json) -> str:

@@ -1,9 +1,10 @@
-"""What an item of DescribeInstanceTypes says of a type, with the names and values of Karpenter's labels. No I/O."""
+"""What an item of DescribeInstanceTypes says of a type, in the terms of Karpenter's labels and resources. No I/O."""
 
 import re
 
+from earmark.api import labels
 from earmark.api.base import Json
-from earmark.api.node_marks import name_facts
+from earmark.api.node_marks import gpu_capacity, name_facts
 
 Facts = dict[str, object]
 """By what follows `karpenter.k8s.aws/instance-` in a label's key."""
@@ -27,6 +28,19 @@ def facts_of(shape: Json) -> Facts:
         **_gpu_facts(shape),
         **_accelerator_facts(shape),
     }
+
+
+def device_capacity(shape: Json) -> dict[str, int | str]:
+    """Return the extended resources that device plugins would advertise for a type's hardware."""
+    capacity = gpu_capacity(_gpu_facts(shape))
+    for device in shape.get("NeuronInfo", {}).get("NeuronDevices", [])[:1]:
+        capacity[labels.NEURON] = count = device.get("Count", 1)
+        if cores := device.get("CoreInfo", {}).get("Count"):
+            # From Trainium2 on, the driver presents each pair of cores as one by default.
+            capacity[labels.NEURON_CORE] = count * cores // (2 if device["CoreInfo"].get("Version", 0) >= 3 else 1)
+    if (network := shape.get("NetworkInfo", {})).get("EfaSupported"):
+        capacity[labels.EFA] = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 1)
+    return capacity
 
 
 def _lower_case(name: str | None) -> str:

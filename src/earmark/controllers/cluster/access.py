@@ -80,10 +80,7 @@ async def _probe(connection: Connection) -> Condition:
             await connection.referenced.until_tried()
     for informer in connection.informers.values():
         if not informer.synced.is_set():
-            is_dra = informer.api.api_version == apis.RESOURCE_SLICES.api_version
-            may_be_old = is_dra and not isinstance(informer.error, ThrottledError)
-            hint = " (Earmark needs Kubernetes 1.34 or later)" if may_be_old else ""
-            message = f"cannot list {informer.api.plural}{hint}: {informer.error or 'no answer yet'}"
+            message = f"cannot list {informer.api.plural}: {informer.error or 'no answer yet'}"
             return unmet(_CLUSTER_READY, ConditionReason.UNREACHABLE, message)
     return met(_CLUSTER_READY, "ClusterRunning")
 

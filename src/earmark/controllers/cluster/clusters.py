@@ -56,6 +56,11 @@ from earmark.workloads.proxies import ProxySettings
 _PING = "ping"
 """The first part of a key that asks only for a ping. A cluster's own key has no namespace there."""
 _RESYNC_SECONDS = 60.0
+_NO_DRA = unmet(
+    "DraServed",
+    ConditionReason.UNSUPPORTED,
+    "it lacks resource.k8s.io/v1, so it takes ordinary pods and no models, which need Kubernetes 1.34 or later",
+)
 _CLOUD_NEVER_REACHED = (ConditionReason.DRIVER_NOT_INSTALLED, ConditionReason.NO_CREDENTIALS)
 
 
@@ -192,8 +197,10 @@ class Clusters(Controller):
                 if cluster.is_deletion_held:
                     await undo_cordons(self.store, connection)
             edge_ready = await self._install_edge(cluster, connection)
-            if cloud and not cloud.simulated:
+            changes["serves_dra"] = None if connection.serves_dra else False
+            if cloud and not cloud.simulated and connection.serves_dra:
                 installed.append(await self._drivers.ensure(connection.client, cluster, classes))
+            notes += [] if connection.serves_dra else [_NO_DRA]
             notes += sorted(connection.policy_conditions.values(), key=lambda policy: policy.type)
             devices_match = await self._published_devices.check(cluster.name, connection, groups, classes)
             notes += filter(None, [left_over(self.store, connection), devices_match, references_read(connection)])

@@ -39,6 +39,8 @@ class ClusterNodes:
     with_devices: frozenset[str]
     cluster: InferenceCluster | None = None
     """Its pools name the startup taints."""
+    serves_dra: bool = True
+    """Without that API, no node can publish devices, and none is at fault for it."""
 
     def health(self, node_name: str, *, needs_devices: bool) -> Health:
         node = self.nodes.get(node_name)
@@ -51,7 +53,7 @@ class ClusterNodes:
         return Health.NO_DEVICES if needs_devices and node_name not in self.with_devices else Health.HEALTHY
 
     def health_in(self, group: NodeGroup, node_name: str) -> Health:
-        health = self.health(node_name, needs_devices=bool(group.spec.class_name))
+        health = self.health(node_name, needs_devices=bool(group.spec.class_name) and self.serves_dra)
         return Health.TAINTED if health.kubelet_answers and self._is_still_tainted(group, node_name) else health
 
     def _is_still_tainted(self, group: NodeGroup, node_name: str) -> bool:

@@ -74,21 +74,26 @@ def with_ordinary_pods(connection: Connection) -> set[str]:
     return {pod["spec"]["nodeName"] for pod in _bound_pods(connection) if is_ordinary(pod)}
 
 
-def _cluster_nodes(nodes: Iterable[Json], slices: Iterable[Json], cluster: InferenceCluster | None) -> ClusterNodes:
+def _cluster_nodes(
+    connection: Connection, nodes: Iterable[Json], slices: Iterable[Json], cluster: InferenceCluster | None
+) -> ClusterNodes:
     specs = (resource_slice["spec"] for resource_slice in slices)
     with_devices = frozenset(spec.get("nodeName") for spec in specs if spec.get("devices"))
-    return ClusterNodes({node["metadata"]["name"]: node for node in nodes}, with_devices, cluster)
+    return ClusterNodes(
+        {node["metadata"]["name"]: node for node in nodes}, with_devices, cluster, connection.serves_dra
+    )
 
 
 def cached_nodes(connection: Connection, cluster: InferenceCluster | None = None) -> ClusterNodes:
-    return _cluster_nodes(_cached(connection, apis.NODES), _cached(connection, apis.RESOURCE_SLICES), cluster)
+    nodes, slices = _cached(connection, apis.NODES), _cached(connection, apis.RESOURCE_SLICES)
+    return _cluster_nodes(connection, nodes, slices, cluster)
 
 
 async def live_nodes(connection: Connection, cluster: InferenceCluster) -> ClusterNodes:
     """Read every Node and ResourceSlice from the API server."""
     nodes, _ = await connection.client.list(apis.NODES)
-    slices, _ = await connection.client.list(apis.RESOURCE_SLICES)
-    return _cluster_nodes(nodes, slices, cluster)
+    slices = (await connection.client.list(apis.RESOURCE_SLICES))[0] if connection.serves_dra else []
+    return _cluster_nodes(connection, nodes, slices, cluster)
 
 
 async def cordon(client: Client, node: Json, now: datetime) -> Json | None:

@@ -63,6 +63,8 @@ class Connection:
         self.informers |= {api: Informer(self.client, api) for api in _CACHED_WHOEVER_MADE_THEM}
         not_a_replicas = f"!{labels.MODEL_REPLICA}"
         self.informers[apis.RESOURCE_CLAIMS] = Informer(self.client, apis.RESOURCE_CLAIMS, labelSelector=not_a_replicas)
+        for api, informer in self.informers.items():
+            informer.may_be_unserved = api.api_version == apis.RESOURCE_SLICES.api_version
         self.reachable = False
         """Whether the cluster answered the last ping."""
         self.restricted: object = None
@@ -103,6 +105,10 @@ class Connection:
         """Whether the cluster answers and every cache is current."""
         are_synced = all(informer.synced.is_set() for informer in self.informers.values())
         return self.reachable and are_synced and self.referenced.are_tried
+
+    @property
+    def serves_dra(self) -> bool:
+        return not self.informers[apis.RESOURCE_SLICES].is_unserved
 
     def get(self, api: Api, key: apis.Key) -> Json | None:
         return self.informers[api].objects.get(key)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from earmark.api import labels, quantity
@@ -46,9 +46,7 @@ class Listed(NamedTuple):
 class Catalogue:
     """Looks instance types up, merging each cluster's catalogue with the InstanceType objects."""
 
-    def __init__(self, declared: Iterable[InstanceType], without_device_plugin: Collection[str] = ()) -> None:
-        """On the clusters `without_device_plugin`, the cloud's types have no `nvidia.com/gpu`."""
-        self._without_device_plugin = without_device_plugin
+    def __init__(self, declared: Iterable[InstanceType]) -> None:
         self.declared = {instance_type.name: instance_type for instance_type in declared}
         self._declared_only: dict[str | None, Listed] = {}
 
@@ -62,8 +60,6 @@ class Catalogue:
     def listed(self, cluster: InferenceCluster | None, name: str | None) -> Listed:
         """Describe a type as it is in one cluster. A type that nobody has described has no price and no size."""
         if cluster and (from_cloud := cluster.status.catalogue.get(name or "")):
-            if labels.NVIDIA_GPU in from_cloud.capacity and cluster.name in self._without_device_plugin:
-                from_cloud = from_cloud.without_gpu_resource()
             return self.over(name, from_cloud)
         if name not in self._declared_only:
             self._declared_only[name] = self.over(name, None)

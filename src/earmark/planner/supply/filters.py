@@ -100,6 +100,8 @@ class NodeFilter:
         if constraints.chooses_cluster:
             yield self.cluster_selector, constraints.cluster_labels
             yield self._cluster_taints, (constraints.tolerations, running)
+        if constraints.chooses_cluster and not running:
+            yield self._dra, None
         if constraints.service_accounts:
             yield self._service_accounts, (constraints.namespace, constraints.service_accounts)
         if constraints.terms != ANY_NODE:
@@ -168,6 +170,11 @@ class NodeFilter:
         """Refuse GKE's Arm nodes to an ordinary pod. Every new engine pod is given the toleration."""
         if self._arm_on_gke and (taint := _untolerated([GKE_ARM_TAINT], tolerations, running=False)):
             yield self._arm_on_gke, Refusal(Reason.TAINT_NOT_TOLERATED, taint)
+
+    def _dra(self, _: None) -> Refused:
+        for cluster, mask in self._clusters:
+            if cluster.status.serves_dra is False:
+                yield mask, Refusal(Reason.NO_DRA, f"upgrade cluster {cluster.name} to Kubernetes 1.34 or later")
 
     def _cache_storage(self, _: None) -> Refused:
         for cluster, mask in self._clusters:

@@ -1,22 +1,18 @@
-"""What the stored NodeGroups have shown about the supply: which zones ran short, and where GPUs are advertised."""
+"""What the stored NodeGroups have shown about the supply: which zones ran short, and where devices are advertised."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from earmark.api import labels
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_pool import CapacityType
 from earmark.api.reasons import ConditionReason
 from earmark.planner.supply.catalogue import FLEX
+from earmark.planner.supply.device_plugins import PLUGINS, has_no_plugin
 
 ZonelessKey = tuple[str, str, str | None, CapacityType]
 """A cluster, one of its pools that lists no zones, an instance type and a capacity type."""
-
-_DEVICE_PLUGIN = re.compile(r"nvidia.*device-plugin|nvdp|gpu-operator")
-"""Matches the NAMESPACE/NAME of NVIDIA's plugin, or of a DaemonSet of the operator that starts it on a GPU node."""
 
 
 class ZonesTried(NamedTuple):
@@ -33,8 +29,8 @@ class LaunchHistory:
     """The little that the supply depends on in the NodeGroups. It changes only around a failure."""
 
     zones_tried: Mapping[ZonelessKey, ZonesTried] = field(default_factory=dict)
-    without_device_plugin: frozenset[str] = frozenset()
-    """The clusters on which nothing would advertise `nvidia.com/gpu`."""
+    without_device_plugin: frozenset[tuple[str, str]] = frozenset()
+    """Each cluster and extended resource of its cloud's catalogue that nothing there would advertise."""
     earlier_labels: Mapping[tuple[str, str, str | None], dict[str, str]] = field(default_factory=dict)
     """By cluster, pool and instance type: the labels by which release 0.1 chose a type that still has nodes."""
 
@@ -47,18 +43,24 @@ def launch_history(clusters: Iterable[InferenceCluster], groups: list[NodeGroup]
     in_clouds = [cluster for cluster in clusters if cluster.spec.cluster.cloud]
     zoneless = {(cluster.name, pool.name) for cluster in in_clouds for pool in cluster.pools if not pool.stated_zones}
     siblings: dict[ZonelessKey, list[NodeGroup]] = {}
-    with_gpus: dict[str, list[NodeGroup]] = {}
+    promised: dict[tuple[str, str], list[NodeGroup]] = {}
     for group in groups:
         spec = group.spec
         is_unusual = spec.zone or group.status.launch_failure
         if is_unusual and not spec.reservation and (spec.cluster_name, spec.pool_name) in zoneless:
             key = spec.cluster_name, spec.pool_name, spec.instance_type, spec.capacity_type
             siblings.setdefault(key, []).append(group)
-        if labels.NVIDIA_GPU in spec.capacity:
-            with_gpus.setdefault(spec.cluster_name, []).append(group)
+        for resource in () if spec.class_name else spec.capacity.keys() & PLUGINS.keys():
+            promised.setdefault((spec.cluster_name, resource), []).append(group)
     return LaunchHistory(
         {key: _zones_tried(alike) for key, alike in siblings.items()},
-        frozenset(cluster.name for cluster in in_clouds if _lacks_plugin(cluster, with_gpus.get(cluster.name, []))),
+        frozenset(
+            (cluster.name, resource)
+            for cluster in in_clouds
+            for resource in PLUGINS
+            if has_no_plugin(cluster, resource)
+            and not _is_trusted(resource, promised.get((cluster.name, resource), []))
+        ),
         {
             (spec.cluster_name, spec.pool_name, spec.instance_type): spec.type_labels
             for spec in (group.spec for group in groups)
@@ -76,19 +78,8 @@ def _zones_tried(groups: list[NodeGroup]) -> ZonesTried:
     return ZonesTried((*working, *failed), are_short=bool(short) and not working)
 
 
-def _lacks_plugin(cluster: InferenceCluster, promised: list[NodeGroup]) -> bool:
-    """Return whether a cluster is known to have no device plugin for NVIDIA's GPUs. GKE brings its own.
-
-    A plugin can have any name, so groups that were `promised` the resource count as one until a node lacks it.
-    """
-    daemon_sets = cluster.status.daemon_sets
-    if cluster.spec.cluster.source != "EKS" or not daemon_sets or any(map(_DEVICE_PLUGIN.search, daemon_sets)):
-        return False
-    trusted = [group for group in promised if not _has_lacked_gpus(group)]
-    if len(trusted) < len(promised):
-        return not any(group.status.ready for group in trusted)
-    return not trusted
-
-
-def _has_lacked_gpus(group: NodeGroup) -> bool:
-    return group.status.unadvertised is not None and labels.NVIDIA_GPU in group.status.unadvertised.resources
+def _is_trusted(resource: str, promised: list[NodeGroup]) -> bool:
+    """A plugin can have any name, so groups that were `promised` a resource count as one until a node lacks it."""
+    lacked = (group.status.unadvertised.resources if group.status.unadvertised else [] for group in promised)
+    trusted = [group for group, resources in zip(promised, lacked, strict=True) if resource not in resources]
+    return any(group.status.ready for group in trusted) if len(trusted) < len(promised) else bool(trusted)

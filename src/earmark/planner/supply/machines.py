@@ -28,6 +28,7 @@ SELECTOR_FAILED = Reason.SELECTOR_FAILED
 _UNLIMITED = 2**70
 _MAX_ASSIGNMENTS = 256
 _DEVICES_OF, _GPUS_OF = "devices of ", "GPUs of "
+_CORES_IN = "cores in Neuron devices of "
 
 
 class Fit(NamedTuple):
@@ -60,6 +61,11 @@ def gpu_resource(driver: str) -> str:
 def shared_gpu_dimension(resource: str) -> str:
     """Return the dimension that counts a vendor's GPUs, whether pods claim them or request this resource."""
     return _GPUS_OF + resource
+
+
+def neuron_dimension(cores_per_device: int) -> str:
+    """Return the dimension that counts the cores of such Neuron devices, whether pods request cores or devices."""
+    return f"{_CORES_IN}{cores_per_device}"
 
 
 def claimed_devices(pod: PodShape) -> Counter[str]:
@@ -98,6 +104,8 @@ class Machine:
             for name, value in sorted(resources.items())
             if name != PODS
         }
+        neuron, cores = (quantity.millis(resources.get(name, 0)) for name in (labels.NEURON, labels.NEURON_CORE))
+        self.cores_per_neuron_device = cores // neuron if neuron else 0
         self._gpu_entries: dict[str, list[int]] = {}
         """By extended resource: the device entries that are the same GPUs, so that none is promised twice."""
         for index, device in enumerate(devices):
@@ -149,6 +157,9 @@ class Machine:
             gpus = room[_GPUS_OF + resource] = 1000 * sum(free_devices[index] for index in entries)
             if resource in room:
                 room[resource] = min(room[resource], gpus)
+        if per_device := self.cores_per_neuron_device:
+            cores = room[neuron_dimension(per_device)] = room[labels.NEURON_CORE]
+            room[labels.NEURON] = min(room[labels.NEURON], cores // (1000 * per_device) * 1000)
         return tuple(max(0, room.get(dimension, _unstated_room(dimension))) for dimension in dimensions)
 
     def misfit(self, engine: EngineShape) -> Refusal | None:
@@ -268,6 +279,9 @@ class Machine:
     def _amounts(self, counts: list[int], resources: Mapping[str, int], pods: int) -> Amounts:
         for resource, entries in self._gpu_entries.items():
             self._take_from(entries, resources.get(resource, 0) // 1000, counts)
+        if self.cores_per_neuron_device and (neuron := resources.get(labels.NEURON)):
+            cores = resources.get(labels.NEURON_CORE, 0) + neuron * self.cores_per_neuron_device
+            resources = {**resources, labels.NEURON_CORE: cores}
         return (sum(counts), pods, *counts, *(resources.get(name, 0) for name in self._resources))
 
     def _take_from(self, entries: list[int], devices: int, counts: list[int]) -> None:
@@ -301,7 +315,7 @@ class Machine:
 
 def _unstated_room(dimension: str) -> int:
     # Where no DRA device is the same GPU as the resource, the resource's own dimension is the only limit.
-    return _UNLIMITED if dimension.startswith(_GPUS_OF) or not is_extended(dimension) else 0
+    return _UNLIMITED if dimension.startswith((_GPUS_OF, _CORES_IN)) or not is_extended(dimension) else 0
 
 
 def _units(device: Device) -> int:

@@ -134,7 +134,10 @@ class Offering:
         launch = NodeLaunch(
             pool.cluster, pool.spec, self.type_labels, self.of_class, self.zone, self.capacity_type, is_block
         )
-        return expected_labels(launch, pool.spec.name, pool.spec.labels, pool.fabric, self.reservation)
+        expected = expected_labels(launch, pool.spec.name, pool.spec.labels, pool.fabric, self.reservation)
+        if pool.cluster.spec.cluster.cloud:
+            expected[labels.NODE_GROUP] = self.group_name
+        return expected
 
     @cached_property
     def taints(self) -> tuple[Taint, ...]:

@@ -21,6 +21,7 @@ from earmark.planner.demand.pod_topology import Namespaces
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.supply.assumptions import with_assumptions
 from earmark.planner.supply.catalogue import Catalogue
+from earmark.planner.supply.device_plugins import offer_devices
 from earmark.planner.supply.filters import NodeFilter, Refused
 from earmark.planner.supply.history import NO_HISTORY, LaunchHistory
 from earmark.planner.supply.machines import Machine
@@ -62,7 +63,7 @@ class Supply:
         self.unreadable = [stored for stored in known if isinstance(stored, Unreadable)]
         self.clusters = {cluster.name: cluster for cluster in only(InferenceCluster, known)}
         self.classes = {of_class.name: of_class for of_class in only(InferenceClass, known)}
-        self.catalogue = Catalogue(only(InstanceType, known), history.without_device_plugin)
+        self.catalogue = Catalogue(only(InstanceType, known))
         self.reservations = {reservation.name: reservation for reservation in only(CapacityReservation, known)}
         self.places = {reservation.spec.id: reservation.place for reservation in self.reservations.values()}
         """From a cloud's id of a reservation to its place, which is the id that the planner uses."""
@@ -84,6 +85,7 @@ class Supply:
         offerings = [offering for pool in self.pools.values() for offering in pool.offerings]
         unused_types = self.catalogue.declared.keys() - {offering.instance_type for offering in offerings}
         unused = (self.catalogue.listed(None, name) for name in sorted(unused_types))
+        offer_devices(pools, history.without_device_plugin)
         self.overlays = apply_overlays(only(NodeOverlay, known), offerings, unused)
         self._highest_price = max([1.0, *(offering.price or 0 for offering in offerings)])
         size_nodes(pools, daemons, self.observations)

@@ -10,8 +10,9 @@ from earmark.api import labels, quantity
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.shapes import PodShape
 from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.supply.device_plugins import PLUGINS
 from earmark.planner.supply.filters import Refused
-from earmark.planner.supply.machines import PODS, Size, demand_of, gpu_resource, shared_gpu_dimension
+from earmark.planner.supply.machines import PODS, Size, demand_of, gpu_resource, neuron_dimension, shared_gpu_dimension
 from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.supply import Supply
 
@@ -28,6 +29,8 @@ def offering_index_for(supply: Supply, cluster: str, kinds: Iterable[PodNeeds]) 
     # Pods that claim GPUs and pods that request them as a resource compete for the same devices.
     claimed = {resource for shape in shapes for resource in _claimed_gpus(supply, shape)}
     used |= set(map(shared_gpu_dimension, claimed & used))
+    if {labels.NEURON, labels.NEURON_CORE} <= used:
+        used |= {neuron_dimension(machine.cores_per_neuron_device) for machine in supply.by_machine}
     key = cluster, (*BASIC_DIMENSIONS, *sorted(used - set(BASIC_DIMENSIONS)))
     if key not in supply.pod_indexes:
         supply.pod_indexes[key] = OfferingIndex(supply, *key)
@@ -55,6 +58,8 @@ class OfferingIndex:
             machine: mask & self.everything for machine, mask in supply.by_machine.items() if mask & self.everything
         }
         self.sizes = {machine: machine.room(machine.capacity, dimensions) for machine in self._machines}
+        per_device = {machine.cores_per_neuron_device for machine in self._machines}
+        self._neuron_dimensions = {neuron_dimension(cores): cores for cores in per_device if cores}
         self._thresholds = [self._thresholds_of(index) for index in range(len(dimensions))]
         self._rented = [offering for offering in supply.among(self.everything) if not offering.reservation]
         self._positions = np.array([offering.bit.bit_length() - 1 for offering in self._rented], dtype=np.int64)
@@ -83,6 +88,8 @@ class OfferingIndex:
                 shared_gpu_dimension(resource): amounts.get(resource, 0) + claimed.get(resource, 0)
                 for resource in (*amounts, *claimed)
             }
+            for dimension, per_device in self._neuron_dimensions.items():
+                amounts[dimension] = amounts.get(labels.NEURON_CORE, 0) + per_device * amounts.get(labels.NEURON, 0)
         return tuple(amounts.get(dimension, 0) for dimension in self.dimensions)
 
     def holding(self, size: Sequence[int]) -> int:
@@ -160,7 +167,10 @@ class OfferingIndex:
 
 def _shortage(name: str, amount: int, largest: int) -> Refusal:
     if not largest:
-        plugin = "on EKS it needs NVIDIA's device plugin, and " if name == labels.NVIDIA_GPU else ""
+        fabric = "a pool with fabric EFA and " if name == labels.EFA else ""
+        plugin = (
+            f"on EKS it needs {fabric}a device plugin that runs on the pool's nodes, and " if name in PLUGINS else ""
+        )
         return Refusal(Reason.RESOURCE_NOT_OFFERED, f"{name}; {plugin}an InstanceType or a NodeOverlay can add it")
     wanted, most, short = map(str if name == PODS else quantity.text, (amount, largest, amount - largest))
     return Refusal(Reason.NODE_TOO_SMALL, f"it needs {wanted} {name}, they have up to {most}: {short} short")
