@@ -101,6 +101,7 @@ def test_a_dump_counts_each_pod_once(labels, with_replica_sets):
     ]
     dump = [workload("Deployment", labels=labels, replicas=3), *pods, *replica_sets * with_replica_sets]
     assert names(*dump) == ["api-0", "api-new-a"]
+    assert "leaves 1 running pod on nodes that no NodeGroup reports" in planned(*dump)["warnings"][0]
 
 
 def test_a_replica_set_adopts_a_bare_pod_and_a_deployment_does_not():
@@ -175,6 +176,12 @@ def test_a_bad_workload_is_named_and_the_rest_is_planned(spec, words):
     assert "Deployment shop/bad" in error
     assert words in error
     assert len(report["pods"]) == 1
+
+
+def test_a_workloads_pod_with_malformed_labels_is_an_error():
+    bad = pod("api-a", "Job/api")
+    bad["metadata"]["labels"] = 7
+    assert "metadata.labels: must be a mapping" in planned(workload("Job"), bad)["errors"][0]
 
 
 def test_a_patch_that_names_no_cluster_is_skipped():

@@ -296,3 +296,15 @@ def test_one_invalid_node_pool_gives_no_manifests():
     imported = Imported(node_pool(), node_pool(need(FACT + "cpu", "Greater", "4"), name="typo"))
     assert imported.result.manifests == []
     assert "saved.yaml: items[1]: NodePool/typo: spec.template.spec.requirements[0]: operator" in imported.errors
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"kind": "Nodepool"}, "did you mean NodePool?"),
+        ({"apiVersion": "karpenter.k8s.aws/v1"}, "must be in the group karpenter.sh"),
+        ({"metadata": {"name": "Big Nodes"}}, "metadata.name: must be"),
+    ],
+)
+def test_a_misspelt_node_pool_is_not_skipped(change, words):
+    assert words in Imported(node_pool(), node_pool(name="other") | change).errors

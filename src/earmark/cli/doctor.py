@@ -21,6 +21,7 @@ from earmark.doctor.findings import Outcome, report
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
 from earmark.files.manifests import read_manifests
+from earmark.files.unread import unread_warnings
 from earmark.kube import kubeconfig
 
 NOT_ALL_CHECKED = 3
@@ -53,12 +54,13 @@ def run(
     scopes, config = scopes_of(clusters, regions, projects), kubeconfig.load(config_path) if config_path else None
     findings = asyncio.run(examine(request, clusters, scopes, config))
     about = {"version": version("earmark"), "python": platform.python_version(), "time": f"{now:%Y-%m-%dT%H:%M:%SZ}"}
-    data: Json = about | report(findings) | {"errors": errors, "warnings": given.warnings}
+    warnings = given.warnings + unread_warnings(given.unread)
+    data: Json = about | report(findings) | {"errors": errors, "warnings": warnings}
     if output == "json":
         print_json(data)
     elif findings:
         _print_text(data)
-    for warning in given.warnings:
+    for warning in warnings:
         complain(warning, "warning")
     for error in errors:
         complain(error)

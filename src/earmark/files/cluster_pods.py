@@ -1,7 +1,7 @@
 """Reads the ordinary pods in manifests, and what bears on them, into the planner's types."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
@@ -12,7 +12,7 @@ from earmark.api.built_in import BudgetFacts, BudgetSpec, Labelled, NodeFacts
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError, only, parse
-from earmark.api.node_group import NodeGroup
+from earmark.api.node_group import NodeGroup, NodeStatus
 from earmark.api.workloads import POD_CLASS_KINDS, WORKLOAD_KINDS, PriorityClass, RuntimeClass, WorkloadFacts
 from earmark.files.manifests import Manifests
 from earmark.files.pod_classes import PodClasses
@@ -22,7 +22,7 @@ from earmark.planner.demand.cluster_pods import Budget, ClusterPods, Pod, daemon
 from earmark.planner.demand.daemons import Daemons, add_daemon_pod
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, ReferencedIndex, ReferenceKey
-from earmark.planner.refusals import first_few
+from earmark.planner.refusals import first_few, plural
 
 MAX_WORKLOAD_PODS = 150_000
 """Kubernetes supports no more pods than this in a cluster."""
@@ -61,6 +61,7 @@ class _Reader:
         workloads = self._read_workloads()
         self._add_pods(Workloads(list(workloads), self._only_cluster))
         self._add_missing_pods(workloads)
+        self._warn_of_pods_elsewhere(workloads)
         self._add_nodes()
         self._add_budgets()
         daemons: list[tuple[str | None, PodNeeds]] = []
@@ -132,6 +133,8 @@ class _Reader:
                 cluster = owner.cluster
             if not cluster:
                 self._skip(where, document, _NO_CLUSTER)
+            elif not isinstance(document["metadata"].get("labels", {}), dict):
+                self._given.errors.append(f"{where}: metadata.labels: must be a mapping")
             elif is_ordinary(document):
                 with self._reporting(where):
                     self._clusters[cluster].pods.append(self._pod(cluster, document))
@@ -174,16 +177,31 @@ class _Reader:
             self._given.warnings.append(
                 f"{where}: the input lacks the StorageClass of its claims, so new volumes are taken to go in any zone"
             )
-        if workload.has_unlisted_pods and cluster in self._clusters_with_pods:
+        if workload.has_unlisted_pods and any(node.has_pods for node in self._our_nodes[cluster]):
             self._given.warnings.append(
                 f"{where}: its status has pods that the input lacks, and NodeGroups may count them too; add the Pods"
             )
 
+    def _warn_of_pods_elsewhere(self, workloads: Iterable[Workload]) -> None:
+        """Say why the workloads in a dump of somebody else's cluster cost nothing."""
+        owned = {
+            (owner.cluster, owner.namespace, str(pod["metadata"]["name"])) for owner in workloads for pod in owner.pods
+        }
+        for cluster, read in self._clusters.items():
+            ours = {None, *(node.node_name for node in self._our_nodes[cluster])}
+            if count := sum(pod.node_name not in ours and (cluster, *pod.key) in owned for pod in read.pods):
+                self._given.warnings.append(
+                    f"cluster {cluster}: the plan leaves {plural(count, 'running pod')} on nodes that no NodeGroup"
+                    " reports, at no cost; give the workloads without their Pods to plan them anew"
+                )
+
     @cached_property
-    def _clusters_with_pods(self) -> set[str]:
-        """The clusters whose NodeGroups report ordinary pods."""
-        groups = only(NodeGroup, self._given.objects.values())
-        return {group.spec.cluster_name for group in groups if any(node.has_pods for node in group.status.nodes)}
+    def _our_nodes(self) -> dict[str, list[NodeStatus]]:
+        """The nodes that NodeGroups report, by cluster."""
+        nodes: dict[str, list[NodeStatus]] = defaultdict(list)
+        for group in only(NodeGroup, self._given.objects.values()):
+            nodes[group.spec.cluster_name] += group.status.nodes
+        return nodes
 
     def _add_nodes(self) -> None:
         for _, _, name, cluster, where, document in self._of_kinds("Node"):

@@ -1,5 +1,6 @@
 """Karpenter's objects from files, imported."""
 
+import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -56,8 +57,8 @@ def import_documents(documents: Iterable[Document], cluster: str | None, region:
                 if "status" in earlier.content:
                     found = Document(found.where, {"status": earlier.content["status"]} | found.content)
             by_title[title] = found
-        elif (group := KINDS.get(found.content["kind"])) and not _is_of_another_tool(found.content):
-            result.errors.append(f"{found.where}: {title_of(found.content)}: apiVersion: must be in the group {group}")
+        elif misspelling := _misspelling(found.content):
+            result.errors.append(f"{found.where}: {title_of(found.content)}: {misspelling}")
         else:
             result.unread.append(Unread.of(found.where, found.content, _why_unread(found.content)))
     imported = import_objects([*(found.content for found in by_title.values()), *nodes], cluster, region)
@@ -74,9 +75,16 @@ def import_documents(documents: Iterable[Document], cluster: str | None, region:
     return result
 
 
-def _is_of_another_tool(document: Json) -> bool:
-    group = str(document.get("apiVersion")).rpartition("/")[0].lower()
-    return "." in group and "karpenter" not in group
+def _misspelling(document: Json) -> str | None:
+    """Return what is wrong with an object that looks like one of Karpenter's. Skipping it would lose a pool."""
+    kind, group = document["kind"], str(document.get("apiVersion")).rpartition("/")[0].lower()
+    if "." in group and "karpenter" not in group:
+        return None
+    if kind in KINDS:
+        return f"apiVersion: must be in the group {KINDS[kind]}"
+    by_lower = {known.lower(): known for known in KINDS}
+    close = difflib.get_close_matches(kind[:100].lower(), by_lower, cutoff=0.85)
+    return f"kind: unknown; did you mean {by_lower[close[0]]}?" if close else None
 
 
 def _why_unread(document: Json) -> str:

@@ -161,8 +161,8 @@ def _why_unread(content: Json) -> str:
     if kind in _WORKLOADS:
         return f"only the kind of this name in {f'the group {_WORKLOADS[kind]}' if _WORKLOADS[kind] else 'v1'} is read"
     if _mapping(content, "spec").keys() & {"template", "jobTemplate", "replicas"}:
-        return "a plan does not read this kind, so it lacks any pods that this makes; add them as a Deployment or a Job"
-    return "a plan does not read this kind"
+        return "Earmark does not read this kind; to plan any pods that it makes, add a Deployment or a Job like it"
+    return "Earmark does not read this kind"
 
 
 def _mapping(holder: Json, name: str) -> Json:

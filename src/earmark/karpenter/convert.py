@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from earmark.api import labels
-from earmark.api.base import Json
+from earmark.api.base import DNS_SUBDOMAIN, Json
 from earmark.api.instance_type import NodeOverlay
 from earmark.karpenter.budgets import budgets_of
 from earmark.karpenter.fields import Field, MalformedError, Note, Outcome, name_of, why_refused
@@ -22,6 +22,7 @@ NODE_KINDS = {"NodeClaim": "karpenter.sh", "Node": ""}
 _MAX_POOLS = 32
 _MAX_BUDGETS = 50
 _MAX_NAME = 40
+_MAX_OBJECT_NAME = 253
 _AWS_CLASSES = ("", "EC2NodeClass", "NodeClass")
 """What a `nodeClassRef` on EKS can name. v1beta1 may leave it out, and the last is EKS Auto Mode's."""
 
@@ -73,6 +74,12 @@ def pool_names(names: Collection[str], *, keep: bool) -> dict[str, str]:
     return chosen
 
 
+def _check_name(name: Field) -> None:
+    text = name.required_text()
+    if len(text) > _MAX_OBJECT_NAME or not re.fullmatch(DNS_SUBDOMAIN, text):
+        raise name.malformed(f"must be up to {_MAX_OBJECT_NAME} lower-case letters, digits, hyphens and dots")
+
+
 class _Converter:
     """One conversion. An object's notes are kept only if something is made of it."""
 
@@ -98,7 +105,7 @@ class _Converter:
                 notes: list[Note] = []
                 source = Field.of_object(document, notes)
                 try:
-                    source["metadata"]["name"].required_text()
+                    _check_name(source["metadata"]["name"])
                     add(name, source, notes)
                 except MalformedError as error:
                     result.notes.append(error.note)

@@ -21,8 +21,8 @@ def pool_of(source: Field, name: str, node_class: NodeClass | None, *, runs_spot
     if is_windows or not requirements.allows(needs, labels.OS, "linux"):
         source.drop("Earmark launches only Linux nodes", "Leave this NodePool to Karpenter")
         return None
-    if not requirements.allows(needs, labels.INSTANCE_FACT + "tenancy", "default"):
-        source.drop("Earmark does not launch dedicated instances", "Leave this NodePool to Karpenter")
+    if not requirements.allows(needs, labels.TENANCY, "default"):
+        source.drop("Earmark does not rent dedicated instances", "Leave this NodePool to Karpenter")
         return None
     image, needs_of_image = node_class.image.for_pool(needs) if node_class else ({}, [])
     needs += needs_of_image

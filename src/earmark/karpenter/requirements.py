@@ -10,7 +10,6 @@ from earmark.karpenter.fields import Field, Outcome, why_pool_refuses, why_refus
 from earmark.matching.requirements import meets
 
 NODE_CLASS = "karpenter.k8s.aws/ec2nodeclass"
-ZONE_ID = "topology.k8s.aws/zone-id"
 
 _MAX_EKS_KEY = 63
 _AUTO_MODE_FACT = "eks.amazonaws.com/instance-"
@@ -31,8 +30,8 @@ _FACTS = (
 )
 _KNOWN = {
     *(labels.INSTANCE_FACT + fact for fact in _FACTS),
-    *(labels.ARCH, labels.OS, labels.INSTANCE_TYPE, labels.REGION, labels.ZONE, ZONE_ID, labels.CAPACITY_TYPE),
-    *(labels.RESERVATION_ID, labels.RESERVATION_TYPE, labels.RESERVATION_INTERRUPTIBLE),
+    *(labels.ARCH, labels.OS, labels.INSTANCE_TYPE, labels.REGION, labels.ZONE, labels.ZONE_ID),
+    *(labels.CAPACITY_TYPE, labels.RESERVATION_ID, labels.RESERVATION_TYPE, labels.RESERVATION_INTERRUPTIBLE),
 }
 """The labels that come from a node's machine and place."""
 
@@ -154,10 +153,10 @@ def zones(needs: list[Need], requirements: Field, subnet_zones: Collection[tuple
     ids = dict(subnet_zones)
     allowed = [name for name in dict.fromkeys(names) if allows(needs, labels.ZONE, name)]
     if ids and all(ids.values()):
-        allowed = [name for name in allowed if allows(needs, ZONE_ID, ids[name])]
+        allowed = [name for name in allowed if allows(needs, labels.ZONE_ID, ids[name])]
     else:
         for need in needs:
-            if need.key == ZONE_ID:
+            if need.key == labels.ZONE_ID:
                 need.source.drop(
                     "only the EC2NodeClass's status says which zone has which id, so the pool is not held to these",
                     "Import what kubectl get prints, or list the zones' names in zones",
@@ -173,6 +172,6 @@ def zones(needs: list[Need], requirements: Field, subnet_zones: Collection[tuple
 
 def pool_requirements(needs: list[Need], *, has_zones: bool) -> list[Json]:
     """Return the requirements that a pool's other fields do not already state. A pool needs at least one."""
-    stated_elsewhere = {labels.CAPACITY_TYPE, ZONE_ID, *([labels.ZONE] if has_zones else [])}
+    stated_elsewhere = {labels.CAPACITY_TYPE, labels.ZONE_ID, *([labels.ZONE] if has_zones else [])}
     kept = [need.dump() for need in needs if need.key not in stated_elsewhere]
     return kept or [{"key": labels.OS, "operator": "In", "values": ["linux"]}]
