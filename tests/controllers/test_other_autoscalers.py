@@ -4,15 +4,20 @@ import asyncio
 
 import pytest
 
+from earmark.accounting.observed import waiting
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.provisioning import PodProvisioning
+from earmark.controllers.cluster import policies
 from earmark.controllers.cluster.clusters import Clusters
 from earmark.kube import apis
 from earmark.kube.autoscalers import find_autoscalers
 from earmark.kube.client import Client
 from earmark.kube.errors import ApiError
+from earmark.workloads import pinning
 from tests import builders as b
 
 NODE_POOLS = apis.Api("karpenter.sh/v1", "NodePool", "nodepools")
+POLICIES = [pinning.pinning_policy(version, PodProvisioning())[0] for version in policies.VERSIONS]
 
 
 async def reported(world, **after):
@@ -38,7 +43,6 @@ async def test_karpenter_and_a_clash_of_names_are_reported(world):
     assert await reported(world) == ("True", "NoneFound")
     await install_karpenters_kind(world)
     await world.apply(NODE_POOLS.new(("", "general")))
-    assert await reported(world, minutes=9) == ("True", "NoneFound")
     assert await reported(world, minutes=1) == ("False", "OtherAutoscaler")
     await world.apply(b.cluster("east", b.pool() | {"name": "general"}))
     assert await reported(world) == ("False", "PoolNameClash")
@@ -78,3 +82,48 @@ async def test_a_denied_read_is_unknown(world, monkeypatch):
     monkeypatch.setattr(Client, "list", deny_leases)
     await world.apply(b.cluster("east"))
     assert await reported(world) == ("Unknown", "Unknown")
+
+
+SELECTED = {"provision": "Selected", "podSelector": {"matchLabels": {"moved": "yes"}}}
+
+
+async def pins_pods(world):
+    return any([await world.get(apis.api_for(policy), pinning.NAME) for policy in POLICIES])
+
+
+async def beside_karpenter(world, **spec):
+    """Return the reason of `PodsKeptApart`, and whether a policy pins pods."""
+    await install_karpenters_kind(world)
+    await world.apply(NODE_POOLS.new(("", "general")), b.machine(), b.cluster("east", b.pool(), **spec))
+    await reported(world, minutes=1)
+    return (await world.condition(InferenceCluster, "east", "PodsKeptApart"))["reason"], await pins_pods(world)
+
+
+async def test_pods_are_pinned_only_while_they_are_selected_beside_another_autoscaler(world):
+    assert await beside_karpenter(world) == ("PoolRequired", False)
+    assert await beside_karpenter(world, pods=SELECTED) == ("SelectedPodsPinned", True)
+    await world.restart()
+    assert await beside_karpenter(world, pods={"provision": "All"}) == ("OtherAutoscaler", False)
+    assert await beside_karpenter(world, pods=SELECTED) == ("SelectedPodsPinned", True)
+    await world.delete(NODE_POOLS, "general")
+    assert await reported(world, minutes=1) == ("True", "NoneFound")
+    assert not await pins_pods(world)
+
+
+async def test_a_cluster_that_cannot_pin_pods_says_what_to_do(world, monkeypatch):
+    monkeypatch.setattr(policies, "VERSIONS", ("v0",))
+    assert await beside_karpenter(world, pods=SELECTED) == ("Unsupported", False)
+    (row,) = (row for row in waiting([world.store.get(InferenceCluster, "east")]) if row["reason"] == "Unsupported")
+    assert "Give them that node selector" in row["message"]
+
+
+async def test_karpenter_is_not_forgotten_when_it_cannot_be_looked_for(world, monkeypatch):
+    await beside_karpenter(world)
+
+    async def unavailable(client, api):
+        if api.api_version.startswith("karpenter.sh"):
+            raise ApiError(503, "the server is currently unable to handle the request")
+        return False
+
+    monkeypatch.setattr(Client, "serves", unavailable)
+    assert await reported(world, minutes=1) == ("False", "OtherAutoscaler")

@@ -131,7 +131,8 @@ async def test_other_autoscalers_and_a_node_pool_of_the_same_name(aws, create):
     renewed = {"renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"}
     await create(node_pools.new(("", "l4")), apis.LEASES.new(("kube-system", "cluster-autoscaler"), spec=renewed))
     found = await doctor(*adopted(aws))
-    assert found.troubles == [("Fail", "Autoscalers"), ("Warn", "Autoscalers"), ("Warn", "Autoscalers")]
+    assert found.troubles == [("Fail", "Autoscalers")]
+    assert all(f"{name} runs here" in found.text("Pass", "Autoscalers") for name in ("Karpenter", "Cluster Autoscaler"))
     assert "NodePool l4" in found.text("Fail", "Autoscalers")
 
 

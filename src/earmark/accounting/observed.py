@@ -8,10 +8,12 @@ from earmark.accounting.fleet_view import FleetView, Node, Pod, Replica
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, kind_of, only, parse
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import short_id
+from earmark.planner.refusals import plural
 from earmark.planner.supply.gpus import gpus_of_node, reservation_facts, reservation_note
 from earmark.planner.supply.pricing import node_price, paying_reservation, reservation_use
 from earmark.planner.supply.supply import Supply
@@ -35,6 +37,7 @@ _NOTEWORTHY = (
     "EarlierGroupsReconciled",
     "EvictionsHeld",
     "ModelRevisionPassed",
+    "PodsKeptApart",
 )
 
 
@@ -142,3 +145,6 @@ def _problems(stored: Stored) -> Iterator[tuple[str, str]]:
         is_bad = condition.holds if condition.type == "Deleting" else not condition.holds
         if is_bad and condition.type in _NOTEWORTHY:
             yield condition.reason, condition.message
+    for pods in stored.status.pending_pods or () if isinstance(stored, InferenceCluster) else ():
+        more = f" and {pods.count - len(pods.names)} more" if pods.count > len(pods.names) else ""
+        yield pods.reason, f"{plural(pods.count, 'pending pod')} ({', '.join(pods.names)}{more}): {pods.message}"

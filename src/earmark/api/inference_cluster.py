@@ -25,6 +25,7 @@ from earmark.api.inference_class import Device
 from earmark.api.instance_type import InstanceTypeSpec
 from earmark.api.node_pool import NodePool, Tags, Taints, tag_rule
 from earmark.api.providers import PROVIDERS
+from earmark.api.provisioning import OtherAutoscalersStatus, PendingPodsList, PodProvisioning
 from earmark.api.proxy import ProxyOptions
 from earmark.api.rules import Rule, block_rules, immutable, key_syntax, label_rules
 
@@ -295,6 +296,7 @@ class InferenceClusterSpec(Spec):
     open_reservations: Literal["Consume", "Ignore"] = Field(
         "Consume", description="Whether plain on-demand nodes may land in open reservations."
     )
+    pods: PodProvisioning | None = None
     edge: ProxyOptions | None = None
     service_accounts: Annotated[list[ServiceAccountGrant], Field(max_length=256), Keyed("name")] | None = Field(
         None, description="The only service accounts that engine pods may name here."
@@ -357,6 +359,8 @@ class InferenceClusterStatus(Status):
         {},
         description="What each DaemonSet's pod needs of a node, as JSON, so that a dump plans as the controller does.",
     )
+    other_autoscalers: OtherAutoscalersStatus | None = None
+    pending_pods: PendingPodsList | None = None
 
 
 class InferenceCluster(Resource):

@@ -5,6 +5,10 @@ import re
 from collections.abc import Mapping
 
 SYSTEM_NAMESPACE = "modelplane-system"
+DRIVERS_NAMESPACE = "earmark-drivers"
+SYSTEM_NAMESPACES = f"^(kube-system|{SYSTEM_NAMESPACE}|{DRIVERS_NAMESPACE}|(gke|gmp|amazon|aws)-.*)$"
+"""Where clouds and Earmark keep the agents that every node needs."""
+NAMESPACE_NAME = "kubernetes.io/metadata.name"
 FINALIZER = "earmark.dev/cleanup"
 
 CACHE = "modelplane.ai/modelcache"

@@ -30,6 +30,11 @@ def summarise(objects: list[Stored], *, local: bool) -> Json:
             {"model": service.model, "ready": service.status.holds("Ready")} for service in only(ModelService, objects)
         ],
         "gateways": [_gateway_summary(gateway) for gateway in only(InferenceGateway, objects)],
+        "pendingPods": [
+            {"cluster": cluster.name} | pods.dump()
+            for cluster in only(InferenceCluster, objects)
+            for pods in cluster.status.pending_pods or ()
+        ],
         "waiting": waiting(objects),
     }
 

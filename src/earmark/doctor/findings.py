@@ -10,7 +10,7 @@ from earmark.api.base import Json
 from earmark.planner.refusals import first_few
 
 COMPETES = "may launch a node for the same pending pod as Earmark"
-KEEP_APART = "Give pods a node selector that only one autoscaler's nodes match."
+KEEP_APART = "Set spec.pods.provision to Selected, and select pods that only Earmark's nodes match."
 """What any other autoscaler does, and the cure."""
 
 _MAX_NAMED = 6

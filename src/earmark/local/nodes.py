@@ -8,7 +8,7 @@ import orjson
 from earmark import processes
 from earmark.api import labels
 from earmark.api.base import Json
-from earmark.api.core import is_ready
+from earmark.api.core import is_ready, labels_of
 from earmark.api.inference_class import CPU_DRIVER, Device
 from earmark.clouds.simulated import MachineTemplate
 from earmark.kube import apis
@@ -25,6 +25,10 @@ _LEASE_SECONDS = 10
 _CAPACITY = {"cpu": "4096", "memory": "64Ti", "ephemeral-storage": "1Pi", "pods": "10000"}
 # The system node is tainted, or it would hold every pod and none would ever wait for a node.
 _SYSTEM = {SYSTEM_NODE: MachineTemplate(taints=[{"key": labels.SYSTEM_TAINT, "value": "true", "effect": "NoSchedule"}])}
+
+
+def is_simulated(node: Json) -> bool:
+    return _SIMULATED in labels_of(node)
 
 
 class Nodes:

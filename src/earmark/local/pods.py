@@ -14,7 +14,7 @@ from earmark.kube.client import Client
 from earmark.kube.informer import Informer, all_synced
 from earmark.kube.queue import WorkQueue
 from earmark.local.kubernetes import Site
-from earmark.local.nodes import Nodes
+from earmark.local.nodes import Nodes, is_simulated
 from earmark.local.pod_runner import PodRunner
 from earmark.processes import LOOPBACK
 
@@ -90,8 +90,15 @@ class Pods:
         if pod and uid_to_run and key not in self._running:
             runner = PodRunner(self._client, self._site, pod, self._port_for(pod))
             self._running[key] = _RunningPod(uid_to_run, runner, asyncio.create_task(runner.run()))
-        elif pod and pod["spec"].get("nodeName") and (is_deleting(pod) or not on_a_machine):
+        elif pod and pod["spec"].get("nodeName") and (is_deleting(pod) or await self._has_lost_its_machine(pod)):
             await self._client.delete(apis.PODS, key, pod["metadata"]["uid"], gracePeriodSeconds=0)
+
+    async def _has_lost_its_machine(self, pod: Json) -> bool:
+        """Return whether a bound pod's machine is gone. A Node that somebody else made never had one."""
+        if (name := pod["spec"]["nodeName"]) in self._nodes.machines:
+            return False
+        node = await self._client.get(apis.NODES, ("", name))
+        return node is None or is_simulated(node)
 
     def _port_for(self, pod: Json) -> int:
         """Return the port that the pod listens on.

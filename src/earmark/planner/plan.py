@@ -73,6 +73,8 @@ class Plan:
     """The first time at which a move that it turned down would be expected to pay for itself."""
     outdated_nodes: Waiting = field(default_factory=dict)
     node_budgets: NodeBudgets | None = None
+    left_to_others: dict[str, dict[Pod, Problem]] = field(default_factory=dict)
+    """By cluster: the pending pods that are not Earmark's to provide a node for."""
 
     @property
     def replicas(self) -> list[Replica]:
@@ -203,6 +205,7 @@ def plan(
         pays_back_at=simulator.pays_back_at,
         outdated_nodes={node: why for node, why in outdated_nodes.items() if node.is_planned},
         node_budgets=simulator.budgets.nodes,
+        left_to_others={cluster: scheduler.left_to_others for cluster, scheduler in schedulers.items()},
     )
 
 

@@ -10,12 +10,8 @@ import orjson
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.workloads import admission
-from earmark.workloads.device_drivers import NAMESPACE
 
 NAME = "reservation-access.earmark.dev"
-
-# Where clouds and Earmark keep the agents that every node needs.
-SYSTEM_NAMESPACES = f"^(kube-system|{labels.SYSTEM_NAMESPACE}|{NAMESPACE}|(gke|gmp|amazon|aws)-.*)$"
 
 
 def _literal(names: set[str]) -> str:
@@ -48,7 +44,9 @@ def access_policy(restricted: Mapping[str, tuple[set[str], set[str]]], lost: Set
             "resourceRules": [admission.on_create("pods", "pods/binding", "bindings")],
             "namespaceSelector": {"matchExpressions": [{"key": labels.NODE_AGENTS, "operator": "DoesNotExist"}]},
         },
-        "matchConditions": [{"name": "not-system", "expression": f"!request.namespace.matches('{SYSTEM_NAMESPACES}')"}],
+        "matchConditions": [
+            {"name": "not-system", "expression": f"!request.namespace.matches('{labels.SYSTEM_NAMESPACES}')"}
+        ],
         "variables": [{"name": "node", "expression": node}],
         "validations": validations,
     }

@@ -8,6 +8,11 @@ def on_create(*resources: str) -> Json:
     return {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": list(resources)}
 
 
+def json_patch(expression: str) -> Json:
+    """Return the mutation that applies the list of patches which a CEL expression gives."""
+    return {"patchType": "JSONPatch", "jsonPatch": {"expression": expression}}
+
+
 def bound(version: str, kind: str, name: str, spec: Json, **binding: object) -> list[Json]:
     """Return a policy, and the binding that puts it in force."""
     head = {"apiVersion": f"admissionregistration.k8s.io/{version}", "metadata": {"name": name}}

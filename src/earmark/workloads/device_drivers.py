@@ -10,7 +10,7 @@ from earmark.api.inference_class import NVIDIA, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.providers import PROVIDERS
 
-NAMESPACE = "earmark-drivers"
+NAMESPACE = labels.DRIVERS_NAMESPACE
 EFA = "efa.networking.k8s.aws"
 
 

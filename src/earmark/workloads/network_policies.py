@@ -12,7 +12,6 @@ from earmark.api.inference_cluster import Scraper
 from earmark.api.model_replica import ModelReplica
 from earmark.workloads.engine_pod import metadata_of, owner_label
 
-_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 """The API server sets this label, so no namespace can pose as another."""
 
 
@@ -39,7 +38,7 @@ def network_policy(replica: ModelReplica, namespace: str, scrapers: Sequence[Scr
 
 def _admit(namespace: str, pod_labels: dict[str, str], ports: Sequence[int]) -> Json:
     """Return an ingress rule for the pods of one namespace that have these labels."""
-    peer = {"namespaceSelector": {"matchLabels": {_NAMESPACE_NAME: namespace}}}
+    peer = {"namespaceSelector": {"matchLabels": {labels.NAMESPACE_NAME: namespace}}}
     if pod_labels:
         peer["podSelector"] = {"matchLabels": pod_labels}
     return {"from": [peer], "ports": [{"protocol": "TCP", "port": port} for port in ports]}

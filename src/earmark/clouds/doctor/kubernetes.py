@@ -135,7 +135,13 @@ def judge_autoscalers(found: Autoscalers, cluster: InferenceCluster | None) -> l
     if clashes := found.clashes(pool.name for pool in (cluster.pools if cluster else [])):
         message = f"Karpenter has a NodePool {listed(clashes)}, and would count Earmark's nodes against its limits"
         verdicts.append(failed(message, "Give Earmark's pool another name."))
-    verdicts += [warning(f"{name} runs here, and {COMPETES}", KEEP_APART) for name in found.found]
+    takes_all_pods = cluster and cluster.spec.pods and cluster.spec.pods.provision == "All"
+    verdicts += [
+        warning(f"{name} runs here, and {COMPETES}", KEEP_APART)
+        if takes_all_pods
+        else passed(f"{name} runs here, and keeps the pods that spec.pods or a node selector does not give to Earmark")
+        for name in found.found
+    ]
     return verdicts or [passed("neither Karpenter nor Cluster Autoscaler runs here")]
 
 

@@ -11,6 +11,7 @@ from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.platform_labels import cluster_wide_labels
+from earmark.api.provisioning import PendingPods
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.api.route_table import RouteTable, join_address, table_in
 from earmark.clouds.cloud import Cloud, CloudError
@@ -47,6 +48,7 @@ from earmark.kube.apis import Key, key_of
 from earmark.kube.errors import KubeError
 from earmark.kube.helm import HelmError
 from earmark.planner.demand.daemons import daemon_record
+from earmark.planner.output.pending_pods import pending_pods
 from earmark.planner.plan import Plan
 from earmark.workloads import proxies
 from earmark.workloads.caches import storage_class_name
@@ -61,6 +63,8 @@ _NO_DRA = unmet(
     ConditionReason.UNSUPPORTED,
     "it lacks resource.k8s.io/v1, so it takes ordinary pods and no models, which need Kubernetes 1.34 or later",
 )
+_REPORT_SECONDS = 5.0
+"""How long changes to a cluster's pods and Nodes are gathered before its status is written again."""
 _CLOUD_NEVER_REACHED = (ConditionReason.DRIVER_NOT_INSTALLED, ConditionReason.NO_CREDENTIALS)
 
 
@@ -97,7 +101,9 @@ class Clusters(Controller):
         store.on([NodeGroup], lambda group: self.queue.add(("", group.labels.get(labels.CLUSTER, ""))))
         store.secrets.on_object(self._secret_changed)
         connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS], self._workload_changed)
+        connections.on([apis.NODES], self._node_changed)
         latest_plan.subscribe_with_previous(self._planned)
+        latest_plan.subscribe(self._report_pending_pods)
 
     def _enqueue_deleting(self) -> None:
         for cluster in self.store.everything(InferenceCluster):
@@ -116,6 +122,18 @@ class Clusters(Controller):
     def _workload_changed(self, cluster: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "edge":
             self.queue.add(("", cluster))
+
+    def _node_changed(self, name: str, node: Json) -> None:
+        """Look for Karpenter at once when the first of its Nodes appears."""
+        if labels.NODE_POOL in labels_of(node) and labels.POOL not in labels_of(node):
+            cluster = self.store.get(InferenceCluster, name)
+            if cluster and cluster.spec.cluster.cloud and not cluster.status.other_autoscalers:
+                self.queue.add_after(cluster.key, _REPORT_SECONDS)
+
+    def _report_pending_pods(self, plan: Plan) -> None:
+        for cluster in self.store.all(InferenceCluster):
+            if _ours(pending_pods(plan, cluster.name)) != _ours(cluster.status.pending_pods or []):
+                self.queue.add_after(cluster.key, _REPORT_SECONDS)
 
     def _planned(self, previous: Plan | None, plan: Plan) -> None:
         if previous and previous.snapshot.supply is plan.snapshot.supply:
@@ -192,7 +210,8 @@ class Clusters(Controller):
         if connection:
             if cloud:
                 await ensure_runtime_policy(connection)
-                notes.append(await self._autoscalers.check(cluster, connection))
+                changes["other_autoscalers"], coexistence = await self._autoscalers.check(cluster, connection)
+                notes += coexistence
                 notes += filter(None, [await drain_removed_pools(self.store, connection, cluster)])
                 if cluster.is_deletion_held:
                     await undo_cordons(self.store, connection)
@@ -208,6 +227,8 @@ class Clusters(Controller):
                 changes["gateway"] = EdgeStatus(address=join_address(*address))
             on_nodes = cluster_wide_labels(map(labels_of, connection.all(apis.NODES)))
             changes["node_labels"] = cluster.status.node_labels if on_nodes is None else on_nodes
+            if plan := self.latest_plan.value:
+                changes["pending_pods"] = pending_pods(plan, cluster.name) or None
             changes["daemon_sets"] = {name: daemon_record(needs) for name, needs in daemon_sets_of(connection).items()}
 
         if cluster.is_deletion_held:
@@ -258,6 +279,8 @@ class Clusters(Controller):
         cloud = None if cluster.unsupported else await self.clouds.of_cluster(cluster)
         running = await connect(self.store, self.connections, self.clouds, cluster, make=False)
         connection = self.connections.get(cluster.name)
+        if cloud and connection:  # The pods that the drain evicts must be able to run on other nodes.
+            await self._autoscalers.unpin(cluster.name, connection)
         if cloud and (waiting_for := await self._drain(cluster, cloud, connection, running)):
             return waiting_for
         if connection and not (cloud and cloud.simulated):
@@ -288,6 +311,11 @@ def _is_unreported(policy: Condition, cluster: InferenceCluster) -> bool:
     """Return whether the cluster's status lacks a policy's condition, or says the opposite."""
     reported = cluster.status.condition(policy.type)
     return reported.holds != policy.holds if reported else cluster.is_ready()
+
+
+def _ours(pending: list[PendingPods]) -> list[PendingPods]:
+    """Leave out another autoscaler's pods, which come and go too often for each change to be reported."""
+    return [entry for entry in pending if entry.reason != ConditionReason.LEFT_TO_OTHERS]
 
 
 def _pool_inputs(plan: Plan) -> dict[tuple[str, str], object]:

@@ -28,7 +28,6 @@ from earmark.kube.errors import KubeError
 from earmark.matching.requirements import selects
 from earmark.planner.demand.cluster_pods import budget_of, tolerates_cordon
 from earmark.planner.refusals import first_few, plural
-from earmark.workloads.access import SYSTEM_NAMESPACES
 
 _MOST_NODES_NAMED = 3
 
@@ -111,7 +110,7 @@ def _is_a_teams(pod: Json) -> bool:
     """Return whether a pod is someone's work, and not an add-on or one of Earmark's own proxies and downloads."""
     marks = labels_of(pod)
     is_earmarks_own = labels.MANAGED in marks and labels.MODEL_REPLICA not in marks
-    return not (is_earmarks_own or re.match(SYSTEM_NAMESPACES, pod["metadata"]["namespace"]))
+    return not (is_earmarks_own or re.match(labels.SYSTEM_NAMESPACES, pod["metadata"]["namespace"]))
 
 
 async def _cordon(connection: Connection, targets: Iterable[Json], now: datetime) -> dict[str, Json]:

@@ -4,12 +4,15 @@ The runtime policy turns a pod's annotation into node affinity. The access polic
 of a restricted reservation. Those two are admission policies. The NetworkPolicies are in `network_policies.py`.
 """
 
+from collections.abc import Callable
+
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
-from earmark.api.reasons import ConditionReason
+from earmark.api.provisioning import PodProvisioning
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.controllers.cluster.network_policies import NetworkPolicies, remove_network_policies
 from earmark.controllers.model.namespaces import belongs_to_another
 from earmark.controllers.model.replica_workloads import POD_OWNER_KINDS
@@ -23,6 +26,7 @@ from earmark.kube.apis import Key, api_for, key_of
 from earmark.kube.errors import ApiError
 from earmark.planner.supply.reservations import namespaces_allowed
 from earmark.workloads.access import access_policy
+from earmark.workloads.pinning import pinning_policy
 from earmark.workloads.runtime_policy import VERSIONS, runtime_policy
 
 _RETRY_SECONDS = 30.0
@@ -45,24 +49,35 @@ async def remove_policies(connection: Connection) -> None:
 
 
 async def ensure_runtime_policy(connection: Connection) -> None:
-    """Install the runtime policy in the first API version that the cluster serves, and record the outcome.
+    """Install the runtime policy, and record the outcome.
 
     A policy that was refused is tried again at once. One that is not served is tried again on the next connection.
     """
     last = connection.policy_conditions.get(_RUNTIME)
     if last and last.reason != ConditionReason.POLICY_REFUSED:
         return
-    outcome = unmet(_RUNTIME, ConditionReason.UNSUPPORTED, _NOT_SERVED)
+    problem = await install_mutating_policy(connection, runtime_policy, _NOT_SERVED)
+    connection.policy_conditions[_RUNTIME] = unmet(_RUNTIME, *problem) if problem else met(_RUNTIME, "PolicyInstalled")
+
+
+async def install_mutating_policy(
+    connection: Connection, documents_in: Callable[[str], list[Json]], not_served: str
+) -> Problem | None:
+    """Apply a MutatingAdmissionPolicy in the first API version that the cluster serves. Return why not, if it fails."""
+    problem = Problem(ConditionReason.UNSUPPORTED, not_served)
     for version in VERSIONS:
         try:
-            await connection.apply(runtime_policy(version))
+            await connection.apply(documents_in(version))
         except ApiError as error:
             if error.code != 404:
-                outcome = unmet(_RUNTIME, ConditionReason.POLICY_REFUSED, str(error))
+                problem = Problem(ConditionReason.POLICY_REFUSED, str(error))
         else:
-            outcome = met(_RUNTIME, "PolicyInstalled")
-            break
-    connection.policy_conditions[_RUNTIME] = outcome
+            return None
+    return problem
+
+
+async def remove_pinning_policy(connection: Connection) -> None:
+    await connection.delete(document for version in VERSIONS for document in pinning_policy(version, PodProvisioning()))
 
 
 class Policies(Controller):

@@ -74,7 +74,7 @@ class ClusterPodsReader:
         lookups = lookups_finding((document["kind"], *key_of(document)))
         self._outdated_lookups.setdefault(cluster, set()).update(lookups)
         self._changed_clusters.add(cluster)
-        if not last.awaited.isdisjoint(lookups):
+        if document["kind"] == apis.NAMESPACES.kind or not last.awaited.isdisjoint(lookups):
             self._on_change()
 
     def _changed(self, cluster: str, document: Json) -> None:
@@ -131,6 +131,7 @@ class ClusterPodsReader:
         }
         budgets = [budget_of(budget) for budget in connection.all(apis.DISRUPTION_BUDGETS)]
         cluster_pods = ClusterPods([parsed.pod for parsed in parsed_pods.values()], nodes, budgets)
+        cluster_pods.namespaces = {name: labels_of(found) for name, found in referenced.all_of("Namespace").items()}
         return _Reading(cluster_pods, daemons, parsed_pods, documents, connection.id, unreadable, awaited)
 
 

@@ -143,5 +143,6 @@ REFERENCED_TRIMS: dict[Api, Callable[[Json], Json]] = {
     apis.VOLUMES: _volume,
     apis.STORAGE_CLASSES: _storage_class,
     apis.LIMIT_RANGES: _limit_range,
+    apis.NAMESPACES: _with_annotations,
 }
 """The kinds that are cached only because anybody's pods refer to them, each with the function that trims it."""

@@ -88,6 +88,9 @@ def _about_deployments(plan: Plan) -> Iterator[str]:
 
 
 def _about_pods(plan: Plan) -> Iterator[str]:
+    for cluster, problems in plan.left_to_others.items():
+        for problem, count in Counter(problems.values()).items():
+            yield f"cluster {cluster}: {plural(count, 'pending pod')} left out: {problem.message}"
     nodes = plan.nodes
     stuck = Counter((node.group.name, node.must_go) for node in nodes if node.pods and node.must_go)
     for (group, why), count in stuck.items():

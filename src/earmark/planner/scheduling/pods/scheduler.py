@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
 from earmark.planner.demand.pod_needs import PodNeeds, unsupported_feature
+from earmark.planner.demand.provisioning import Provisioning
 from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -31,10 +32,18 @@ class PodScheduler:
         """Whether Earmark can add and remove the cluster's nodes."""
         self._waiting: list[Pod] = []
         self._refused: dict[Pod, Problem] = {}
+        self.left_to_others: dict[Pod, Problem] = {}
+        """The pending pods that `spec.pods` leaves to another autoscaler, or to the nodes that exist."""
         self._claims: list[Claim] = []
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
+        provisioning = Provisioning(cluster, nodes.cluster_pods.namespaces) if cluster else None
         for pod in sorted((pod for pod in pods if not pod.node_name), key=lambda pod: pod.key):
+            if provisioning and (why_not := provisioning.why_not(pod.needs)):
+                if pod.is_urgent:
+                    is_left = why_not.reason is ConditionReason.LEFT_TO_OTHERS
+                    (self.left_to_others if is_left else self._refused)[pod] = why_not
+                continue
             problem = (
                 (pod.needs.problem or (_SHARED_CLAIM if pod in sharing else None)) if self.is_managed else _UNMANAGED
             )
