@@ -24,7 +24,7 @@ _MAX_NAMED = 3
 
 def audit(account: Account, prices: Prices, now: datetime, ending_within: timedelta) -> Json:
     """Return the account's idle slots with their causes and costs, its coming ends, and what could not be seen."""
-    billed = _billed(account, now)
+    billed = billed_reservations(account, now)
     idle = list(_idle(dataclasses.replace(account, reservations=billed), prices, now))
     findings = sorted([*idle, *_ending(account, now, ending_within)], key=_rank)
     unpriced = [finding for finding in idle if finding["hourlyCost"] is None]
@@ -46,7 +46,7 @@ def audit(account: Account, prices: Prices, now: datetime, ending_within: timede
     }
 
 
-def _billed(account: Account, now: datetime) -> list[Reservation]:
+def billed_reservations(account: Account, now: datetime) -> list[Reservation]:
     """Return the reservations that are being paid for at this time, by the rule that a plan and a report use."""
     # One that was listed before its start held no machine then, so it has started with every slot free.
     empty = [dataclasses.replace(reservation, idle=reservation.total) for reservation in account.scheduled]

@@ -22,6 +22,10 @@ LogFormat = Annotated[Literal["text", "json"], Option(envvar="EARMARK_LOG_FORMAT
 At = Annotated[
     str | None, Option(help="Plan as of this time, such as 2027-01-15T12:00:00Z. UTC unless it says otherwise.")
 ]
+Regions = Annotated[list[str] | None, Option(help="An AWS region to read. Can be repeated.")]
+Projects = Annotated[list[str] | None, Option(help="A Google project to read. Can be repeated.")]
+Prices = Annotated[list[str] | None, Option(metavar="TYPE=DOLLARS", help="Your price for an hour of it.")]
+SavedAt = Annotated[str | None, Option(help="When the files were saved, such as 2027-01-15T12:00:00Z.")]
 DisruptionBudget = Annotated[
     int, Option(min=0, max=100, metavar="PERCENT", help="Replicas moving by choice at once. 0 saves no money.")
 ]

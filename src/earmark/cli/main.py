@@ -22,10 +22,14 @@ from earmark.cli.flags import (
     MinSaving,
     MoreFiles,
     Output,
+    Prices,
+    Projects,
+    Regions,
+    SavedAt,
     address,
     parse_time,
 )
-from earmark.cli.output import escape_unencodable_output, exit_on_failure, print_json, say
+from earmark.cli.output import complain, escape_unencodable_output, exit_on_failure, print_json, say
 from earmark.errors import BadInputError
 from earmark.planner.settings import Settings
 
@@ -189,17 +193,54 @@ def doctor(
     doctor.exit_at_once(doctor.run(paths, cluster, regions, projects, kubeconfig, principal, timeout, output))
 
 
+_SAVE_CLUSTER = """
+mkdir saved && cd saved
+kubectl get no,po,ds,pdb,pvc,pv,sc,limits,ns -A -o json > cluster.json
+kubectl get nodepools,nodeclaims,ec2nodeclasses -o json > karpenter.json
+aws ec2 describe-capacity-reservations --output json > reservations.json
+aws ec2 describe-instances --output json > instances.json
+earmark catalog --cloud aws --region REGION > prices.yaml
+earmark savings -f .
+
+Without Karpenter, leave its line out. On Google Cloud, use --cloud gcp and:
+gcloud compute reservations list --format=json > reservations.json
+gcloud compute instances list --format=json > instances.json"""
+
+
+@app.command(rich_help_panel=_MONEY, epilog=f"Save the files with:\n{_SAVE_CLUSTER}")
+def savings(
+    more: MoreFiles = None,
+    files: Files = None,
+    kubeconfig: Annotated[Path | None, Option(help="Read this file's current cluster, with list calls only.")] = None,
+    region: Regions = None,
+    project: Projects = None,
+    price: Prices = None,
+    at: SavedAt = None,
+    output: Output = "text",
+) -> None:
+    """Show what a cluster that Earmark does not manage costs now, and what it could cost. It only reads."""
+    from earmark.cli import audit, savings
+
+    paths = _paths(files, more)
+    if not (paths or kubeconfig):
+        complain("name a cluster with --kubeconfig FILE, or its saved files with -f. Save them with:")
+        typer.echo(_SAVE_CLUSTER, err=True)
+        raise typer.Exit(2)
+    regions, projects, prices = sorted(set(region or [])), sorted(set(project or [])), audit.parse_prices(price or [])
+    raise typer.Exit(savings.run(paths, kubeconfig, regions, projects, prices, parse_time(at), output))
+
+
 @app.command(rich_help_panel=_MONEY)
 def audit(
     more: MoreFiles = None,
     files: Files = None,
-    region: Annotated[list[str] | None, Option(help="An AWS region to read. Can be repeated.")] = None,
-    project: Annotated[list[str] | None, Option(help="A Google project to read. Can be repeated.")] = None,
-    price: Annotated[list[str] | None, Option(metavar="TYPE=DOLLARS", help="Your price for an hour of it.")] = None,
+    region: Regions = None,
+    project: Projects = None,
+    price: Prices = None,
     ending_within: Annotated[
         int, Option(min=0, max=options.MAX_ENDING_WITHIN_DAYS, metavar="DAYS", help="List what ends this soon.")
     ] = options.ENDING_WITHIN_DAYS,
-    at: Annotated[str | None, Option(help="When the files were saved, such as 2027-01-15T12:00:00Z.")] = None,
+    at: SavedAt = None,
     fail_above: Annotated[
         float | None,
         Option(min=0, max=1e15, metavar="DOLLARS", help="Exit 3 unless idle slots cost at most this in a month."),

@@ -57,6 +57,13 @@ def audit_account(
 async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list[str], now: datetime) -> list[str]:
     """Add the records and prices of AWS regions or of Google projects, and return why any could not be read."""
     driver = await open_driver(provider.name)
+    failures, read_scopes = await read_records(saved, driver, scopes)
+    await _read_prices(saved, driver, read_scopes, now)
+    return failures
+
+
+async def read_records(saved: SavedAccount, driver: Driver, scopes: list[str]) -> tuple[list[str], set[str]]:
+    """Add the records of one cloud's regions or projects. Return why any could not be read, and those that were."""
     inventories = await asyncio.gather(*map(driver.inventory, scopes), return_exceptions=True)
     failures, read_scopes = [], set()
     for scope, inventory in zip(scopes, inventories, strict=True):
@@ -69,8 +76,7 @@ async def _read_cloud(saved: SavedAccount, provider: CloudProvider, scopes: list
             for document in inventory.records:
                 saved.records.add(scope, document, is_from_api=True)
             saved.records.add_unanswered(scope, inventory.unreachable)
-    await _read_prices(saved, driver, read_scopes, now)
-    return failures
+    return failures, read_scopes
 
 
 async def _read_prices(saved: SavedAccount, driver: Driver, scopes: set[str], now: datetime) -> None:

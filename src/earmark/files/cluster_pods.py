@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from earmark.api import labels
-from earmark.api.base import Json, count_of
-from earmark.api.built_in import BudgetFacts, BudgetSpec, Labelled, NodeFacts
+from earmark.api.base import Json
+from earmark.api.built_in import BudgetFacts, Labelled, NodeFacts
 from earmark.api.core import labels_of
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import InvalidError, only, parse
@@ -18,10 +18,11 @@ from earmark.files.manifests import Manifests
 from earmark.files.pod_classes import PodClasses
 from earmark.files.unread import Unread
 from earmark.files.workloads import Workload, Workloads
-from earmark.planner.demand.cluster_pods import Budget, ClusterPods, Pod, daemon_of, is_ordinary, node_of, pod_of
+from earmark.planner.demand.cluster_pods import ClusterPods, Pod, daemon_of, is_ordinary, node_of, pod_of
 from earmark.planner.demand.daemons import Daemons, add_daemon_pod
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, ReferencedIndex, ReferenceKey
+from earmark.planner.demand.saved_budgets import saved_budget
 from earmark.planner.refusals import first_few, plural
 
 MAX_WORKLOAD_PODS = 150_000
@@ -216,25 +217,11 @@ class _Reader:
         for _, namespace, name, cluster, where, document in self._of_kinds("PodDisruptionBudget"):
             with self._reporting(where):
                 facts = parse(BudgetFacts, document)
-                budget = Budget(namespace, facts.spec.selector.dump() if facts.spec.selector else None, 0, name)
                 for read in map(self._clusters.__getitem__, self._served(cluster)):
-                    allowed = facts.status.disruptions_allowed
-                    if allowed is None:
-                        allowed = _allowed(facts.spec, [pod for pod in read.pods if budget.covers(pod.needs)])
-                    read.budgets.append(budget._replace(allowed=allowed))
+                    read.budgets.append(saved_budget(facts, namespace, name, read.pods))
 
     def _daemons(self, cluster: str, daemon_set: Json) -> list[tuple[str | None, PodNeeds]]:
         """Digest a DaemonSet. One for every cluster may need more in some, as each has its own LimitRanges."""
         needs = daemon_of(daemon_set, self._index(cluster))
         by_cluster = {name: daemon_of(daemon_set, self._index(name)) for name in self._served(cluster)}
         return [(cluster or None, needs)] if set(by_cluster.values()) <= {needs} else [*by_cluster.items()]
-
-
-def _allowed(budget: BudgetSpec, covered: list[Pod]) -> int:
-    """Return the disruptions that a PodDisruptionBudget without a status allows, if every pod with a node is ready."""
-    needed = 0
-    if budget.max_unavailable is not None:
-        needed = len(covered) - count_of(budget.max_unavailable, len(covered))
-    elif budget.min_available is not None:
-        needed = count_of(budget.min_available, len(covered))
-    return max(0, sum(pod.node_name is not None for pod in covered) - needed)

@@ -60,7 +60,7 @@ class FleetState:
             self.open &= ~mask
         self._by_offering = {group.offering: group for group in groups.values() if group.offering}
         self._group_counts: Counter[str] = Counter()
-        self._quotas = {
+        self.group_quotas = {
             name: GROUP_QUOTAS.get(cluster.spec.cluster.source, math.inf) for name, cluster in supply.clusters.items()
         }
         self._full_pools = MaskUnion(supply.by_pool)
@@ -206,7 +206,7 @@ class FleetState:
         return bool(bit & self.open) and not (bit & self.withheld or bit & self.launch_limits.blocked)
 
     def spare_groups(self, cluster: str) -> float:
-        return self._quotas.get(cluster, math.inf) - self._group_counts[cluster]
+        return self.group_quotas.get(cluster, math.inf) - self._group_counts[cluster]
 
     def closures(self) -> Iterator[tuple[int, Refusal]]:
         """Yield the offerings that take no new work, and why."""
@@ -225,7 +225,7 @@ class FleetState:
             field = "nodeCount" if pool.spec.max_node_count is None else "maxNodeCount"
             detail = f"{pool.name} has {field} {pool.maximum}, {plural(nodes - headroom, 'node')} short"
             return Refusal(Reason.POOL_FULL, detail)
-        detail = f"cluster {offering.cluster} may have {self._quotas[offering.cluster]}, 1 short"
+        detail = f"cluster {offering.cluster} may have {self.group_quotas[offering.cluster]}, 1 short"
         return Refusal(Reason.GROUP_QUOTA_REACHED, detail)
 
     def final_cost(self) -> float:

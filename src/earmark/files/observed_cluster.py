@@ -1,0 +1,86 @@
+"""A cluster that Earmark does not manage, from what kubectl and the clouds' command lines have saved."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from earmark.api.base import Json
+from earmark.api.instance_type import InstanceType, NodeOverlay
+from earmark.api.kinds import only
+from earmark.files.accounts import SavedAccount
+from earmark.files.documents import Document
+from earmark.files.manifests import Manifests, is_manifest, objects_in
+from earmark.files.unread import Unread, unread_warnings
+from earmark.inventory.account import Account
+from earmark.karpenter.convert import KINDS, NODE_KINDS, is_of
+from earmark.karpenter.fields import name_of
+from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS
+from earmark.savings.cluster import ObservedCluster
+
+_OF_KARPENTER = KINDS | {"NodeClaim": NODE_KINDS["NodeClaim"]}
+_BUILT_IN = {
+    "Node": "",
+    "Pod": "",
+    "DaemonSet": "apps",
+    "PodDisruptionBudget": "policy",
+    **NAMESPACED_KINDS,
+    **CLUSTER_SCOPED_KINDS,
+}
+_MAX_NOTES = 20
+
+
+class ClusterReader:
+    """Gathers the input of `earmark savings`. Of two objects with one name, the later counts."""
+
+    def __init__(self, documents: Iterable[Document]) -> None:
+        self._manifests, self._cluster = Manifests(), ObservedCluster()
+        self._skipped: list[Unread] = []
+        records = []
+        for document in documents:
+            if document.problem or not is_manifest(document.content):
+                records.append(document)
+                continue
+            for found in objects_in(document):
+                if found.problem:
+                    records.append(found)
+                else:
+                    self.add(found.where, found.content)
+        self.account = SavedAccount(records)
+
+    def add(self, where: str, content: Json) -> None:
+        """Add one Kubernetes object."""
+        kind = content["kind"]
+        if is_of(_OF_KARPENTER, content):
+            self._cluster.objects[kind, "", name_of(content)] = where, content
+        elif is_of(_BUILT_IN, content) or kind in (InstanceType.__name__, NodeOverlay.__name__):
+            if not name_of(content):
+                self._manifests.errors.append(f"{where}: {kind}: metadata.name: required")
+            else:
+                self._manifests.add(where, content)
+        elif kind in _BUILT_IN and "." not in str(content.get("apiVersion")):
+            self._manifests.errors.append(f"{where}: {kind} {name_of(content)[:253]}: apiVersion: missing or wrong")
+        else:
+            self._skipped.append(Unread.of(where, content, "savings does not read this kind"))
+
+    @property
+    def errors(self) -> list[str]:
+        """What could not be read at all. It may have held the pods of any node, so no figure can be trusted."""
+        return [*self.account.errors, *_cut_short(self._manifests.errors)]
+
+    def cluster(self) -> ObservedCluster:
+        """Return all that has been added, apart from the account."""
+        cluster, stored = self._cluster, self._manifests.objects.values()
+        cluster.objects |= {key[:3]: found for key, found in self._manifests.workloads.items()}
+        cluster.instance_types, cluster.overlays = only(InstanceType, stored), only(NodeOverlay, stored)
+        skipped = unread_warnings(sorted([*self._skipped, *self._manifests.unread]))
+        cluster.unread = [f"{note}." for note in (*_cut_short(self._manifests.warnings), *_cut_short(skipped))]
+        return cluster
+
+    def account_at(self, now: datetime) -> Account:
+        """Return the reservations and the machines. Unlike an audit, an estimate can do without them."""
+        if self.account.records.is_empty:
+            return Account(unseen=["No list of reservations is in the input, so no idle slot is counted or filled."])
+        return self.account.records.account(now)
+
+
+def _cut_short(notes: list[str]) -> list[str]:
+    return notes if len(notes) <= _MAX_NOTES else [*notes[:_MAX_NOTES], f"and {len(notes) - _MAX_NOTES} more"]
