@@ -3,7 +3,7 @@
 from earmark.files.documents import Document
 from earmark.files.observed_cluster import ClusterReader
 from earmark.savings.estimate import estimate
-from earmark.savings.nodes import observed_node
+from earmark.savings.nodes import running_node
 from tests import builders as b
 from tests.audit.accounts import aws, ec2, odcr
 
@@ -101,7 +101,7 @@ def estimated(*objects, prices=None):
     assert reader.errors == []
     cluster = reader.cluster()
     cluster.account, cluster.prices = reader.account_at(b.NOW), prices or {}
-    return estimate(cluster, [observed_node(where, found) for _, where, found in cluster.all_of("Node")], b.NOW)
+    return estimate(cluster, [running_node(where, found) for _, where, found in cluster.all_of("Node")], b.NOW)
 
 
 def costs(*objects, **options):

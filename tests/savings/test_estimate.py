@@ -204,6 +204,16 @@ def test_daemons_take_their_share_without_their_daemon_set(selector):
     assert costs(POOL, TYPES, node("a", 1, labels=selector), daemon) == (0.4, 0.2)
 
 
+def test_a_node_that_advertises_no_gpu_gets_no_gpu_pod():
+    without = {"allocatable": d.holds("p5.48xlarge") | {d.GPU: "0"}}
+    assert costs(POOL, TYPES, gpu_node("a"), node("b", of="p5.48xlarge", status=without, metadata=KEEP)) == (110, 110)
+
+
+def test_a_type_holds_what_its_nodes_do():
+    small = node("b", 1, of="m5.large", status={"allocatable": d.holds("m5.large") | {"cpu": "1900m"}}, metadata=KEEP)
+    assert costs(POOL, TYPES, node("a", 2), small) == (0.5, 0.3)
+
+
 def test_more_node_groups_than_eks_allows():
     pools = [node_pool(f"p{index}") for index in range(31)]
     pinned = [node(f"n{index}", 8, pool=f"p{index}", metadata=KEEP) for index in range(31)]
@@ -254,6 +264,15 @@ def test_a_node_keeps_its_cost(objects, reason, why):
 
 def test_a_budget_of_one_lets_nodes_go_in_turn():
     assert costs(POOL, TYPES, gpu_node("a"), gpu_node("b"), d.budget(1), reserved(2, 2)) == (220, 110)
+
+
+def test_do_not_disrupt_for_a_while():
+    def planned(duration):
+        pod = d.pod("web-1", "a", metadata={"annotations": {"karpenter.sh/do-not-disrupt": duration}})
+        pod["status"]["startTime"] = b.stamp(hours=-2)
+        return costs(POOL, TYPES, node("a"), pod)[1]
+
+    assert (planned("1h"), planned("3h")) == (0.1, 0.4)
 
 
 def test_no_pod_moves_onto_a_node_whose_pods_are_unknown():

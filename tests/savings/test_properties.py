@@ -56,5 +56,12 @@ def test_a_seeded_cluster(seed):
     assert len(set(removed)) == len(removed)
     assert {entry["node"] for entry in report["kept"]}.isdisjoint(removed)
 
+    left = [own["node.kubernetes.io/instance-type"] for name, own in nodes.items() if name not in removed]
+    left += [new["instanceType"] for step in steps for new in step["newNodes"] for _ in range(new["count"])]
+    pods = (found["spec"]["containers"][0] for found in objects if found.get("kind") == "Pod")
+    requests = [container["resources"]["requests"] for container in pods]
+    for position, resource in enumerate(("cpu", d.GPU)):
+        assert sum(d.SIZES[of][position] for of in left) >= sum(float(own.get(resource, 0)) for own in requests)
+
     rng.shuffle(objects)
     assert d.estimated(*objects) == report

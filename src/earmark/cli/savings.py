@@ -22,7 +22,7 @@ from earmark.planner.demand.cluster_pods import slimmed
 from earmark.planner.refusals import first_few, plural
 from earmark.savings.cluster import ObservedCluster
 from earmark.savings.estimate import estimate
-from earmark.savings.nodes import UNREAD_REASONS, Location, location_of, observed_node
+from earmark.savings.nodes import UNREAD_REASONS, Location, location_of, running_node
 
 _MAX_NAMED = 3
 _MAX_KEPT_LINES = 10
@@ -45,7 +45,7 @@ def run(
         if reader.errors:
             return _refuse(reader.errors, output)
         cluster = reader.cluster()
-        nodes = [observed_node(where, document) for _, where, document in cluster.all_of("Node")]
+        nodes = [running_node(where, document) for _, where, document in cluster.all_of("Node")]
         if not nodes and "Node" in denied:
             raise EarmarkError(f"{denied['Node']}; savings needs to list nodes and pods")
         if not nodes:

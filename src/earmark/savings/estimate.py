@@ -18,7 +18,7 @@ from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.overlays import Outcome, overlaid_price
 from earmark.savings.cluster import ObservedCluster, unstored
 from earmark.savings.instance_types import instance_types, is_sized, whole_capacity
-from earmark.savings.nodes import UNREAD_REASONS, KeptReason, Location, ObservedNode, location_of, region_of
+from earmark.savings.nodes import UNREAD_REASONS, KeptReason, Location, RunningNode, location_of, region_of
 from earmark.savings.pods import RunningPods
 from earmark.savings.pools import Pools
 from earmark.savings.reservations import Reservations
@@ -32,7 +32,7 @@ _ONE_NODE = {"nodes": 1000}
 _KEPT_FOR = {Reason.DO_NOT_DISRUPT: KeptReason.DO_NOT_DISRUPT, Reason.DISRUPTION_BUDGET: KeptReason.DISRUPTION_BUDGET}
 
 
-def estimate(cluster: ObservedCluster, nodes: list[ObservedNode], now: datetime) -> Json:
+def estimate(cluster: ObservedCluster, nodes: list[RunningNode], now: datetime) -> Json:
     """Return the two costs, the steps between them, the nodes that keep their cost, and what was not read."""
     return _Estimate(cluster, nodes, now).report()
 
@@ -40,7 +40,7 @@ def estimate(cluster: ObservedCluster, nodes: list[ObservedNode], now: datetime)
 class _Estimate:
     """One estimate. Each stage may keep more of the nodes, and the planner is given those that are in a pool."""
 
-    def __init__(self, cluster: ObservedCluster, nodes: list[ObservedNode], now: datetime) -> None:
+    def __init__(self, cluster: ObservedCluster, nodes: list[RunningNode], now: datetime) -> None:
         self._cluster, self._nodes, self._location = cluster, nodes, location_of(nodes)
         for node in nodes:
             if region_of(node, self._location.provider) not in (None, self._location.region):
@@ -50,7 +50,7 @@ class _Estimate:
         self._pods = RunningPods(cluster, nodes)
         self._pools = Pools(cluster, nodes, self._types)
 
-        # The node groups are named after their offerings, so the supply comes first. The second snapshot reuses it.
+        # The node groups are named after their offerings, so the supply is worked out without them first.
         snapshots, objects = Snapshots(what_if=True), self._supply_objects()
         daemons = self._pods.daemons({node: pool.name for node, pool in self._pools.of_node.items()})
         self._supply = snapshots.take(objects, {}, daemons).supply
@@ -80,7 +80,7 @@ class _Estimate:
             *self._reservations.as_objects(in_pools),
         ]
 
-    def _match_offerings(self) -> dict[ObservedNode, Offering]:
+    def _match_offerings(self) -> dict[RunningNode, Offering]:
         """Return the offering that each node could have come from. A node with none is set aside."""
         by_key = {
             (found.pool.spec.name, found.instance_type, found.zone, found.reservation_id or found.capacity_type): found
@@ -101,7 +101,7 @@ class _Estimate:
                 node.set_aside(KeptReason.UNSUPPORTED, why)
         return matched
 
-    def _price_of(self, node: ObservedNode) -> float | None:
+    def _price_of(self, node: RunningNode) -> float | None:
         """Return what an hour of the node costs. A slot of a reservation costs the list price of its type."""
         if not node.instance_type or (node.has_attached_gpus and node.instance_type not in self._cluster.prices):
             return None
@@ -119,7 +119,7 @@ class _Estimate:
 
     def _limits(self) -> Limits:
         headroom = {name: Counter(pool.limits) for name, pool in self._pools.by_name.items()}
-        by_type: dict[str | None, list[ObservedNode]] = {}
+        by_type: dict[str | None, list[RunningNode]] = {}
         for node, pool in self._pools.of_node.items():
             by_type.setdefault(node.instance_type, []).append(node)
             headroom[pool.name].subtract({name: (node.capacity | _ONE_NODE).get(name, 0) for name in pool.limits})
@@ -189,7 +189,7 @@ def _sets_prices(outcome: Outcome) -> bool:
     return bool((outcome.spec.price or outcome.spec.price_adjustment) and outcome.types and not outcome.conflict)
 
 
-def _why_unpriced(node: ObservedNode) -> str:
+def _why_unpriced(node: RunningNode) -> str:
     if node.rented_as == "spot":
         return f"the spot price of {node.instance_type} is unknown; give the output of `earmark catalog`"
     return f"the price of {node.instance_type} is unknown; give --price TYPE=DOLLARS or the output of `earmark catalog`"
@@ -233,7 +233,7 @@ def _cluster_object(location: Location, pools: list[NodePool]) -> InferenceClust
     return unstored(InferenceCluster, _CLUSTER, spec=spec)
 
 
-def _node_groups(offerings: Mapping[ObservedNode, Offering]) -> Iterator[NodeGroup]:
+def _node_groups(offerings: Mapping[RunningNode, Offering]) -> Iterator[NodeGroup]:
     """Yield the NodeGroups that would hold the nodes if Earmark had launched them."""
     members: dict[Offering, list[str]] = {}
     for node, offering in offerings.items():

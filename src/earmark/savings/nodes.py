@@ -92,7 +92,7 @@ class _Node(Part):
 
 
 @dataclass(eq=False)
-class ObservedNode:
+class RunningNode:
     """One Node. The steps of an estimate fill in what they learn about it."""
 
     name: str
@@ -143,13 +143,13 @@ class ObservedNode:
         self.takes_pods = False
 
 
-def observed_node(where: str, document: Json) -> ObservedNode:
+def running_node(where: str, document: Json) -> RunningNode:
     """Digest a Node. One that is invalid is set aside, with no instance type and so with no price."""
     name = str(document["metadata"]["name"])
     try:
         facts = parse(_Node, document)
     except InvalidError as error:
-        node = ObservedNode(name, node_of({"metadata": {}, "spec": {}}))
+        node = RunningNode(name, node_of({"metadata": {}, "spec": {}}))
         node.set_aside(KeptReason.INVALID, f"{where}: {error}")
         return node
     stated = facts.metadata.labels
@@ -157,7 +157,7 @@ def observed_node(where: str, document: Json) -> ObservedNode:
     current = {key: stated[older] for key, older in _OLDER_KEYS.items() if older in stated} | stated
     current[labels.CAPACITY_TYPE] = capacity_type or "on-demand"
     registered = node_of({"metadata": facts.metadata.dump(), "spec": facts.spec.dump()})
-    node = ObservedNode(
+    node = RunningNode(
         name,
         registered._replace(labels=current, allocatable=facts.status.allocatable),
         facts.spec.provider_id,
@@ -175,7 +175,7 @@ def _capacity_type(stated: dict[str, str]) -> CapacityType | None:
     return next(filter(None, (_CAPACITY_TYPES.get(stated.get(key, "").lower()) for key in _CAPACITY_TYPE_KEYS)), None)
 
 
-def _apply_own_state(node: ObservedNode, facts: _Node) -> None:
+def _apply_own_state(node: RunningNode, facts: _Node) -> None:
     """Keep the node for whatever it says of itself."""
     ready = [condition.status for condition in facts.status.conditions if condition.type == "Ready"]
     is_initializing = "karpenter.sh/registered" in node.labels and "karpenter.sh/initialized" not in node.labels
@@ -207,7 +207,7 @@ class Location(NamedTuple):
     project: str | None
 
 
-def location_of(nodes: list[ObservedNode]) -> Location:
+def location_of(nodes: list[RunningNode]) -> Location:
     """Return where most of the nodes are. A cloud that Earmark has no driver for is planned as EKS is."""
     is_google = any(
         node.provider_id.startswith("gce://") or EKS.is_foreign_type(node.instance_type or "") for node in nodes
@@ -217,7 +217,7 @@ def location_of(nodes: list[ObservedNode]) -> Location:
     return Location(provider, _commonest(region_of(node, provider) for node in nodes), _commonest(projects))
 
 
-def region_of(node: ObservedNode, provider: CloudProvider) -> str | None:
+def region_of(node: RunningNode, provider: CloudProvider) -> str | None:
     return node.labels.get(labels.REGION) or (provider.region_of(node.zone) if node.zone else None)
 
 

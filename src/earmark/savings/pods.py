@@ -16,6 +16,7 @@ from earmark.api.kinds import InvalidError, parse
 from earmark.api.part import Part
 from earmark.matching.requirements import Need
 from earmark.planner.demand.cluster_pods import (
+    ClusterNode,
     ClusterPods,
     Pod,
     daemon_of,
@@ -24,14 +25,14 @@ from earmark.planner.demand.cluster_pods import (
     without_ended_protections,
 )
 from earmark.planner.demand.constraints import NodeSelectorTerms
-from earmark.planner.demand.daemons import Daemons
-from earmark.planner.demand.pod_needs import PodNeeds, needs_for
+from earmark.planner.demand.daemons import Daemons, add_daemon_pod
+from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS, ReferencedIndex
 from earmark.planner.demand.saved_budgets import saved_budget
 from earmark.planner.refusals import first_few
 from earmark.planner.supply.catalogue import Catalogue
 from earmark.savings.cluster import ObservedCluster
-from earmark.savings.nodes import KeptReason, ObservedNode
+from earmark.savings.nodes import KeptReason, RunningNode
 
 _MAX_NAMED = 3
 _ACCELERATOR = re.compile(r"/(gpu|mig-|neuron|tpu|gaudi)")
@@ -62,13 +63,13 @@ class _Daemon:
     template: PodNeeds | None = None
     largest: PodNeeds | None = None
     """Its running pod that requests the most, which a webhook may have made larger than the template."""
-    nodes: list[ObservedNode] = dataclasses.field(default_factory=list)
+    nodes: list[RunningNode] = dataclasses.field(default_factory=list)
 
 
 class RunningPods:
     """A cluster's bound pods. Making this sets aside each node of which not every pod is known."""
 
-    def __init__(self, cluster: ObservedCluster, nodes: list[ObservedNode]) -> None:
+    def __init__(self, cluster: ObservedCluster, nodes: list[RunningNode]) -> None:
         self.unread: list[str] = []
         self.pending = 0
         self._cluster, self._nodes = cluster, {node.name: node for node in nodes}
@@ -111,7 +112,7 @@ class RunningPods:
             for unsure in [node] if node else self._nodes.values() if not node_name else ():
                 unsure.set_aside(KeptReason.INVALID, f"{where}: {error}")
 
-    def _add_ordinary_pod(self, title: str, document: Json, node: ObservedNode) -> None:
+    def _add_ordinary_pod(self, title: str, document: Json, node: RunningNode) -> None:
         node.has_work = True
         self._pods.append(pod := pod_of(document, self._referenced, what_if=True))
         if pod.needs.shape.requests or pod.claims:
@@ -121,11 +122,14 @@ class RunningPods:
         elif not (document["metadata"].get("ownerReferences") or pod.do_not_disrupt) and pod.is_urgent:
             node.keep(KeptReason.NOT_EVICTABLE, f"pod {title} has no owner to start it again")
 
-    def _add_daemon_pod(self, document: Json, owner: _Owner, node: ObservedNode) -> None:
+    def _add_daemon_pod(self, document: Json, owner: _Owner, node: RunningNode) -> None:
         """Digest it without its node affinity, which the DaemonSet controller has replaced with the node's name."""
         metadata, spec = document["metadata"], document["spec"]
-        needs = needs_for(document | {"spec": spec | {"affinity": None}}, self._referenced)
         name = str(metadata["name"]).removesuffix(node.name) if owner.kind == "Node" else owner.name
+        template = {"metadata": {"labels": metadata.get("labels")}, "spec": spec | {"affinity": None}}
+        daemon_set = {"metadata": metadata | {"name": name}, "spec": {"template": template}}
+        needs = daemon_of(daemon_set, self._referenced)
+        add_daemon_pod(self._read.daemon_requests, document)
         daemon = self._daemons.setdefault((needs.constraints.namespace, name), _Daemon())
         daemon.largest = max(daemon.largest or needs, needs, key=_size)
         daemon.nodes.append(node)
@@ -185,15 +189,15 @@ class RunningPods:
             except InvalidError as error:
                 self.unread.append(f"{where}: {error}.")
 
-    def daemons(self, pool_names: Mapping[ObservedNode, str]) -> Daemons:
+    def daemons(self, pool_names: Mapping[RunningNode, str]) -> Daemons:
         """Return the daemons. Each also runs on every node of a pool where it runs now, whatever it selects."""
         found: list[tuple[str | None, PodNeeds]] = []
         for _, daemon in sorted(self._daemons.items()):
             known = [needs for needs in (daemon.template, daemon.largest) if needs]
             pools = tuple(sorted({pool_names[node] for node in daemon.nodes if node in pool_names}))
             terms = (*known[0].constraints.terms, ((labels.NODE_POOL, "In", pools),))
-            constraints = known[-1].constraints._replace(terms=terms)
-            found.append((None, dataclasses.replace(max(known, key=_size), constraints=constraints)))
+            largest = max(known, key=_size)
+            found.append((None, dataclasses.replace(largest, constraints=largest.constraints._replace(terms=terms))))
         return tuple(found)
 
     def for_planner(self, catalogue: Catalogue, now: datetime) -> ClusterPods:
@@ -211,14 +215,19 @@ class RunningPods:
                 both = own._replace(terms=tuple(first + second for first in own.terms for second in terms))
                 needs = confined[pod.needs, terms] = dataclasses.replace(pod.needs, constraints=both)
             pods.append(dataclasses.replace(pod, needs=needs))
-        nodes = {
-            name: node.registered._replace(do_not_disrupt=bool(node.kept), is_cordoned=not node.takes_pods)
-            for name, node in self._nodes.items()
-        }
+        nodes = {name: _as_judged(node, catalogue) for name, node in self._nodes.items()}
         return without_ended_protections(dataclasses.replace(self._read, pods=pods, nodes=nodes), now)
 
 
-def _machines_like(node: ObservedNode, catalogue: Catalogue, is_accelerated: bool) -> NodeSelectorTerms:
+def _as_judged(node: RunningNode, catalogue: Catalogue) -> ClusterNode:
+    """Return a Node that tells the planner what may happen to it. It would count on devices that are yet to appear."""
+    devices = filter(_ACCELERATOR.search, catalogue.listed(None, node.instance_type).spec.capacity)
+    allocatable = node.registered.allocatable
+    lacks_devices = bool(allocatable) and not all(map(allocatable.get, devices))
+    return node.registered._replace(do_not_disrupt=bool(node.kept), is_cordoned=lacks_devices or not node.takes_pods)
+
+
+def _machines_like(node: RunningNode, catalogue: Catalogue, is_accelerated: bool) -> NodeSelectorTerms:
     """Return what a pod's manifest leaves unsaid, and the node that it runs on shows to work.
 
     Its images may be for one architecture, it may not survive a spot notice, and its model may fill its GPU's memory.

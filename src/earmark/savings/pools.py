@@ -17,7 +17,7 @@ from earmark.karpenter.requirements import allows, read_needs
 from earmark.planner.supply.reservations import is_selected
 from earmark.savings.cluster import ObservedCluster
 from earmark.savings.instance_types import common_labels, is_of_type, is_sized
-from earmark.savings.nodes import KeptReason, ObservedNode
+from earmark.savings.nodes import KeptReason, RunningNode
 
 _GROUP_KEYS = (
     labels.NODE_POOL,
@@ -44,7 +44,7 @@ class ObservedPool:
     """A NodePool or a node group, with its nodes."""
 
     spec: NodePool
-    nodes: list[ObservedNode]
+    nodes: list[RunningNode]
     limits: dict[str, int] = field(default_factory=dict)
     """In thousandths, by resource or `nodes`."""
     is_karpenters: bool = False
@@ -88,7 +88,7 @@ class ObservedPool:
 class Pools:
     """A cluster's pools. Making this sets aside the nodes that are in none, and keeps those that theirs protects."""
 
-    def __init__(self, cluster: ObservedCluster, nodes: list[ObservedNode], types: Mapping[str, InstanceType]) -> None:
+    def __init__(self, cluster: ObservedCluster, nodes: list[RunningNode], types: Mapping[str, InstanceType]) -> None:
         self.unread: list[str] = []
         documents = [document for kind in KINDS for _, _, document in cluster.all_of(kind)]
         as_nodes = [{"apiVersion": "v1", "kind": "Node", "metadata": {"labels": node.labels}} for node in nodes]
@@ -107,9 +107,9 @@ class Pools:
         self.of_node = {node: pool for pool in pools for node in pool.nodes}
 
     def _of_karpenter(
-        self, node_pools: dict[str, Json], conversion: Conversion, nodes: list[ObservedNode]
+        self, node_pools: dict[str, Json], conversion: Conversion, nodes: list[RunningNode]
     ) -> list[ObservedPool]:
-        members: dict[str, list[ObservedNode]] = {name: [] for name in conversion.pools}
+        members: dict[str, list[RunningNode]] = {name: [] for name in conversion.pools}
         reasons = {note.object: note.why for note in conversion.notes}
         for node in nodes:
             if (name := node.labels.get(labels.NODE_POOL)) in members:
@@ -183,9 +183,9 @@ def _family(instance_type: str | None) -> str:
     return str(name_facts(instance_type or "")["family"])
 
 
-def _of_node_groups(nodes: list[ObservedNode], types: Mapping[str, InstanceType]) -> list[ObservedPool]:
+def _of_node_groups(nodes: list[RunningNode], types: Mapping[str, InstanceType]) -> list[ObservedPool]:
     """Return a pool for each node group. It may have other sizes of the families that it runs, and no other family."""
-    groups: dict[str, list[ObservedNode]] = {}
+    groups: dict[str, list[RunningNode]] = {}
     for node in nodes:
         if node.takes_pods:
             name = next(filter(None, map(node.labels.get, _GROUP_KEYS)), _family(node.instance_type))
@@ -193,7 +193,7 @@ def _of_node_groups(nodes: list[ObservedNode], types: Mapping[str, InstanceType]
     return [_of_node_group(name, members, types) for name, members in sorted(groups.items())]
 
 
-def _of_node_group(name: str, nodes: list[ObservedNode], types: Mapping[str, InstanceType]) -> ObservedPool:
+def _of_node_group(name: str, nodes: list[RunningNode], types: Mapping[str, InstanceType]) -> ObservedPool:
     families = {_family(node.instance_type) for node in nodes}
     sizes = [found.name for found in types.values() if is_sized(found) and _family(found.name) in families]
     taints = {(taint.key, taint.effect): taint for node in nodes for taint in node.registered.taints}

@@ -15,7 +15,7 @@ from earmark.inventory.account import Account, Machine, Reservation
 from earmark.inventory.ec2 import LINUX
 from earmark.planner.refusals import first_few, plural
 from earmark.savings.cluster import unstored
-from earmark.savings.nodes import KeptReason, Location, ObservedNode
+from earmark.savings.nodes import KeptReason, Location, RunningNode
 
 _MAX_NAMED = 3
 _DECIDING_FACTS = ("platform", "tenancy", "outpost", "sharing", "start")
@@ -24,7 +24,7 @@ _DECIDING_FACTS = ("platform", "tenancy", "outpost", "sharing", "start")
 class Reservations:
     """The reservations that are billed in a cluster's region. Making this gives each node its `reservation`."""
 
-    def __init__(self, account: Account, nodes: list[ObservedNode], location: Location, now: datetime) -> None:
+    def __init__(self, account: Account, nodes: list[RunningNode], location: Location, now: datetime) -> None:
         billed = sorted(billed_reservations(account, now), key=lambda reservation: reservation.id)
         here = location.provider.cloud, location.region
         self.billed = {found.id: found for found in billed if (found.cloud, found.region) == here}
@@ -52,7 +52,7 @@ class Reservations:
             if found.idle and (flaw := self.why_unusable(found)):
                 self.unread.append(f"No step uses the {plural(found.idle, 'idle slot')} of {found.name}: {flaw}.")
 
-    def _seat(self, node: ObservedNode, ended: set[str]) -> None:
+    def _seat(self, node: RunningNode, ended: set[str]) -> None:
         """Go by the cloud's list of instances, or else by the node's labels."""
         named = node.labels.get(labels.RESERVATION_ID) or node.labels.get("cloud.google.com/reservation-name")
         if (machine := self._machines.get(node)) and machine.inside:
@@ -66,11 +66,11 @@ class Reservations:
             node.reservation = None
             node.set_aside(KeptReason.UNSUPPORTED, "its reservation has ended since it was listed")
 
-    def _seat_by_counts(self, nodes: list[ObservedNode], machines: list[Machine]) -> None:
+    def _seat_by_counts(self, nodes: list[RunningNode], machines: list[Machine]) -> None:
         """Take a node that no list places to hold a slot that is in use, if it could. It then has no rent to save."""
         explained = Counter(machine.inside for machine in machines)
         explained.update(node.reservation for node in nodes if node not in self._machines)
-        unplaced: dict[tuple[str | None, str | None], list[ObservedNode]] = {}
+        unplaced: dict[tuple[str | None, str | None], list[RunningNode]] = {}
         for node in sorted(nodes, key=lambda node: node.reservation is None):
             could_be_inside = node.reservation is None and node not in self._machines and node.rented_as != "spot"
             if could_be_inside or node.reservation == "":
@@ -110,7 +110,7 @@ class Reservations:
             return f"it is not shared with project {project}"
         return None
 
-    def as_objects(self, planned: list[ObservedNode]) -> list[CapacityReservation]:
+    def as_objects(self, planned: list[RunningNode]) -> list[CapacityReservation]:
         """Return them for the planner, which may fill the idle slots and those that the `planned` nodes hold."""
         held = Counter(node.reservation for node in planned)
         return [
@@ -124,7 +124,7 @@ class Reservations:
         ]
 
 
-def _machines_of(nodes: list[ObservedNode], machines: list[Machine]) -> dict[ObservedNode, Machine]:
+def _machines_of(nodes: list[RunningNode], machines: list[Machine]) -> dict[RunningNode, Machine]:
     """Find each node's instance by the end of its provider id, which is an id on AWS and a name on Google Cloud."""
     by_id = {machine.id: machine for machine in machines if machine.cloud == "aws"}
     by_name = {(machine.zone, machine.name): machine for machine in machines if machine.cloud == "gcp"}
