@@ -39,6 +39,7 @@ async def test_a_node_has_every_label_that_the_plan_expected(world, source, zone
 
     on_node = (await world.get(apis.NODES, name))["metadata"]["labels"]
     assert offering.labels.items() <= on_node.items()
+    assert world.templates[name].taints == [taint.dump() for taint in offering.taints]
     unknown = {key for key, label in offering.labels.unknown.items() if label.exists} - {"kubernetes.io/hostname"}
     assert on_node.keys() - offering.labels.keys() == unknown
 

@@ -16,6 +16,8 @@ REQUIRE_ON_DEMAND = (
 
 GKE_ARM_TAINT = Taint(key=labels.ARCH, value="arm64", effect="NoSchedule")
 """GKE puts this on every Arm node by itself."""
+GKE_GPU_TAINT = Taint(key=labels.NVIDIA_GPU, value="present", effect="NoSchedule")
+"""And this on every node with GPUs."""
 
 _GPU_RESOURCES = {
     "nvidia": labels.NVIDIA_GPU,

@@ -20,10 +20,9 @@ from earmark.clouds.cloud import CloudError, Instance, Listing
 from earmark.clouds.exec_plugins import TokenRequest
 from earmark.clouds.purchases import Purchase, Purchases
 from earmark.clouds.simulated_kubelet import NodeResources, node_resources
-from earmark.clouds.simulated_labels import registered_labels
+from earmark.clouds.simulated_labels import registered_labels, registered_taints
 from earmark.clouds.upgrades import ControlPlane
 from earmark.kube.kubeconfig import Kubeconfig
-from earmark.workloads.nodes import node_taints
 
 PROVISIONER = "earmark.dev/simulated"
 
@@ -274,7 +273,7 @@ class SimulatedCloud:
             capacity=capacity,
             allocatable=None if allocatable == capacity else allocatable,
             labels=registered_labels(cluster, group, of_class, zone, is_block=is_block),
-            taints=node_taints(group, of_class),
+            taints=registered_taints(group, of_class),
             startup_taints=known.template.startup_taints
             if known
             else [taint.dump() for taint in stated.startup_taints],

@@ -1,11 +1,13 @@
-"""The labels with which a simulated machine registers: the keys of a real one, with made-up values where need be."""
+"""The labels and taints with which a simulated machine registers. Values that a cloud would choose are made up."""
 
 import re
 
 from earmark.api import labels
+from earmark.api.base import Json
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
+from earmark.api.node_marks import GKE_GPU_TAINT
 from earmark.api.platform_labels import (
     EKS_IMAGE,
     EKS_NODE_GROUP,
@@ -16,7 +18,7 @@ from earmark.api.platform_labels import (
     platform_labels,
 )
 from earmark.clouds.ownership import owned_name
-from earmark.workloads.nodes import node_labels
+from earmark.workloads.nodes import node_labels, node_taints
 
 _USUAL_VALUES = {
     EKS_IMAGE: "ami-simulated",
@@ -46,6 +48,14 @@ def registered_labels(
     present = (key for key, label in platform.unknown.items() if label.exists and key != labels.HOSTNAME)
     made_up = {key: values.get(key, "simulated") for key in present}
     return of_type | node_labels(group, of_class, block=is_block) | place | made_up | platform
+
+
+def registered_taints(group: NodeGroup, of_class: InferenceClass) -> list[Json]:
+    """Return the taints of a group's machines, with the one that GKE puts on GPUs which no class describes."""
+    taints = node_taints(group, of_class)
+    has_gpu_taint = any((taint["key"], taint["effect"]) == (labels.NVIDIA_GPU, "NoSchedule") for taint in taints)
+    is_tainted_by_gke = labels.GKE_ACCELERATOR in group.spec.type_labels and not of_class.spec.devices
+    return [*taints, GKE_GPU_TAINT.dump()] if is_tainted_by_gke and not has_gpu_taint else taints
 
 
 def _zone_id(region: str, zone: str) -> str:

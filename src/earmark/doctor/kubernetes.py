@@ -113,7 +113,7 @@ def judge_device_plugins(
     verdicts, twice = [], "so two pods could get the same GPU"
     for daemon_set in filter(_is_device_plugin, daemon_sets):
         title = f"device plugin {daemon_set['metadata']['namespace']}/{daemon_set['metadata']['name']}"
-        cure = f"Give it a node affinity of {labels.NODE_GROUP} DoesNotExist."
+        cure = f"Give it a node affinity of {labels.NODE_GROUP} DoesNotExist, or else {labels.DEVICE_PLUGIN} Exists."
         try:
             if reached := _pools_reached(daemon_set, pools):
                 verdicts.append(warning(f"{title} would run on the nodes of pool {listed(reached)}, {twice}", cure))

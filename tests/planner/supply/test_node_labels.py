@@ -16,6 +16,7 @@ from tests.planner.planning import Planned
 FACT, GKE, EKS = "karpenter.k8s.aws/instance-", "cloud.google.com/", "eks.amazonaws.com/"
 ZONE, ZONE_ID, HOSTNAME = "topology.kubernetes.io/zone", "topology.k8s.aws/zone-id", "kubernetes.io/hostname"
 ZONES, ZONE_IDS = ["us-east-1a", "us-east-1b"], {"us-east-1a": "use1-az6", "us-east-1b": "use1-az1"}
+BETA = "beta.kubernetes.io/"
 WORKLOAD_IDENTITY = "iam.gke.io/gke-metadata-server-enabled"
 
 
@@ -191,6 +192,7 @@ def test_a_zone_is_selected_by_its_id(platform):
     need = ZONE_ID, "In", ["use1-az1"]
     by_pod = Planned(platform(b.choosing(zones=ZONES)), b.pod(**b.on_nodes([need])))
     by_pool = Planned(platform(requiring(need, zones=ZONES)), b.pod())
+    assert "list the pool's zones" in Planned(platform(requiring(need)), b.pod()).reasons["pod"]
     assert by_pod.hosts("zone") == by_pool.hosts("zone") == {"us-east-1b": 1}
 
 
@@ -242,12 +244,15 @@ def test_a_catalogue_of_the_first_release_loads_and_its_missing_facts_are_unknow
 
 
 @pytest.mark.parametrize("is_catalogue_new", [True, False])
-def test_a_node_of_the_first_release_stays_though_a_new_label_rules_its_type_out(is_catalogue_new):
+@pytest.mark.parametrize(
+    "need", [(f"{FACT}hypervisor", "NotIn", ["xen"]), (f"{BETA}instance-type", "NotIn", ["c4.xlarge"])]
+)
+def test_a_node_of_the_first_release_stays_though_a_new_label_rules_its_type_out(is_catalogue_new, need):
     first = Planned(from_files(b.choosing()), b.pod(cpu=3))
     running = first.then(list(first.bound()), started=True)
     (group,) = (document for document in running.given.values() if document["kind"] == "NodeGroup")
     group["spec"]["typeLabels"] = without_details(group["spec"]["typeLabels"])
-    cluster = b.cluster("east", requiring((f"{FACT}hypervisor", "NotIn", ["xen"])))
+    cluster = b.cluster("east", requiring(need))
     changes = cluster, list(saved(by_first_release=not is_catalogue_new)), group
     upgraded = running.then(changes, now=b.NOW + timedelta(days=1))
     for step in upgraded.until_quiet():

@@ -96,6 +96,7 @@ def spec_of(machine: Json, rates: Rates, zones: Iterable[str] = ()) -> InstanceT
     """Return what a node of one machine type offers to pods. `machine` is its item in `machineTypes.list`."""
     cpus, mebibytes = machine["guestCpus"], machine["memoryMb"]
     facts = name_facts(machine["name"]) | {"cpu": cpus, "memory": mebibytes}
+    facts["local-nvme"] = machine.get("bundledLocalSsds", {}).get("partitionCount", 0) * LOCAL_SSD_GIB
     node_labels = {labels.ARCH: "arm64" if machine.get("architecture") == "ARM64" else "amd64"}
     for gpu in machine.get("accelerators", [])[:1]:
         kind = node_labels[labels.GKE_ACCELERATOR] = gpu["guestAcceleratorType"]

@@ -14,7 +14,7 @@ from earmark.clouds.records import UNREADABLE
 from earmark.controllers.runtime.conditions import met, unmet
 from earmark.controllers.runtime.store import Store
 from earmark.planner.supply.catalogue import Catalogue
-from earmark.planner.supply.pools import could_choose
+from earmark.planner.supply.pool_requirements import could_choose
 
 _RETRY_SECONDS = 300
 

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from datetime import datetime
 
-from earmark.api import labels
 from earmark.api.node_group import UnboundPods
+from earmark.api.platform_labels import ZONE_KEYS
 from earmark.planner.demand.cluster_pods import ClusterNode
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.demand.pod_topology import Namespaces
@@ -28,9 +28,9 @@ def digest_of(needs: PodNeeds) -> str:
 
 def registered_traits(offering: Offering, registered: ClusterNode) -> NodeTraits:
     """Return a Node's labels and taints as they will be once its type's are on it, and its startup taints are off."""
-    placed = {labels.ZONE: offering.zone} if offering.zone else {}
+    placed = {key: offering.labels[key] for key in ZONE_KEYS if key in offering.labels}
     taints = offering.pool.lasting_taints(registered.taints)
-    return NodeTraits(offering.listed.spec.labels | placed | registered.labels, taints)
+    return NodeTraits(offering.type_labels | placed | registered.labels, taints)
 
 
 def unexpected_obstacle(supply: Supply, offering: Offering, registered: ClusterNode, needs: PodNeeds) -> str | None:

@@ -9,7 +9,7 @@ from earmark.api.expected_labels import ExpectedLabels
 from earmark.api.inference_class import Device, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import launch_options
-from earmark.api.node_marks import with_accelerator_taint
+from earmark.api.node_marks import GKE_GPU_TAINT, with_accelerator_taint
 from earmark.api.node_pool import CapacityType, NodePool, Taint
 from earmark.api.platform_labels import NodeLaunch
 from earmark.api.reasons import ConditionReason, Problem
@@ -21,8 +21,6 @@ from earmark.planner.supply.node_labels import expected_labels, type_labels
 
 NO_MACHINE = Machine("", (), {}, {})
 """Stands in for the machine of a node group that no pool offers any more."""
-
-_GKE_ACCELERATOR_TAINT = Taint(key=labels.NVIDIA_GPU, value="present", effect="NoSchedule")
 
 
 @dataclass(eq=False)
@@ -144,7 +142,7 @@ class Offering:
         """The taints that its nodes will have."""
         taints = with_accelerator_taint(self.pool.spec.taints, self.devices)
         if not self.devices and labels.GKE_ACCELERATOR in self.labels:  # GKE adds this by itself.
-            return (*taints, _GKE_ACCELERATOR_TAINT)
+            return (*taints, GKE_GPU_TAINT)
         return tuple(taints)
 
     @property

@@ -6,34 +6,24 @@ from typing import NamedTuple
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
-from earmark.api.expected_labels import ExpectedLabels
+from earmark.api.expected_labels import Unknown
 from earmark.api.inference_class import CPU_DRIVER, InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_pool import NodePool, ReservationSelectorTerm
-from earmark.api.platform_labels import ZONE_KEYS, is_from_platform
 from earmark.api.providers import PROVIDERS
 from earmark.api.reasons import ConditionReason, Problem
-from earmark.matching.requirements import Need, meets, meets_all, needs_of
+from earmark.matching.requirements import meets_all, needs_of
 from earmark.planner.supply.catalogue import Catalogue, Listed
 from earmark.planner.supply.history import NO_HISTORY, LaunchHistory, ZonesTried
 from earmark.planner.supply.offerings import Offering, Pool
+from earmark.planner.supply.pool_requirements import admitted_offerings, admitted_type, unknown_requirement
+from earmark.planner.supply.pool_requirements import could_choose as could_choose
 from earmark.planner.supply.reservations import is_selected, mismatch
 
 Types = dict[str | None, tuple[Listed, InferenceClass | None]]
 """The instance types of a pool by name, each with the class that describes its devices."""
-
-_OFFERING_LABELS = (
-    labels.ZONE,
-    labels.REGION,
-    labels.CAPACITY_TYPE,
-    labels.NODE_POOL,
-    labels.POOL,
-    labels.TENANCY,
-    *labels.OF_RESERVATION,
-)
-"""Labels that differ among the offerings of one instance type."""
 
 
 class _Selected(NamedTuple):
@@ -45,24 +35,6 @@ class _Selected(NamedTuple):
     zone: str | None
     mismatch: str | None
     """Why the pool could not launch into it."""
-
-
-def could_choose(pool: NodePool, listed: Listed) -> bool:
-    """Return whether an instance type meets those of a pool's requirements that are about the type."""
-    about_type = (need for need in needs_of(pool.requirements or []) if not _is_about_offering(need))
-    expected = ExpectedLabels(listed.spec.labels | pool.labels, listed.unknown)
-    return pool.requirements is not None and meets_all(expected, about_type)
-
-
-def _is_about_offering(need: Need) -> bool:
-    return need[0] in _OFFERING_LABELS or is_from_platform(need[0])
-
-
-def _meets_requirements(offering: Offering, needs: list[Need]) -> bool:
-    """Return whether a pool may make an offering. One that only excludes zones leaves the choice to the driver."""
-    if not offering.zone:
-        needs = [need for need in needs if not (need[0] in ZONE_KEYS and meets(None, *need[1:]))]
-    return not needs or meets_all(offering.labels, needs)
 
 
 class PoolBuilder:
@@ -113,11 +85,11 @@ class PoolBuilder:
             return pool
         pool.offerings += _rented_offerings(pool, types, self._history)
         if spec.requirements:
-            needs = [need for need in needs_of(spec.requirements) if _is_about_offering(need)]
-            pool.offerings = [offering for offering in pool.offerings if _meets_requirements(offering, needs)]
-            if not pool.offerings:
+            if not (admitted := admitted_offerings(pool, self._history)):
                 message = "no zone and capacity type of the pool meets its requirements"
+                message += "".join(unknown_requirement(spec, first.labels.unknown) for first in pool.offerings[:1])
                 return pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
+            pool.offerings = admitted
         if not cluster.is_ready():
             waiting = Problem(ConditionReason.WAITING_FOR_CLUSTER, f"cluster {cluster.name} is not ready")
             return pool.freeze(*pool.problem or waiting)
@@ -144,26 +116,19 @@ class PoolBuilder:
             pool.freeze(ConditionReason.UNSUPPORTED, message)
             return {}
         types: Types = {}
-        keys, cures = {requirement.key for requirement in pool.spec.requirements or []}, dict[str, str]()
+        unknown: dict[str, Unknown] = {}
         for name in self._catalogue.names(pool.cluster):
             listed = self._catalogue.listed(pool.cluster, name)
-            if ("InstanceType", name) not in self._unreadable and (chosen := self._chosen(pool, listed)):
+            if ("InstanceType", name) not in self._unreadable and (
+                chosen := admitted_type(pool, listed, self._history)
+            ):
                 types[name] = chosen, self._class_by_type.get(name)
-            cures |= {key: label.cure for key, label in listed.unknown.items() if key in keys}
+            unknown |= listed.unknown
         if not types:
             message = "no instance type of the cloud, and no InstanceType, meets its requirements"
-            message += "".join(f"; {key} is unknown: {cure}" for key, cure in sorted(cures.items())[:1])
+            message += unknown_requirement(pool.spec, unknown)
             pool.freeze(ConditionReason.NO_INSTANCE_TYPES, message)
         return types
-
-    def _chosen(self, pool: Pool, listed: Listed) -> Listed | None:
-        """Return the type if the pool may have nodes of it. A label that is new to Earmark takes no node away."""
-        if could_choose(pool.spec, listed):
-            return listed
-        if earlier := self._history.earlier_labels.get((*pool.key, listed.name)):
-            as_launched = listed._replace(spec=listed.spec.model_copy(update={"labels": earlier}), unknown={})
-            return as_launched._replace(is_closed=True) if could_choose(pool.spec, as_launched) else None
-        return None
 
     def _why_absent(self, kind: str, name: str) -> str:
         return f"{kind} {name} {'is invalid' if (kind, name) in self._unreadable else 'does not exist'}"
