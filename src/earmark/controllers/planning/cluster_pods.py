@@ -111,8 +111,8 @@ class ClusterPodsReader:
         last, connection = self._readings.get(cluster), self._connections.get(cluster)
         if connection is None:
             return last
-        # A new connection sends no event for what was deleted before it was opened.
         unreadable = unreadable_kinds(connection)
+        # A new connection sends no event for what was deleted before it was opened, nor does a kind that is denied.
         is_continued = last is not None and (last.connection_id, last.unreadable_kinds) == (connection.id, unreadable)
         if is_continued and cluster not in self._changed_clusters:
             return last
