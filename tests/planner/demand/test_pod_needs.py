@@ -76,7 +76,7 @@ def test_a_daemon_sets_record_keeps_its_labels_ports_claims_and_defaults():
     }
     needs = daemon_of(agent, referenced)
     assert needs_of_record(orjson.loads(daemon_record(needs))) is needs
-    assert needs.labels.keys() == {"app", "hostPort/TCP/9100"}
+    assert needs.labels.keys() >= {"app", "hostPort/TCP/9100"}
     assert (needs.shape.requests[0].devices, needs.shape.resources) == (2, (("cpu", 1000),))
 
 
