@@ -92,7 +92,7 @@ def _faults(census: Census, rule: Rule) -> int:
         return census.excess_skew(rule) + counts.holders[None]
     holders = {domain: count for domain, count in counts.holders.items() if domain is not None}
     if rule.is_anti_affinity:
-        return sum(count * counts.matches[domain] - counts.both[domain] for domain, count in holders.items())
+        return sum(map(counts.conflicts, holders))
     unmet = (count if not counts.matches[domain] else 0 for domain, count in holders.items())
     alone = (counts.both[domain] == counts.matches[domain] == 1 for domain in holders)
     return counts.holders[None] + sum(unmet) + sum(alone)

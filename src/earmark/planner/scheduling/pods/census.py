@@ -27,8 +27,9 @@ class Counts:
     both: Counter[Domain] = field(default_factory=Counter)
     """The holders that are matches too."""
 
-    def copy(self) -> "Counts":
-        return Counts(self.matches.copy(), self.holders.copy(), self.both.copy())
+    def conflicts(self, domain: Domain) -> int:
+        """Return how many pairs of a holder and another pod that it matches share a domain."""
+        return self.holders[domain] * self.matches[domain] - self.both[domain]
 
 
 class _Profile:

@@ -48,8 +48,8 @@ class Packer:
         self._node_filter, self._host_rules = places.node_filter, HostRules(places, counts_hosts=round_.counts_hosts)
         self.chooser = DomainChooser(places, findings or Findings())
         kinds = [self._kind(needs, by_needs[needs][::-1]) for needs in sorted(by_needs, key=lambda needs: needs.order)]
-        kinds = Bundler(places, bundles=round_.bundles).bundled(sorted(kinds, key=self._rank))
-        kinds = self.chooser.split(kinds)
+        if not round_.ignores_other_nodes:
+            kinds = self.chooser.split(Bundler(places, bundles=round_.bundles).bundled(sorted(kinds, key=self._rank)))
         self._filler = Filler(sorted(kinds, key=self._rank))
         self._kinds_by_offerings = self._grouped(lambda kind: kind.offerings)
         self._kinds_allowed_on: dict[Offering, int] = {}

@@ -30,3 +30,5 @@ class Round(NamedTuple):
     """Pods with affinity on the host are placed together with the pods that they are to join, or not at all."""
     counts_hosts: bool = False
     """A spread over hosts counts only the nodes that the plan has. Otherwise an empty one may always be added."""
+    ignores_other_nodes: bool = False
+    """Affinity, and rules on domains wider than a host, are left for the caller to check."""

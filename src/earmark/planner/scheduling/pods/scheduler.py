@@ -1,6 +1,5 @@
 """Finds nodes for one cluster's ordinary pods, and says why a pod gets none."""
 
-import itertools
 from collections.abc import Iterable
 
 from earmark.api.reasons import ConditionReason, Problem
@@ -10,8 +9,8 @@ from earmark.planner.demand.provisioning import Provisioning
 from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.nominations import keep_nominations
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
-from earmark.planner.scheduling.pods.packer import Packer
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
 from earmark.planner.scheduling.pods.topology_refusals import topology_refusals, undecided_selector
 from earmark.planner.state.look_ahead import Claim, LookAhead
@@ -59,7 +58,7 @@ class PodScheduler:
 
     def use_existing_nodes(self) -> None:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
-        self._waiting = pack(self.nodes, self._keep_nominations(self._waiting), NewNodes.NONE)
+        self._waiting = pack(self.nodes, keep_nominations(self.nodes, self._waiting), NewNodes.NONE)
 
     def add_nodes(self, look_ahead: LookAhead) -> list[Pod]:
         """Add nodes for the pods that still wait. Returns those that were kept off a reservation which is claimed.
@@ -96,7 +95,7 @@ class PodScheduler:
         self, pods: Iterable[Pod], new_nodes: NewNodes, preferences: Preferences = Preferences.AFTER_PAID_ROOM
     ) -> bool:
         """Place pods that have been taken off their nodes, and return whether all that need a node have one."""
-        pods = self._keep_nominations(pods)
+        pods = keep_nominations(self.nodes, pods)
         left = pack(self.nodes, [pod for pod in pods if pod.is_urgent], new_nodes, preferences)
         pack(self.nodes, [pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
         return not left
@@ -109,22 +108,6 @@ class PodScheduler:
                 by_kind[pod.needs] = Problem(ConditionReason.NO_NODE, self._why_no_node(pod.needs))
             problems[pod] = by_kind[pod.needs]
         return problems
-
-    def _keep_nominations(self, pods: Iterable[Pod]) -> list[Pod]:
-        """Put each pod on the node that the last plan gave it, if it still fits there, and return the rest.
-
-        A pod that depends on other nodes is placed afresh, since the scheduler may have put its peers elsewhere.
-        """
-        nominated, by_node = self.nodes.cluster_pods.nominated, dict[str | None, list[Pod]]()
-        for pod in pods:
-            is_afresh = self.nodes.selectors.depends_on_other_nodes(pod.needs)
-            by_node.setdefault(None if is_afresh else nominated.get(pod.key), []).append(pod)
-        for node in self.nodes.open_nodes() if by_node.keys() - {None} else ():
-            if node.name in by_node:
-                packer = Packer(self.nodes, by_node[node.name], [node])
-                packer.use_room()
-                by_node[node.name] = packer.left
-        return sorted(itertools.chain(*by_node.values()), key=lambda pod: pod.key)
 
     def _why_no_node(self, needs: PodNeeds) -> str:
         """Count the cluster's offerings by the first thing that rules each out for such a pod."""

@@ -74,7 +74,3 @@ class SelectorIndex:
         held, matched, _ = self.of(needs)
         is_wanted = any(rule.is_affinity or (rule.is_anti_affinity and rule.weight) for rule in matched)
         return is_wanted or bool(needs.preferred_nodes) or any(rule.weight for rule in held)
-
-    def depends_on_other_nodes(self, needs: PodNeeds) -> bool:
-        """Return whether such a pod requires something of a domain that is wider than its own node."""
-        return any(rule.is_required and not rule.is_on_host for rule in self.of(needs).held)
