@@ -31,20 +31,24 @@ def pack(
 def _priorities(cluster: ClusterNodes, kinds: set[PodNeeds]) -> dict[PodNeeds, int]:
     """Return the priority at which to place each kind. Pods that require one another go together, at their highest."""
     priorities = {needs: needs.priority for needs in kinds}
-    if len(set(priorities.values())) <= 1:
-        return priorities
+    related = _related_by_affinity(cluster, kinds)
+    while uneven := [group for group in related if len(set(map(priorities.get, group))) > 1]:
+        for group in uneven:
+            priorities |= dict.fromkeys(group, max(map(priorities.__getitem__, group)))
+    return priorities
+
+
+def _related_by_affinity(cluster: ClusterNodes, kinds: set[PodNeeds]) -> list[list[PodNeeds]]:
+    """Return, for each required affinity among these kinds, those that hold it and those that it matches."""
     related: dict[Rule, list[PodNeeds]] = {}
     for needs in kinds:
         for rule in cluster.selectors.of(needs).held:
             if rule.is_affinity and rule.is_required:
                 related.setdefault(rule, []).append(needs)
-    for needs in kinds:
+    for needs in kinds if related else ():
         for rule in cluster.selectors.of(needs).matched:
             related.get(rule, []).append(needs)
-    while uneven := [group for group in related.values() if len(set(map(priorities.get, group))) > 1]:
-        for group in uneven:
-            priorities |= dict.fromkeys(group, max(map(priorities.__getitem__, group)))
-    return priorities
+    return list(related.values())
 
 
 def _pack_batch(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
@@ -54,7 +58,10 @@ def _pack_batch(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, pre
         pods = _pack_round(cluster, pods, first)
     else:
         if preferences is Preferences.AFTER_PAID_ROOM and new_nodes is not NewNodes.NONE:
-            pods = _pack_relaxing(cluster, pods, Round(NewNodes.FREE))
+            # A slot could take a pod and have no room for those that require it, so these wait for one another.
+            related = set(itertools.chain(*_related_by_affinity(cluster, {pod.needs for pod in pods})))
+            unrelated = _pack_relaxing(cluster, [pod for pod in pods if pod.needs not in related], Round(NewNodes.FREE))
+            pods = sorted(unrelated + [pod for pod in pods if pod.needs in related], key=lambda pod: pod.key)
         pods = _pack_relaxing(cluster, pods, first)
     if new_nodes is NewNodes.AT_MOST_ONE:
         return pods

@@ -290,7 +290,8 @@ class DomainChooser:
         for rule in own:
             tally, position, counted = self._tally(rule), rules.index(rule), set[Domain]()
             if rule.is_affinity:
-                usable = frozenset(option.cell.domains[position] for option in options)
+                rentable = [option for option in options if self._places.can_rent(option.cell)]
+                usable = frozenset(option.cell.domains[position] for option in rentable or options)
                 needs_many = any(other.key == rule.key and not other.is_affinity for other in own)
                 if rule not in matched:
                     tally.wanted.add((usable, needs_many))

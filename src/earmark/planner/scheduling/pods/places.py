@@ -60,6 +60,9 @@ class Places:
         """
         return self.cluster.state.growable if kind.pods[0].node_name else self.growable
 
+    def can_rent(self, cell: Cell) -> bool:
+        return bool(cell.offerings & self.buyable & ~self._free)
+
     def least_cost(self, offerings: int) -> float:
         return self.cluster.state.supply.first(offerings).cost
 
