@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.compatibility.releases import RELEASES, unpack
 
-BENCHMARKS = {"planner": ["--only", "plain"], "pods": []}
+BENCHMARKS = {"planner": ["--only", "plain"], "pods": ["--plain"]}
 """The arguments with which today's benchmark does the same work as the release's."""
 SLOWEST_RATIO = 1.1
 ON_CPU_TIME = "import time; time.perf_counter = time.process_time; from benchmarks.{name} import main; main()"

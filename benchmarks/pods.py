@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 import time
+from collections import Counter
 
 import highspy
 
@@ -15,9 +16,11 @@ from earmark.planner.demand import pod_needs
 from earmark.planner.plan import plan
 from earmark.planner.snapshot import Snapshots
 from tests import builders as b
+from tests import referenced
+from tests.planner.live_fleet import daemon_set
 
 ZONES = ["us-east-1a", "us-east-1b", "us-east-1c"]
-HOST = "kubernetes.io/hostname"
+ZONE, HOST = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 
 
 def instance_types(rng, count):
@@ -31,22 +34,34 @@ def instance_types(rng, count):
             )
 
 
-def a_pod(rng, index):
-    """A fifth each: plain, selecting, spread over zones, spread over hosts, and apart by host."""
-    app = f"app-{rng.randrange(50)}"
-    wish = [
-        {},
-        {
-            "nodeSelector": rng.choice(
-                [{"kubernetes.io/arch": "arm64"}, {"topology.kubernetes.io/zone": rng.choice(ZONES)}]
-            )
-        },
-        b.spread(app),
-        b.spread(app, HOST, 2),
-        b.apart(app),
-    ][int(app[4:]) % 5]
+def a_pod(rng, index, is_plain):
+    """A pod of one of 50 apps, each of which has one kind of constraint. The plain mix has the first five kinds."""
+    number = rng.randrange(50)
+    app, next_app = f"app-{number}", f"app-{number + 1}"
+    selector = rng.choice([{"kubernetes.io/arch": "arm64"}, {ZONE: rng.choice(ZONES)}])
+    wishes = [{}, {"nodeSelector": selector}, b.spread(app), b.spread(app, HOST, 2), b.apart(app)]
+    wishes += [
+        b.all_of(b.spread(app), b.spread(app, "kubernetes.io/arch", 2)),
+        b.beside(next_app, ZONE),
+        b.all_of(b.spread(app), referenced.mounting(f"data-{index}")),
+        b.beside(next_app),
+        {"extended": {"ephemeral-storage": "2Gi"}},
+        b.all_of(b.preferably(b.spread(app)), b.preferably(b.apart(app))),
+        b.preferably(b.on_nodes([(ZONE, "In", [ZONES[number % 3]])])),
+    ]
+    wish = wishes[number % (5 if is_plain else len(wishes))]
     cpu, mebibytes = rng.choice([100, 250, 500, 1000, 1500]), rng.choice([100, 256, 512, 1024, 2048, 4096])
     return b.pod(f"pod-{index}", f"{cpu}m", f"{mebibytes}Mi", labels={"app": app}, **wish), cpu / 1000, mebibytes / 1024
+
+
+def daemons_and_volumes(pods):
+    """Three DaemonSets, and a bound volume for each pod that mounts one. An app's volumes are even across the zones."""
+    yield from (daemon_set(f"agent-{number}", cpu="50m", memory="64Mi") for number in range(3))
+    volumes_by_app = Counter()
+    for pod, _, _ in pods:
+        for volume in pod["spec"].get("volumes", ()):
+            volumes_by_app[app := pod["metadata"]["labels"]["app"]] += 1
+            yield from referenced.bound_claim(volume["name"], {ZONE: [ZONES[volumes_by_app[app] % 3]]})
 
 
 def least_cost(types, pods):
@@ -75,11 +90,13 @@ def main():
     parser.add_argument("--pods", type=int, default=10_000)
     parser.add_argument("--types", type=int, default=400)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--plain", action="store_true", help="only the constraints that release 0.1.0 modelled")
     args = parser.parse_args()
     rng = random.Random(args.seed)
-    types, pods = list(instance_types(rng, args.types)), [a_pod(rng, each) for each in range(args.pods)]
+    types, pods = list(instance_types(rng, args.types)), [a_pod(rng, index, args.plain) for index in range(args.pods)]
     read, times = Manifests(), []
     read.add("synthetic", [*types, b.cluster("east", b.choosing(most=5000, zones=ZONES)), *(each[0] for each in pods)])
+    read.add("synthetic", [] if args.plain else list(daemons_and_volumes(pods)))
     for _ in range(args.repeats):
         pod_needs._digest.cache_clear()
         gc.collect()

@@ -7,6 +7,7 @@ from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.scheduling.pods.census import Domain
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.domains import Findings
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.packer import Packer
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences, Round
 from earmark.planner.scheduling.pods.topology import Rule
@@ -58,10 +59,7 @@ def _pack_batch(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, pre
         pods = _pack_round(cluster, pods, first)
     else:
         if preferences is Preferences.AFTER_PAID_ROOM and new_nodes is not NewNodes.NONE:
-            # A slot could take a pod and have no room for those that require it, so these wait for one another.
-            related = set(itertools.chain(*_related_by_affinity(cluster, {pod.needs for pod in pods})))
-            unrelated = _pack_relaxing(cluster, [pod for pod in pods if pod.needs not in related], Round(NewNodes.FREE))
-            pods = sorted(unrelated + [pod for pod in pods if pod.needs in related], key=lambda pod: pod.key)
+            pods = _use_paid_room(cluster, pods)
         pods = _pack_relaxing(cluster, pods, first)
     if new_nodes is NewNodes.AT_MOST_ONE:
         return pods
@@ -73,6 +71,23 @@ def _pack_batch(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, pre
         while len(pods) < left_before and _holds(cluster, pods, affinity_only=False):
             left_before, pods = len(pods), _pack_round(cluster, pods, round_)
     return pods
+
+
+def _use_paid_room(cluster: ClusterNodes, pods: list[Pod]) -> list[Pod]:
+    """Fill open nodes and free slots, against the pods' preferences if need be, and return the pods that are left.
+
+    A slot could take a pod and have no room for those that require it. So these wait, if nodes can be rented for all.
+    """
+    supply, kinds = cluster.state.supply, {pod.needs for pod in pods}
+    index = offering_index_for(supply, cluster.cluster, kinds)
+    waiting = {
+        needs
+        for related in _related_by_affinity(cluster, kinds)
+        if all(index.allowed(needs) & ~supply.reserved for needs in related)
+        for needs in related
+    }
+    left = _pack_relaxing(cluster, [pod for pod in pods if pod.needs not in waiting], Round(NewNodes.FREE))
+    return sorted(left + [pod for pod in pods if pod.needs in waiting], key=lambda pod: pod.key)
 
 
 def _has_preferences(cluster: ClusterNodes, pods: list[Pod]) -> bool:
