@@ -2,7 +2,7 @@
 
 from collections import Counter
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 
 from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
 from earmark.planner.scheduling.pods.census import Census, traits_of
@@ -12,7 +12,7 @@ from earmark.planner.state.barred_nodes import BarredNodes
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.supply.filters import NodeFilter
-from earmark.planner.supply.machines import PODS, Size, demand_of, is_extended, shared_gpu_dimension
+from earmark.planner.supply.machines import PODS, Amounts, Size, demand_of, is_extended, shared_gpu_dimension
 
 
 class ClusterNodes:
@@ -28,6 +28,9 @@ class ClusterNodes:
         self.unadvertised = _trusted_offerings(self._groups(), now)
         """Resources that a node failed to advertise, each with the offerings that may still be trusted for it."""
         self.barred = BarredNodes(state.supply, cluster, self._groups(), cluster_pods.namespaces, now)
+        self._rooms: dict[tuple[Node, tuple[str, ...]], tuple[Amounts, tuple[Pod, ...], Size]] = {}
+        """Each node's room, with what the node held when that was worked out."""
+        self._traits_of = cache(traits_of)
 
     def _groups(self) -> list[Group]:
         return self.state.groups_by_cluster.get(self.cluster, [])
@@ -56,7 +59,7 @@ class ClusterNodes:
         by_bit = {1 << position: node for position, node in enumerate(nodes)}
         offerings = {bit: node.group.offering for bit, node in by_bit.items() if node.group.offering}
         traits = {
-            bit: traits_of(node)
+            bit: self._traits_of(node)
             for bit, node in by_bit.items()
             if (node.registered and not node.is_new) or node.group.lapsed
         }
@@ -64,6 +67,12 @@ class ClusterNodes:
 
     def room(self, node: Node, dimensions: tuple[str, ...]) -> Size:
         """Return what is free on a node. Once it has registered, what it really advertises counts too."""
+        known = self._rooms.get((node, dimensions))
+        if known is None or known[0] is not node.free or known[1] is not node.pods:
+            known = self._rooms[node, dimensions] = node.free, node.pods, self._room_now(node, dimensions)
+        return known[2]
+
+    def _room_now(self, node: Node, dimensions: tuple[str, ...]) -> Size:
         machine = node.group.machine
         planned_room = machine.room(node.free, dimensions)
         if (registered := node.registered) is None or not node.group.offering:

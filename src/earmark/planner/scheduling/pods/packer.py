@@ -82,10 +82,9 @@ class Packer:
         for position, node in enumerate(self._nodes):
             if not filler.remaining:
                 return
-            if filler.fitting(filler.remaining, node.group.machine.room(node.free, BASIC_DIMENSIONS)):
-                allowed = sum(kinds for nodes, kinds in kinds_by_nodes.items() if nodes >> position & 1)
-                room, host = self._cluster.room(node, dimensions), self._host_rules.host(node)
-                if (load := filler.fill(room, allowed, host)).kinds:
+            if fitting := filler.fitting(filler.remaining, room := self._cluster.room(node, dimensions)):
+                allowed = fitting & sum(kinds for nodes, kinds in kinds_by_nodes.items() if nodes >> position & 1)
+                if allowed and (load := filler.fill(room, allowed, self._host_rules.host(node))).kinds:
                     self._put(node, load)
 
     def use_slots(self) -> None:
