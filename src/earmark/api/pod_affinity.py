@@ -1,5 +1,6 @@
 """A pod's affinities and spread constraints, as Kubernetes defines them."""
 
+from functools import cache
 from typing import Literal
 
 from pydantic import Field
@@ -7,33 +8,36 @@ from pydantic import Field
 from earmark.api.base import Positive
 from earmark.api.part import Part
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
 
 class Expression(Part):
     """A test of one label or field."""
 
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
-    values: list[str] = []
+    values: list[str] = Field(default_factory=list)
 
 
 class LabelSelector(Part):
     """A selector of pods or namespaces by their labels."""
 
-    match_labels: dict[str, str] = {}
-    match_expressions: list[Expression] = []
+    match_labels: dict[str, str] = Field(default_factory=dict)
+    match_expressions: list[Expression] = Field(default_factory=list)
 
 
 class NodeTerm(Part):
     """One term of a node affinity. A node matches it by passing all of its tests."""
 
-    match_expressions: list[Expression] = []
-    match_fields: list[Expression] = []
+    match_expressions: list[Expression] = Field(default_factory=list)
+    match_fields: list[Expression] = Field(default_factory=list)
 
 
 class NodeTerms(Part):
     """The terms of a node affinity, of which a node must match one."""
 
-    node_selector_terms: list[NodeTerm] = []
+    node_selector_terms: list[NodeTerm] = Field(default_factory=list)
 
 
 class WeightedNodeTerm(Part):
@@ -46,8 +50,8 @@ class WeightedNodeTerm(Part):
 class NodeAffinity(Part):
     """The nodes that a pod requires, and those that it prefers."""
 
-    required: NodeTerms | None = Field(None, alias="requiredDuringSchedulingIgnoredDuringExecution")
-    preferred: list[WeightedNodeTerm] = Field([], alias="preferredDuringSchedulingIgnoredDuringExecution")
+    required: NodeTerms | None = Field(None, alias=_REQUIRED)
+    preferred: list[WeightedNodeTerm] = Field(default_factory=list, alias=_PREFERRED)
 
 
 class PodTerm(Part):
@@ -55,10 +59,10 @@ class PodTerm(Part):
 
     topology_key: str
     label_selector: LabelSelector | None = None
-    namespaces: list[str] = []
+    namespaces: list[str] = Field(default_factory=list)
     namespace_selector: LabelSelector | None = None
-    match_label_keys: list[str] = []
-    mismatch_label_keys: list[str] = []
+    match_label_keys: list[str] = Field(default_factory=list)
+    mismatch_label_keys: list[str] = Field(default_factory=list)
 
 
 class WeightedPodTerm(Part):
@@ -71,16 +75,16 @@ class WeightedPodTerm(Part):
 class PodAffinity(Part):
     """A pod's affinity or anti-affinity to other pods."""
 
-    required: list[PodTerm] = Field([], alias="requiredDuringSchedulingIgnoredDuringExecution")
-    preferred: list[WeightedPodTerm] = Field([], alias="preferredDuringSchedulingIgnoredDuringExecution")
+    required: list[PodTerm] = Field(default_factory=list, alias=_REQUIRED)
+    preferred: list[WeightedPodTerm] = Field(default_factory=list, alias=_PREFERRED)
 
 
 class Affinity(Part):
-    """A pod's affinities to nodes and to other pods."""
+    """A pod's affinities to nodes and to other pods. Most pods lack most, so one empty instance of each is shared."""
 
-    node_affinity: NodeAffinity = Field(default_factory=NodeAffinity)
-    pod_affinity: PodAffinity = Field(default_factory=PodAffinity)
-    pod_anti_affinity: PodAffinity = Field(default_factory=PodAffinity)
+    node_affinity: NodeAffinity = Field(default_factory=cache(NodeAffinity))
+    pod_affinity: PodAffinity = Field(default_factory=cache(PodAffinity))
+    pod_anti_affinity: PodAffinity = Field(default_factory=cache(PodAffinity))
 
 
 class Spread(PodTerm):

@@ -8,20 +8,15 @@ from tests import builders as b
 from tests.planner import pod_rules
 from tests.planner.mixed_pods import HOST, ZONE, ZONES
 from tests.planner.planning import Planned
+from tests.planner.topologies import CAPACITY, FIRST, TYPE, TYPES
 
-CAPACITY, TYPE = "karpenter.sh/capacity-type", "node.kubernetes.io/instance-type"
 KEYS = (HOST, HOST, ZONE, ZONE, CAPACITY, TYPE, "rack")
-TYPES = [
-    b.instance_type("c5.large", 0.085, spotPrice="0.04", capacity={"cpu": 2, "memory": "4Gi"}),
-    b.instance_type("c5.2xlarge", 0.32, spotPrice="0.15", capacity={"cpu": 8, "memory": "16Gi"}),
-]
 TAINT = {"key": "special", "effect": "NoSchedule"}
 
 
 def some_pools(rng):
-    first = {"capacityTypes": ["reserved", "on-demand"], "reservationSelectorTerms": [{"tags": {"purpose": "*"}}]}
     return [
-        b.choosing("first", rng.choice([2, 50]), zones=ZONES[:2], labels={"rack": "1"}, **first),
+        b.choosing("first", rng.choice([2, 50]), zones=ZONES[:2], labels={"rack": "1"}, **FIRST),
         b.choosing("spot", rng.choice([1, 50]), zones=ZONES[1:], labels={"rack": "2"}, capacityTypes=["spot"]),
         b.choosing("plain", rng.choice([1, 50]), zones=ZONES[:1]),
         b.choosing("special", 50, zones=ZONES[2:], labels={"rack": "3"}, taints=[TAINT]),
@@ -95,7 +90,7 @@ def test_every_placed_pod_can_be_bound_and_the_cluster_comes_to_rest(seed):
     pools, workloads = some_pools(rng), list(some_workloads(rng))
     early = [pods[: rng.randint(0, len(pods))] for pods in workloads]
     late = [pods[len(first) :] for pods, first in zip(workloads, early, strict=True)]
-    planned = Planned(TYPES, b.cluster("east", *pools), b.reservation("bought", rng.randint(1, 2), "c5.large"), early)
+    planned = Planned(TYPES, b.cluster("east", *pools), b.reservation("bought", rng.randint(1, 2), "c6i.large"), early)
     assert (planned.errors, never_bound(planned, pools)) == ([], [])
     assert {pod["node"] for pod in planned.report["pods"]} == planned.nodes.keys()
 

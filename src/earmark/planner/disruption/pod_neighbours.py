@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from operator import gt, le
 
 from earmark.matching.requirements import meets_all
 from earmark.matching.taints import first_untolerated
@@ -23,23 +24,28 @@ class Neighbours:
         self._homes = {pod: node for node in nodes for pod in node.pods if not pod.is_terminating}
         concerned = map(cluster.selectors.of, {pod.needs for pod in self._homes})
         rules = {rule for held, matched, _ in concerned for rule in (*held, *matched)}
-        self._faults = self._faults_now(rule for rule in rules if not (rule.is_required and rule.is_anti_affinity))
+        self._rules = [rule for rule in rules if not (rule.is_required and rule.is_anti_affinity)]
+        spreads = [rule for rule in self._rules if rule.skew and not rule.is_on_host]
+        self._domains = dict(zip(spreads, map(cluster.census().domains, spreads), strict=True)) if spreads else {}
+        """A spread is not met by giving up the last node of a domain."""
+        self._faults = self._faults_now()
         self._preferred = _preferred_weights(self._homes)
 
     def are_kept(self) -> bool:
         """Return whether the plan as it stands, with the pods on their next nodes, meets every rule as well."""
-        if any(faults > self._faults[rule] for rule, faults in self._faults_now(self._faults).items()):
+        if any(map(gt, self._faults_now(), self._faults)):
             return False
-        required = [rule for rule in self._faults if rule.is_affinity and rule.is_required]
+        required = [rule for rule in self._rules if rule.is_affinity and rule.is_required]
         if not (required or self._preferred):
             return True
         homes = {pod: node for node in self._cluster.with_pods() for pod in node.pods if pod in self._homes}
         return _preferred_weights(homes) >= self._preferred and all(self._is_sure(rule, homes) for rule in required)
 
-    def _faults_now(self, rules: Iterable[Rule]) -> dict[Rule, int]:
-        rules = list(rules)
-        census = self._cluster.census() if rules else None
-        return {rule: _faults(census, rule) for rule in rules} if census else {}
+    def _faults_now(self) -> list[int]:
+        if not self._rules:
+            return []
+        census = self._cluster.census()
+        return [_faults(census, rule, self._domains.get(rule, ())) for rule in self._rules]
 
     def _is_sure(self, rule: Rule, homes: dict[Pod, Node]) -> bool:
         """Return whether a required affinity will hold wherever the scheduler binds the evicted pods.
@@ -70,7 +76,7 @@ class Neighbours:
         index, nodes = offering_index_for(cluster.state.supply, cluster.cluster, [needs]), cluster.open_nodes()
         size, allowed = index.size_of(needs), cluster.filter_for(nodes).allowed(needs.constraints)
         for position, node in enumerate(nodes):
-            if allowed >> position & 1 and all(map(int.__le__, size, cluster.room(node, index.dimensions))):
+            if allowed >> position & 1 and all(map(le, size, cluster.room(node, index.dimensions))):
                 yield census.domain_of(rule, node)
         used = {name: Counter(demand_of(needs.shape)) for name in cluster.other_nodes}
         for pod in cluster.on_other_nodes:
@@ -83,13 +89,13 @@ class Neighbours:
                 yield name if rule.is_on_host else other.labels.get(rule.key)
 
 
-def _faults(census: Census, rule: Rule) -> int:
+def _faults(census: Census, rule: Rule, former_domains: Iterable[Domain]) -> int:
     """Return how far a rule is from being met, in pods or in pairs of pods."""
     counts = census.counts[rule]
     if not counts.holders:
         return 0
     if rule.skew:
-        return census.excess_skew(rule) + counts.holders[None]
+        return census.excess_skew(rule, former_domains) + counts.holders[None]
     holders = {domain: count for domain, count in counts.holders.items() if domain is not None}
     if rule.is_anti_affinity:
         return sum(map(counts.conflicts, holders))

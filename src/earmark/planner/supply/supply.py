@@ -128,13 +128,14 @@ class Supply:
     def clashing(self, cluster: str, needs: PodNeeds, namespaces: Namespaces) -> int:
         """Return the mask of a cluster's offerings whose nodes run a daemon that such a pod cannot run beside."""
         mask = 0
-        for daemon, offerings in self._by_daemon.get(cluster, {}).items():
+        for daemon, offerings in self.by_daemon.get(cluster, {}).items():
             if (needs.limits or daemon.limits) and clashes(needs, daemon, namespaces):
                 mask |= offerings
         return mask
 
     @cached_property
-    def _by_daemon(self) -> dict[str, dict[PodNeeds, int]]:
+    def by_daemon(self) -> dict[str, dict[PodNeeds, int]]:
+        """For each cluster, the offerings whose nodes run each DaemonSet's pod."""
         by_cluster: dict[str, dict[PodNeeds, int]] = {}
         for (cluster, daemons), mask in self.masks(lambda offering: (offering.cluster, offering.daemons)).items():
             for daemon in daemons:

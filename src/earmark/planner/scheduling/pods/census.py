@@ -97,6 +97,11 @@ class Census:
     def domain_of(self, rule: Rule, node: Node) -> Domain:
         return _domain(rule, self._ours[node])
 
+    def domain_now(self, rule: Rule, pod: Pod) -> Domain:
+        """Return the domain in which a pod that is to leave one of Earmark's nodes still runs."""
+        homes = (node for node in self._ours if node.node_name == pod.node_name) if pod.node_name else ()
+        return next((self.domain_of(rule, node) for node in homes), None)
+
     def domains(self, rule: Rule) -> set[Domain]:
         """Return the domains that have a node."""
         profiles = [
@@ -106,16 +111,16 @@ class Census:
             return {name for profile in profiles for name in profile.nodes}
         return {profile.domain(rule) for profile in profiles}
 
-    def fewest(self, rule: Rule) -> int:
-        """Return the global minimum of a spread, as kube-scheduler would find it if no node were added."""
-        domains = self.domains(rule)
+    def fewest(self, rule: Rule, also: Iterable[Domain] = ()) -> int:
+        """Return the global minimum of a spread, as kube-scheduler would find it if nodes were added only in `also`."""
+        domains = self.domains(rule).union(also)
         if len(domains) < rule.constraint.min_domains:
             return 0
         return min(map(self.counts[rule].matches.__getitem__, domains))
 
-    def excess_skew(self, rule: Rule) -> int:
+    def excess_skew(self, rule: Rule, also: Iterable[Domain] = ()) -> int:
         """Return how many matches of a spread are beyond what their domains may hold. A host may always be added."""
-        most = rule.skew + (0 if rule.is_on_host else self.fewest(rule))
+        most = rule.skew + (0 if rule.is_on_host else self.fewest(rule, also))
         return sum(max(0, count - most) for domain, count in self.counts[rule].matches.items() if domain is not None)
 
     def _profile(self, traits: NodeTraits) -> _Profile:

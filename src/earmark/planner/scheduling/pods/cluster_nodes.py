@@ -104,7 +104,8 @@ class ClusterNodes:
 
     @cached_property
     def selectors(self) -> SelectorIndex:
-        return SelectorIndex(self.all_needs, self.cluster_pods.namespaces)
+        daemons = self.state.supply.by_daemon.get(self.cluster, {})
+        return SelectorIndex(self.all_needs, self.cluster_pods.namespaces, daemons)
 
     @cached_property
     def undecided_rules(self) -> set[Rule]:

@@ -280,12 +280,13 @@ class DomainChooser:
                 penalty = -sum(preference.weight for preference, domain in met if domain is not None)
                 capacity = capacity if places.may_rent and cheapest else min(capacity, paid_for)
                 options.append(_Option(cell, paid_for, capacity, (cheapest & -cheapest).bit_length(), penalty))
-        members = {needs: self._member(needs, rules, offered, options) for needs in dict.fromkeys(kind.members)}
+        one_of_each = {pod.needs: pod for pod in kind.with_companions(kind.pods[:1])}
+        members = {needs: self._member(pod, rules, offered, options) for needs, pod in one_of_each.items()}
         spreads = [(self._tally(rule), position) for position, rule in enumerate(rules) if rule.skew]
         return _Choice(kind, [members[needs] for needs in kind.members], options, spreads, len(kind.pods))
 
-    def _member(self, needs: PodNeeds, rules: tuple[Rule, ...], offered: list[Cell], options: list[_Option]) -> _Member:
-        own, matched = self._held_by(needs), self._selectors.of(needs).matched
+    def _member(self, pod: Pod, rules: tuple[Rule, ...], offered: list[Cell], options: list[_Option]) -> _Member:
+        own, matched = self._held_by(pod.needs), self._selectors.of(pod.needs).matched
         held = []
         for rule in own:
             tally, position, counted = self._tally(rule), rules.index(rule), set[Domain]()
@@ -295,6 +296,9 @@ class DomainChooser:
                 needs_many = any(other.key == rule.key and not other.is_affinity for other in own)
                 if rule not in matched:
                     tally.wanted.add((usable, needs_many))
+                elif rule.is_required and (home := self._places.census.domain_now(rule, pod)) in usable:
+                    # An evicted pod's replacement can only join those of its kind that have yet to be evicted.
+                    tally.wanted.add((frozenset([home]), False))
             elif rule.skew or rule.weight:
                 counted = tally.domains | self._worth_opening(rule, position, offered)
             if rule.skew and rule.is_required:

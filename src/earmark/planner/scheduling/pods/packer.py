@@ -118,6 +118,10 @@ class Packer:
         offerings &= ~self._cluster.barred.offerings(needs)
         nodes = self._node_filter.allowed(needs.constraints) if self._nodes else 0
         nodes &= ~self._cluster.barred.nodes(needs, self._nodes)
+        if (with_daemons := self._cluster.selectors.with_required_daemons(needs)) != -1:
+            offerings &= with_daemons
+            of_nodes = enumerate(node.group.offering for node in self._nodes)
+            nodes &= sum(1 << position for position, offering in of_nodes if offering and offering.bit & with_daemons)
         if needs.shape.requests:
             machines = (node.group.machine for node in self._nodes)
             nodes &= sum(1 << position for position, machine in enumerate(machines) if machine.takes(needs.shape))
@@ -190,6 +194,14 @@ class Packer:
         tier = options & self._supply.by_tier[self._supply.first(options).tier]
         return self._supply.first(tier & (self._state.occupied | self._state.warm) or tier)
 
+    def _headroom(self, kind: Kind, options: int, competing: int) -> int:
+        """Return how many nodes the competing pods may have. One domain of a spread must leave some for the others."""
+        pools = {pool: mask for pool, mask in self._supply.by_pool.items() if mask & options}
+        headroom, of_pools = sum(map(self._state.pool_headroom, pools)), sum(pools.values())
+        if kind not in self.chooser.pins:
+            return headroom
+        return headroom * competing // sum(size[0] for mask, size in self._size_left.items() if mask & of_pools)
+
     def _shortlist(self, kind: Kind, options: int) -> list[Offering]:
         """Return the few offerings worth a trial. The list is made again once a fifth of what was left is placed."""
         competing = (size for mask, size in self._size_left.items() if mask & options)
@@ -200,8 +212,7 @@ class Packer:
                 amount if need or position < len(BASIC_DIMENSIONS) else 0
                 for position, (amount, need) in enumerate(zip(remaining, kind.size, strict=True))
             ]
-            pools = (pool for pool, mask in self._supply.by_pool.items() if mask & options)
-            headroom = sum(map(self._state.pool_headroom, pools))
+            headroom = self._headroom(kind, options, pods_left)
             length = _LONG_SHORTLIST if self._has_few_pods else _SHORTLIST
             offerings = self._index.shortlist(options, kind.size, kind.most_on_host, relevant, headroom, length)
             self._shortlists[key] = pods_left, offerings

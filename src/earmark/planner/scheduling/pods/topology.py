@@ -1,6 +1,8 @@
 """The affinity, anti-affinity and spread rules of one cluster, and which kinds of pod each of them matches."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 from earmark.api import labels
@@ -35,7 +37,8 @@ class PodRules(NamedTuple):
 class SelectorIndex:
     """Finds the rules that a kind of pod holds, and those that match it."""
 
-    def __init__(self, everyone: Iterable[PodNeeds], namespaces: Namespaces) -> None:
+    def __init__(self, everyone: Collection[PodNeeds], namespaces: Namespaces, daemons: Mapping[PodNeeds, int]) -> None:
+        """Each of the `daemons` comes with the offerings whose nodes run it."""
         self._namespaces = namespaces
         rules: dict[TopologyConstraint, Rule] = {}
         self._held = {
@@ -53,13 +56,31 @@ class SelectorIndex:
                 self._by_label.setdefault(label, []).append(rule)
         self._by_labels: dict[object, tuple[tuple[Rule, ...], tuple[Rule, ...]]] = {}
         self._by_needs: dict[PodNeeds, PodRules] = {}
+        self._beside_daemons: dict[Rule, int] = {}
+        """Each affinity that only daemons match, with their offerings. It is met on those nodes, and not counted."""
+        for daemon, offerings in daemons.items():
+            for rule in self._matches_of(daemon)[0]:
+                if rule.is_affinity:
+                    self._beside_daemons[rule] = self._beside_daemons.get(rule, 0) | offerings
+        for needs in everyone if self._beside_daemons else ():
+            for rule in self._matches_of(needs)[0]:
+                self._beside_daemons.pop(rule, None)
 
     def of(self, needs: PodNeeds) -> PodRules:
         if (found := self._by_needs.get(needs)) is None:
-            if (identity := (needs.constraints.namespace, *needs.labels.items())) not in self._by_labels:
-                self._by_labels[identity] = self._match(needs)
-            found = self._by_needs[needs] = PodRules(self._held.get(needs, ()), *self._by_labels[identity])
+            held = tuple(rule for rule in self._held.get(needs, ()) if rule not in self._beside_daemons)
+            found = self._by_needs[needs] = PodRules(held, *self._matches_of(needs))
         return found
+
+    def with_required_daemons(self, needs: PodNeeds) -> int:
+        """Return the offerings whose nodes run the daemons that such a pod requires, or -1 if it requires none."""
+        required = (rule for rule in self._held.get(needs, ()) if rule.is_required)
+        return reduce(and_, (self._beside_daemons.get(rule, -1) for rule in required), -1)
+
+    def _matches_of(self, needs: PodNeeds) -> tuple[tuple[Rule, ...], tuple[Rule, ...]]:
+        if (identity := (needs.constraints.namespace, *needs.labels.items())) not in self._by_labels:
+            self._by_labels[identity] = self._match(needs)
+        return self._by_labels[identity]
 
     def _match(self, needs: PodNeeds) -> tuple[tuple[Rule, ...], tuple[Rule, ...]]:
         """Return the rules that match, and the undecided. Of those, required anti-affinity is taken to match."""

@@ -33,6 +33,8 @@ def topology_refusals(cluster: ClusterNodes, needs: PodNeeds, index: OfferingInd
             yield lacking, Refusal(Reason.ZONE_UNKNOWN, "the pool lists no zones")
         elif not rule.is_anti_affinity or cluster.is_set_at_launch(rule):
             yield lacking, Refusal(Reason.TOPOLOGY_LABEL_MISSING, f"{rule.key}; a pool's labels can add it")
+    without_daemons = index.everything & ~cluster.selectors.with_required_daemons(needs)
+    yield without_daemons, Refusal(Reason.POD_AFFINITY_NOT_MET, "the DaemonSet that it requires does not run there")
     for rule in rules:
         if rule.is_affinity:
             yield from _affinity_refusals(cluster, rule, rule in matched, index)
@@ -46,7 +48,7 @@ def _affinity_refusals(cluster: ClusterNodes, rule: Rule, matches_itself: bool, 
     domains = cluster.census().counts[rule].matches.keys() - {None}
     if not domains:
         if not matches_itself:
-            detail = "no pod that it requires runs or has a node; DaemonSets' and models' pods are not counted"
+            detail = "no pod that it requires runs or has a node; a model's pods are not counted"
             yield index.everything, Refusal(Reason.POD_AFFINITY_NOT_MET, detail)
     elif rule.is_on_host:
         detail = "it must join a pod on a node that cannot take it, so no new node would help"
