@@ -186,13 +186,13 @@ class FutureReservation(_Zonal):
 
 
 class _Affinity(GoogleRecord):
-    consume_reservation_type: str = "ANY_RESERVATION"
+    consume_reservation_type: _Status = "ANY_RESERVATION"
     values: list[str] = Field(default_factory=list)
 
 
 class _Scheduling(GoogleRecord):
     preemptible: bool = False
-    provisioning_model: str = "STANDARD"
+    provisioning_model: _Status = "STANDARD"
     node_affinities: list[object] = Field(default_factory=list)
 
 

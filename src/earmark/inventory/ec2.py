@@ -24,7 +24,8 @@ _STATES: dict[str, ReservationState] = {
     **dict.fromkeys(("expired", "cancelled", "cancelling", "failed", "payment-failed", "unsupported"), "Expired"),
 }
 
-_Keyword = Annotated[str, Field(pattern=r"^[a-z-]+$")]
+KEYWORD = r"^[a-z-]+$"
+_Keyword = Annotated[str, Field(pattern=KEYWORD)]
 """A value of one of EC2's enumerations, which may gain values that are not known here."""
 
 
@@ -90,7 +91,7 @@ class _State(AwsRecord):
 class _Placement(AwsRecord):
     availability_zone: str
     availability_zone_id: str | None = None
-    tenancy: str = "default"
+    tenancy: _Keyword = "default"
     group_name: str = ""
     group_id: str | None = None
 
@@ -101,7 +102,7 @@ class _Target(AwsRecord):
 
 
 class _ReservationRequest(AwsRecord):
-    capacity_reservation_preference: str = "open"
+    capacity_reservation_preference: _Keyword = "open"
     capacity_reservation_target: _Target = _Target.model_construct()
 
 

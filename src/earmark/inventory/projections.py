@@ -5,6 +5,7 @@ absence is a gap only if the record does not look whole, and its document shows 
 """
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -30,8 +31,8 @@ _NESTED_UNDER = {
 _SHAPE = "specificReservation.instanceProperties"
 
 
-class IndispensableFieldError(ValueError):
-    """A query has dropped a field without which the record's idle slots cannot be counted."""
+class UnusableRecordError(ValueError):
+    """A saved record lacks a field that its idle slots are counted from, or has a value that no cloud would give."""
 
 
 def renested(instance: Json) -> Json:
@@ -66,7 +67,7 @@ class Projection:
         self._shared_gaps: dict[frozenset[Gap], frozenset[Gap]] = {}
 
     def gaps_of(self, item: Item) -> frozenset[Gap]:
-        """Return what the record does not say. Raise IndispensableFieldError if it says too little to be used."""
+        """Return what the record does not say. Raise UnusableRecordError if it says too little to be used."""
         find = _FINDERS.get(item.record_type)
         gaps = frozenset(find(item, self) if find else ())
         return self._shared_gaps.setdefault(gaps, gaps)
@@ -91,11 +92,14 @@ def _absent(content: Json, *gaps: Gap) -> list[Gap]:
 
 def _require(content: Json, *paths: str) -> None:
     if absent := [path for path in paths if not _has(content, path)]:
-        raise IndispensableFieldError("; ".join(f"{path}: required" for path in absent))
+        raise UnusableRecordError("; ".join(f"{path}: required" for path in absent))
 
 
 def _ec2_reservation_gaps(item: Item, projection: Projection) -> Iterator[Gap]:
     record = item.content
+    for name in ("Tenancy", "ReservationType", "EndDateType"):
+        if _has(record, name) and not re.match(ec2.KEYWORD, str(record[name])):
+            raise UnusableRecordError(f"{name}: must be spelt as EC2 spells it, in lower case")
     if ec2.state_of(str(record.get("State"))) == "Unknown":
         _require(record, "TotalInstanceCount", "AvailableInstanceCount")
     absent = _absent(record, Gap("InstancePlatform", "platform"), Gap("Tenancy", "tenancy"))

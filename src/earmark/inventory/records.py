@@ -9,8 +9,8 @@ from earmark.inventory import compute_engine, ec2
 from earmark.inventory.account import Account, Gap
 from earmark.inventory.compute_engine import ComputeInstance, ComputeReservation, FutureReservation
 from earmark.inventory.projections import (
-    IndispensableFieldError,
     Projection,
+    UnusableRecordError,
     missing_fields,
     note_of,
     renested,
@@ -94,7 +94,7 @@ class Records:
         try:
             record = parse(item.record_type, item.content)
             gaps = projection.gaps_of(item) if projection else _NO_GAPS
-        except (InvalidError, IndispensableFieldError) as error:
+        except (InvalidError, UnusableRecordError) as error:
             name = next((item.content[field] for field in _NAME_FIELDS if field in item.content), "")
             cure = f". {SAVE_WHOLE}" if projection and not item.is_wrapped else ""
             self._refuse(where, f"{item.path} {name!s:.100}", f"{error}{cure}")
