@@ -1,5 +1,6 @@
 """Parses EC2's descriptions of reservations and instances, from the SDK or saved from the command line."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -129,6 +130,7 @@ class Instance(AwsRecord):
         return self.instance_id
 
 
+@functools.lru_cache(maxsize=1024)
 def region_of(zone: str) -> str:
     """Return the region of an Availability Zone or a Local Zone."""
     match = re.match(r"[a-z-]+-\d+", zone)

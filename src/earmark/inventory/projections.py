@@ -28,6 +28,7 @@ _NESTED_UNDER = {
 }
 """The nested fields of an EC2 instance that a query may have lifted to the top under their own names."""
 
+_ALWAYS_ON_EC2_INSTANCES = Gap("CapacityReservationSpecification", "preference"), Gap("Placement.Tenancy", "tenancy")
 _SHAPE = "specificReservation.instanceProperties"
 
 
@@ -45,13 +46,13 @@ def renested(instance: Json) -> Json:
     return instance
 
 
-def _has(content: Any, *paths: str) -> bool:
+def _has(content: Json, *paths: str) -> bool:
     """Return whether the record has a value at any of the dotted paths."""
     for path in paths:
-        value = content
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        if value is not None:
+        if content.get(path) is not None:
+            return True
+        name, _, rest = path.partition(".")
+        if rest and isinstance(nested := content.get(name), dict) and _has(nested, rest):
             return True
     return False
 
@@ -120,7 +121,7 @@ def _ec2_reservation_gaps(item: Item, projection: Projection) -> Iterator[Gap]:
 
 def _ec2_instance_gaps(item: Item, projection: Projection) -> Iterator[Gap]:
     record = item.content
-    absent = _absent(record, Gap("CapacityReservationSpecification", "preference"), Gap("Placement.Tenancy", "tenancy"))
+    absent = _absent(record, *_ALWAYS_ON_EC2_INSTANCES)
     if not _has(record, "PlatformDetails", "UsageOperation"):
         absent.append(Gap("PlatformDetails", "platform"))
     yield from absent
