@@ -237,6 +237,10 @@ class NodeGroup(Resource):
         annotations = self.metadata.annotations | {labels.NODE_REVISION: revision}
         return self.model_copy(update={"metadata": self.metadata.model_copy(update={"annotations": annotations})})
 
+    def unbound_pods(self, now: datetime) -> list[UnboundPods]:
+        """Return the records of the pods that its nodes did not take, until it is time to try again."""
+        return [record for record in self.status.unbound_pods or () if now < record.retry_time]
+
     def unadvertised(self, now: datetime) -> list[str]:
         """Return the resources that its nodes were promised and did not have, until it is time to try again."""
         missing = self.status.unadvertised

@@ -280,7 +280,7 @@ def _groups_to_keep(state: FleetState, now: datetime) -> list[Group]:
     """Return the groups that have nodes or something to remember, and as many empty ones as the quota allows.
 
     An empty group is worth keeping because a cloud takes minutes to make one. One with outdated nodes may need a
-    second group in the cloud, and so counts twice.
+    second group in the cloud, and so counts twice. Those that have learned from a Node most recently are kept first.
     """
     groups = [group for _, group in sorted(state.groups.items())]
     kept = {group for group in groups if group.nodes or _has_something_to_remember(state, group, now)}
@@ -290,17 +290,22 @@ def _groups_to_keep(state: FleetState, now: datetime) -> list[Group]:
     for group in kept:
         if group.cluster in spare:
             spare[group.cluster] -= group.has_outdated_nodes if group.nodes else 1
-    for group in groups:
+    for group in sorted(groups, key=_last_observed, reverse=True):
         if group not in kept and group.stored and not (group.draining or group.lapsed) and spare[group.cluster] > 0:
             spare[group.cluster] -= 1
             kept.add(group)
     return [group for group in groups if group in kept]
 
 
+def _last_observed(group: Group) -> float:
+    status = group.stored.status if group.stored else None
+    return status.last_join_time.timestamp() if status and status.observed_node and status.last_join_time else 0
+
+
 def _has_something_to_remember(state: FleetState, group: Group, now: datetime) -> bool:
     has_failed = group.backed_off or group.name in state.launch_limits.with_records
-    has_let_pods_down = group.stored and (group.stored.unadvertised(now) or group.stored.status.unbound_pods)
-    return bool(group.frozen or has_failed or has_let_pods_down)
+    has_failed_pods = group.stored and (group.stored.unadvertised(now) or group.stored.unbound_pods(now))
+    return bool(group.frozen or has_failed or has_failed_pods)
 
 
 def _unplaced(state: FleetState, deployments: list[DeploymentState]) -> dict[tuple[str, str], Unplaced]:

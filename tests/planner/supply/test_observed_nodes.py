@@ -80,6 +80,24 @@ def test_replicas_go_by_the_real_node_too():
     assert (Planned(fleet).unplaced, Planned(fleet, node(marks=marks)).unplaced) == ({"model": 1}, {})
 
 
+def test_the_newest_record_is_kept_when_the_quota_of_groups_is_used_up():
+    types = [b.sized(f"t{index:02}.large") for index in range(31)]
+    east = b.cluster("east", b.choosing())
+    groups = [Planned(one_type, east, b.pod()).state()[0] for one_type in types]
+    empty = [stored | {"spec": stored["spec"] | {"size": 0, "nodes": []}} for stored in groups]
+    last = max(empty, key=lambda stored: stored["metadata"]["name"])
+    last["status"] = {"observedNode": {"allocatable": {"memory": "3Gi"}}, "lastJoinTime": b.stamp()}
+    kept = [planned.name for planned in Planned(types, east, empty).plan.groups]
+    assert (len(kept), last["metadata"]["name"] in kept) == (29, True)
+
+
+def test_ready_replicas_stay_on_a_node_whose_disk_is_smaller_than_was_assumed():
+    model = b.deployment(replicas=2, resources={"ephemeral-storage": "60Gi"})
+    first = Planned(b.machine(gpus=2, capacity={"ephemeral-storage": "1Ti"}), b.cluster("east", b.pool()), model)
+    for step in first.then(b.instance_type(), started=True).until_quiet():
+        assert (step.seats, len(step.nodes), step.plan.removed) == (first.seats, 1, {})
+
+
 def test_the_supply_is_made_again_only_when_a_node_shows_something_new():
     given, snapshots = Manifests(), Snapshots(what_if=True)
 

@@ -372,7 +372,8 @@ class NodeGroups(Controller):
         record = group.status.observed_node
         if cluster := self.store.get(InferenceCluster, group.spec.cluster_name):
             healthy = {duty.machine.node_name for duty in roster.duties if duty.machine.health is Health.HEALTHY}
-            present = nodes.observe(connection, healthy & {node.node_name for node in statuses if is_current(node)})
+            current = [node.node_name for node in statuses if node.node_name in healthy and is_current(node)]
+            present = nodes.observe(connection, observations.sample(current, record))
             record = observations.observed_after(group, cluster, of_class, present)
         return {"observedNode": record.dump()} if record else {}
 

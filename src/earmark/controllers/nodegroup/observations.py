@@ -27,6 +27,7 @@ _LEAST_PATIENCE = timedelta(minutes=10)
 _FIRST_WAIT = timedelta(hours=1)
 _LONGEST_WAIT = timedelta(days=1)
 _MOST_RECORDS = 50
+_OLDEST_READ, _NEWEST_READ = 10, 5
 
 Nomination = tuple[Pod, NodeStatus]
 """A pod, and the node that it is planned onto."""
@@ -45,6 +46,12 @@ def new_until(machine: Machine, settings: Settings, now: datetime) -> datetime |
     if machine.health is Health.HEALTHY and (last.joining if last else machine.has_arrived):
         return now.replace(microsecond=0) + 2 * patience(settings)
     return last.new_until if last else None
+
+
+def sample(node_names: list[str], last: ObservedNode | None) -> set[str]:
+    """Choose the Nodes to read in a large group: the smallest so far, some of the oldest, and fewer of the newest."""
+    smallest = (name for name in node_names if last and name == last.node_name)
+    return {*smallest, *node_names[:_OLDEST_READ], *node_names[-_NEWEST_READ:]}
 
 
 def observed_after(

@@ -48,8 +48,8 @@ class BarredNodes:
         self._supply, self._cluster, self._namespaces = supply, cluster, namespaces
         self._unbound: dict[str, list[tuple[Offering, UnboundPods]]] = {}
         for group in groups:
-            for record in (group.stored and group.stored.status.unbound_pods) or ():
-                if group.offering and now < record.retry_time:
+            if group.offering and group.stored:
+                for record in group.stored.unbound_pods(now):
                     self._unbound.setdefault(record.digest, []).append((group.offering, record))
         self._masks: dict[PodNeeds, int] = {}
 

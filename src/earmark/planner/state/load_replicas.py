@@ -197,7 +197,7 @@ def _withdraw(state: FleetState, deployment: DeploymentState, replica: Replica) 
 def _withdraw_unstarted(state: FleetState, deployment: DeploymentState, overcommitted: set[Node]) -> None:
     """Withdraw replicas that have not started from nodes whose room another pod has taken meanwhile."""
     for replica in reversed(deployment.staying.copy()):
-        is_withdrawable = not replica.started and is_movable(state, replica)
+        is_withdrawable = not (replica.started or replica.ready) and is_movable(state, replica)
         if is_withdrawable and any(node in overcommitted and min(node.free) < 0 for node in state.nodes_of([replica])):
             _withdraw(state, deployment, replica)
 
