@@ -109,6 +109,11 @@ class LiveFleet:
         self._report_nodes(launch=True)
         return self
 
+    def launch(self):
+        """Launch every node, and bind no pod."""
+        self._report_nodes(launch=True)
+        return self
+
     def settle(self, save=True):
         """Plan and carry out until nothing changes. Returns the last report."""
         for _ in range(60):

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from earmark.api import quantity
 from tests import builders as b
 from tests.planner import pod_rules
+from tests.planner.live_fleet import LiveFleet
 from tests.planner.mixed_pods import HOST, ZONE, ZONES
 from tests.planner.planning import Planned
 from tests.planner.topologies import CAPACITY, FIRST, TYPE, TYPES
@@ -48,10 +50,10 @@ def some_workloads(rng):
         yield b.pods(rng.randint(1, 6), app, cpu=rng.choice(["250m", 1, 3]), labels={"app": app}, **wishes)
 
 
-def nodes_of(planned, pools):
+def nodes_of(reported, pools):
     by_name, nodes = {pool["name"]: pool for pool in pools}, {}
-    for name, node in planned.nodes.items():
-        pool = by_name[node["pool"]]
+    for node in reported:
+        name, pool = node["name"], by_name[node["pool"]]
         labels = {HOST: name, ZONE: node["zone"], CAPACITY: node["capacityType"], TYPE: node["instanceType"]}
         nodes[name] = {"name": name, "labels": labels | pool.get("labels", {}), "taints": pool.get("taints", [])}
     return nodes
@@ -67,7 +69,7 @@ def bindings_of(planned, nodes):
 
 
 def never_bound(planned, pools, before=None):
-    nodes = nodes_of(planned, pools)
+    nodes = nodes_of(planned.report["nodes"], pools)
     running, placed = bindings_of(planned, nodes)
     old = [node for name, node in nodes.items() if before and name in before.nodes]
     return pod_rules.never_bound(placed, running, old, [node for node in nodes.values() if node not in old])
@@ -75,7 +77,7 @@ def never_bound(planned, pools, before=None):
 
 def separated(planned, pools):
     """The pods that are not beside those that they require, once the plan is carried out."""
-    running, placed = bindings_of(planned, nodes_of(planned, pools))
+    running, placed = bindings_of(planned, nodes_of(planned.report["nodes"], pools))
     bound = running + placed
     return [
         pod["metadata"]["name"]
@@ -102,3 +104,49 @@ def test_every_placed_pod_can_be_bound_and_the_cluster_comes_to_rest(seed):
         if not planned.report["pods"]:
             break
     assert (planned.report["pods"], planned.nodes) == ([], before.nodes)
+
+
+def fits(pod, node, bound):
+    (capacity,) = (kind["spec"]["capacity"] for kind in TYPES if kind["metadata"]["name"] == node["labels"][TYPE])
+    pods = [pod, *(other for other, home in bound if home is node)]
+    requests = [other["spec"]["containers"][0]["resources"]["requests"] for other in pods]
+    return all(
+        sum(quantity.parse(request[name]) for request in requests) <= quantity.parse(amount)
+        for name, amount in capacity.items()
+    )
+
+
+def schedule(rng, pods, nodes):
+    """Bind pods one at a time in any order, each to any node that passes the filters, as the real scheduler may."""
+    bound = [(pod, nodes[pod["spec"]["nodeName"]]) for pod in pods if pod["spec"].get("nodeName") in nodes]
+    waiting = [pod for pod in pods if pod["spec"].get("nodeName") not in nodes]
+    for pod in waiting:
+        pod["spec"] = pod["spec"] | {"nodeName": None}
+        pod["status"] = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
+    every = list(nodes.values())
+    while choices := [
+        (pod, node)
+        for pod in waiting
+        for node in every
+        if fits(pod, node, bound) and pod_rules.allows(pod, node, every, bound)
+    ]:
+        pod, node = rng.choice(choices)
+        pod["spec"]["nodeName"], pod["status"] = node["name"], {}
+        waiting.remove(pod)
+        bound.append((pod, node))
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_a_cluster_comes_to_rest_whatever_the_scheduler_chooses(seed):
+    rng = random.Random(seed)
+    pools, workloads = some_pools(rng), list(some_workloads(rng))
+    fleet = LiveFleet(TYPES, b.cluster("east", *pools), b.reservation("bought", 1, "c6i.large"), workloads)
+    last = None
+    for _ in range(40):
+        report = fleet.plan()
+        if not report["pods"] and report["nodes"] == last:
+            return
+        last = report["nodes"]
+        schedule(rng, fleet.all("Pod"), nodes_of(last, pools))
+        fleet.launch().wait(minutes=6)
+    pytest.fail(f"it never settles: {report['pods']}")
