@@ -18,6 +18,14 @@ def app(name, count, *wishes, cpu="250m", **options):
     return b.pods(count, name, cpu=cpu, memory="128Mi", labels={"app": name}, **b.all_of(*wishes), **options)
 
 
+def with_term(wish, **fields):
+    """The result of `apart` or `beside`, with other fields in its term."""
+    (affinity,) = wish["affinity"].values()
+    ((term,),) = affinity.values()
+    term.update(fields)
+    return wish
+
+
 def foreign_node(name, zone=ZONES[0], tainted=False, cpu=0, **labels):
     """A Node that is not Earmark's, and that is full unless it is given CPUs."""
     metadata = {"name": name, "labels": {"modelplane.ai/cluster": "east", HOST: name, ZONE: zone} | labels}

@@ -7,7 +7,18 @@ import pytest
 from tests import builders as b
 from tests.planner.live_fleet import LiveFleet
 from tests.planner.mixed_pods import HOST, ZONE, ZONES
-from tests.planner.topologies import EAST, RESERVED_FIRST, TYPES, app, foreign_node, homes, on_nodes_of, zones_of
+from tests.planner.topologies import (
+    EAST,
+    FIRST,
+    RESERVED_FIRST,
+    TYPES,
+    app,
+    foreign_node,
+    homes,
+    on_nodes_of,
+    with_term,
+    zones_of,
+)
 
 A, B, C = ZONES
 SMALL, LARGE = TYPES
@@ -59,7 +70,15 @@ def test_a_pod_stays_in_the_zone_that_it_prefers(preferred, zones):
     assert zones_of(before.then(wishing(before, "web", wish), started=True), "web") == zones
 
 
-@pytest.mark.parametrize("wish", [b.beside("db", ZONE), b.preferably(b.beside("db", ZONE))])
+@pytest.mark.parametrize(
+    "wish",
+    [
+        b.beside("db", ZONE),
+        b.preferably(b.beside("db", ZONE)),
+        with_term(b.beside("db", ZONE), namespaceSelector={"matchLabels": {"not": "read"}}),
+        with_term(b.beside("db", ZONE), labelSelector={"matchLabels": {"statefulset.kubernetes.io/pod-name": "db-0"}}),
+    ],
+)
 def test_a_pod_is_not_taken_from_those_that_want_it(wish):
     before = on_nodes_of(TYPES, EAST, app("db", 1, in_zone(C)), app("other", 1, in_zone(A)))
     free, server = wishing(before, "db", {}), (foreign_node("theirs", C), app("web", 1, wish, {"nodeName": "theirs"}))
@@ -79,6 +98,15 @@ def test_pods_with_affinity_to_their_own_kind_stay_in_their_domain():
     jobs = wishing(before, "job", b.beside("job", ZONE))
     after = before.then(SMALL, jobs, b.reservation("bought", 1, "c6i.large"), started=True)
     assert (after.types, zones_of(after, "job")) == ({"c6i.large": 1}, {C: 2})
+
+
+def test_a_move_opens_no_domain_that_would_strand_pods_which_wait_for_their_nodes():
+    reserved = b.choosing("reserved", zones=[A], **FIRST | {"capacityTypes": ["reserved"]})
+    before = on_nodes_of(TYPES, b.cluster("east", b.choosing(zones=[B])), app("db", 1))
+    later = b.cluster("east", b.choosing(zones=[B]), reserved), b.reservation("bought", 1, "c6i.large")
+    assert zones_of(before.then(later, app("web", 3, cpu=8), started=True), "db") == {A: 1}
+    after = before.then(later, app("web", 3, b.spread("web"), cpu=8), started=True)
+    assert (zones_of(after, "db"), zones_of(after, "web")) == ({B: 1}, {B: 3})
 
 
 def test_a_preference_keeps_no_pod_on_a_reservation_that_is_ending():

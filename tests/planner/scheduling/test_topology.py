@@ -19,6 +19,7 @@ from tests.planner.topologies import (
     foreign_node,
     homes,
     on_nodes_of,
+    with_term,
     zones_of,
 )
 
@@ -146,6 +147,13 @@ def test_a_node_is_sized_for_a_pod_and_those_that_must_join_it(priority):
     assert (planned.unplaced, planned.types) == ({}, {"c6i.2xlarge": 3})
 
 
+def test_pods_that_share_hosts_take_turns_at_a_spread():
+    servers = app("web", 6, b.beside("cache"), b.spread("web"), cpu=1)
+    assert zones_of(Planned(TYPES, EAST, app("cache", 3, cpu=2), servers), "web") == dict.fromkeys(ZONES, 2)
+    two_caches = Planned(TYPES, EAST, foreign_node("other", C), app("cache", 2, {"nodeSelector": {ZONE: A}}), servers)
+    assert zones_of(two_caches, "web") == {A: 1}
+
+
 def test_a_required_pod_goes_where_those_that_require_it_can_follow():
     servers = app("web", 2, b.beside("db", ZONE), {"nodeSelector": {ZONE: C}})
     fleet = TYPES, RESERVED_FIRST, b.reservation("bought", 1, "c6i.large")
@@ -162,9 +170,8 @@ def test_the_first_pod_with_affinity_to_its_own_kind_decides_for_the_rest():
 
 
 def test_one_pod_must_match_every_affinity_term():
-    second = b.beside("db", ZONE)
-    next(iter(second["affinity"]["podAffinity"].values()))[0]["labelSelector"] = {"matchLabels": {"tier": "gold"}}
-    server = app("web", 1, b.beside("db", ZONE), second)
+    gold = with_term(b.beside("db", ZONE), labelSelector={"matchLabels": {"tier": "gold"}})
+    server = app("web", 1, b.beside("db", ZONE), gold)
     assert list(Planned(TYPES, EAST, server, app("db", 1), b.pod("gold", labels={"tier": "gold"})).unplaced) == [
         "web-0"
     ]
@@ -178,12 +185,6 @@ def test_a_pod_that_requires_a_daemon_gets_a_node_that_runs_it():
     assert Planned(TYPES, RACKS, agent, app("web", 2, b.beside("agent"))).hosts("pool") == {"right": 2}
     stuck = Planned(TYPES, RACKS, agent, app("web", 1, b.beside("agent"), {"nodeSelector": {"rack": "far"}}))
     assert "the DaemonSet that it requires does not run there" in stuck.reasons["web-0"]
-
-
-def with_term(wish, **fields):
-    ((affinity,),) = (entry.values() for entry in wish.values())
-    next(iter(affinity.values()))[0].update(fields)
-    return wish
 
 
 @pytest.mark.parametrize(

@@ -30,16 +30,45 @@ class Neighbours:
         """A spread is not met by giving up the last node of a domain."""
         self._faults = self._faults_now()
         self._preferred = _preferred_weights(self._homes)
+        self._kinds_of_node = (
+            cluster.census().kinds_of_node() if any(map(_is_wide_spread, cluster.selectors.rules)) else None
+        )
+        self._is_unknown = any(self._may_be_required(pod, node) for pod, node in self._homes.items() if pod.node_name)
 
     def are_kept(self) -> bool:
         """Return whether the plan as it stands, with the pods on their next nodes, meets every rule as well."""
-        if any(map(gt, self._faults_now(), self._faults)):
+        if self._is_unknown or any(map(gt, self._faults_now(), self._faults)):
+            return False
+        if self._strands_waiting_pods():
             return False
         required = [rule for rule in self._rules if rule.is_affinity and rule.is_required]
         if not (required or self._preferred):
             return True
         homes = {pod: node for node in self._cluster.with_pods() for pod in node.pods if pod in self._homes}
         return _preferred_weights(homes) >= self._preferred and all(self._is_sure(rule, homes) for rule in required)
+
+    def _strands_waiting_pods(self) -> bool:
+        """Return whether the move opens a domain that breaks the spread of a pod which has yet to be bound."""
+        cluster = self._cluster
+        if self._kinds_of_node is None or (census := cluster.census()).kinds_of_node() <= self._kinds_of_node:
+            return False
+        waiting = {
+            (rule, census.domain_of(rule, node))
+            for node in cluster.with_pods()
+            for pod in node.pods
+            if pod.node_name != node.node_name and not pod.is_terminating
+            for rule in filter(_is_wide_spread, cluster.selectors.of(pod.needs).held)
+        }
+        return not all(census.allows_skew(rule, domain) for rule, domain in waiting)
+
+    def _may_be_required(self, pod: Pod, node: Node) -> bool:
+        """Return whether a pod in the same domain has a required affinity of which it is not known whom it selects."""
+        for rule in self._cluster.selectors.of(pod.needs).undecided:
+            if rule.is_affinity and rule.is_required:
+                census = self._cluster.census()
+                if census.counts[rule].holders[census.domain_of(rule, node)]:
+                    return True
+        return False
 
     def _faults_now(self) -> list[int]:
         if not self._rules:
@@ -51,9 +80,13 @@ class Neighbours:
         """Return whether a required affinity will hold wherever the scheduler binds the evicted pods.
 
         Nothing draws an evicted match to the pods that require it. So where those rely on such matches alone, the
-        scheduler must have no other domain to put them in.
+        scheduler must have no other domain to put them in. And a pod that has to join a host must not compete for it
+        with pods that were meant for another.
         """
         census, selectors = self._cluster.census(), self._cluster.selectors
+        has_to_join = rule.is_on_host and any(pod.node_name and rule in selectors.of(pod.needs).held for pod in homes)
+        if has_to_join and len(set(homes.values())) > 1:
+            return False
         evicted: dict[Domain, list[Pod]] = {}
         for pod, node in homes.items():
             if pod.node_name and rule in selectors.of(pod.needs).matched:
@@ -87,6 +120,10 @@ class Neighbours:
             fits = all(amount <= other.allocatable.get(key, 0) for key, amount in used[name].items() if key != PODS)
             if is_selected and is_open and fits:
                 yield name if rule.is_on_host else other.labels.get(rule.key)
+
+
+def _is_wide_spread(rule: Rule) -> bool:
+    return bool(rule.skew) and rule.is_required and not rule.is_on_host
 
 
 def _faults(census: Census, rule: Rule, former_domains: Iterable[Domain]) -> int:

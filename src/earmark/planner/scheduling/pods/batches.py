@@ -139,14 +139,17 @@ def _pack_validly(cluster: ClusterNodes, pods: list[Pod], round_: Round, finding
         if not pods or not (nodes or cluster.may_add(round_.new_nodes)):
             break
         packer = Packer(cluster, pods, nodes, round_, findings)
+        skews = {rule: cluster.census().excess_skew(rule) for rule in packer.chooser.unchecked}
         packer.run()
+        is_skewed = any(cluster.census().excess_skew(rule) > before for rule, before in skews.items())
         short = {pin: given - len(kind.pods) for kind, (pin, given) in packer.chooser.pins.items() if kind.pods}
         uncounted = _uncounted_domains(cluster, packer.chooser.assumed)
-        if not (short or uncounted):
+        if not (short or uncounted or is_skewed):
             return packer.left
         state.undo(mark)
         if short and round_.new_nodes is NewNodes.AT_MOST_ONE:
             break
+        findings.bundles_take_turns &= bool(short) or not is_skewed
         findings.capacity |= short if attempt < _PATIENT_ATTEMPTS else dict.fromkeys(short, 0)
         for rule, domains in uncounted.items():
             findings.domains.setdefault(rule, set()).update(domains)

@@ -102,6 +102,14 @@ class Census:
         homes = (node for node in self._ours if node.node_name == pod.node_name) if pod.node_name else ()
         return next((self.domain_of(rule, node) for node in homes), None)
 
+    def kinds_of_node(self) -> set[object]:
+        """Return a token for each set of labels and taints that some node has. A new domain needs a new one."""
+        return {profile for profile in self._profiles.values() if profile.nodes}
+
+    def allows_skew(self, rule: Rule, domain: Domain) -> bool:
+        """Return whether a domain's matches are within a spread's skew."""
+        return domain is not None and self.counts[rule].matches[domain] - self.fewest(rule) <= rule.skew
+
     def domains(self, rule: Rule) -> set[Domain]:
         """Return the domains that have a node."""
         profiles = [

@@ -109,7 +109,7 @@ class ClusterNodes:
 
     @cached_property
     def undecided_rules(self) -> set[Rule]:
-        """The required rules that may or may not select some pod, since its Namespace has not been read."""
+        """The required rules that may or may not select some pod."""
         return {rule for needs in self.all_needs for rule in self.selectors.of(needs).undecided if rule.is_required}
 
     def census(self) -> Census:

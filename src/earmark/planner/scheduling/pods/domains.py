@@ -38,6 +38,8 @@ class Findings:
     """How many pods of a kind found room in a cell that did not take all that it was given."""
     domains: dict[Rule, set[Domain]] = field(default_factory=dict)
     """The domains that a spread has to count because nodes are added there for other pods."""
+    bundles_take_turns: bool = True
+    """Equal pods in a bundle may pass a spread's skew, as other bundles' pods are expected to be bound between them."""
 
 
 class _Tally:
@@ -199,6 +201,8 @@ class DomainChooser:
         """The kinds on whose placing a required rule now relies, each with its cell and its number of pods."""
         self.assumed: dict[Rule, set[Domain]] = {}
         """The domains that every holder of a required spread has counted."""
+        self.unchecked: set[Rule] = set()
+        """The required spreads that hold only if bundles do take turns."""
 
     def split(self, kinds: list[Kind]) -> list[Kind]:
         """Return the kinds, each confined to the offerings and nodes that keep to the rules."""
@@ -281,9 +285,11 @@ class DomainChooser:
                 capacity = capacity if places.may_rent and cheapest else min(capacity, paid_for)
                 options.append(_Option(cell, paid_for, capacity, (cheapest & -cheapest).bit_length(), penalty))
         one_of_each = {pod.needs: pod for pod in kind.with_companions(kind.pods[:1])}
-        members = {needs: self._member(pod, rules, offered, options) for needs, pod in one_of_each.items()}
+        unseen = {needs: self._member(pod, rules, offered, options) for needs, pod in one_of_each.items()}
+        repeats = {needs: self._repeated(unseen[needs]) for needs in unseen if kind.members.count(needs) > 1}
+        members = [unseen.pop(needs) if needs in unseen else repeats[needs] for needs in kind.members]
         spreads = [(self._tally(rule), position) for position, rule in enumerate(rules) if rule.skew]
-        return _Choice(kind, [members[needs] for needs in kind.members], options, spreads, len(kind.pods))
+        return _Choice(kind, members, options, spreads, len(kind.pods))
 
     def _member(self, pod: Pod, rules: tuple[Rule, ...], offered: list[Cell], options: list[_Option]) -> _Member:
         own, matched = self._held_by(pod.needs), self._selectors.of(pod.needs).matched
@@ -307,6 +313,14 @@ class DomainChooser:
         may_be_first = any(rule.is_affinity and rule.is_required and rule in matched for rule in own)
         matching = [(self._tally(rule), position) for position, rule in enumerate(rules) if rule in matched]
         return _Member(held, matching, may_be_first)
+
+    def _repeated(self, member: _Member) -> _Member:
+        """Return the rules for a pod whose like is in its bundle already."""
+        if not self._findings.bundles_take_turns:
+            return member
+        spreads = {held.tally.rule for held in member.held if held.tally.rule.skew}
+        self.unchecked |= {rule for rule in spreads if rule.is_required}
+        return member._replace(held=[held for held in member.held if held.tally.rule not in spreads])
 
     def _worth_opening(self, rule: Rule, position: int, offered: list[Cell]) -> set[Domain]:
         """Return the domains, among those in which a node can be added, that a rule's pods are to be spread over."""

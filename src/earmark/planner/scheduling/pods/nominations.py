@@ -71,7 +71,7 @@ def _is_met(census: Census, rule: Rule, domain: Domain, pods: int) -> bool:
     if domain is None:
         return False
     if rule.skew:
-        return counts.matches[domain] - census.fewest(rule) <= rule.skew
+        return census.allows_skew(rule, domain)
     # Pods with affinity to their own kind can start a domain only while no other has a match.
     own_matches = min(pods, counts.both[domain])
     return counts.matches[domain] > own_matches or counts.matches.keys() - {None} == {domain}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.planner.demand.pod_needs import PodNeeds
-from earmark.planner.demand.pod_topology import Namespaces, TopologyConstraint
+from earmark.planner.demand.pod_topology import PER_POD_LABELS, Namespaces, TopologyConstraint
 
 
 class Rule:
@@ -23,6 +23,14 @@ class Rule:
         self.is_on_host = self.key == labels.HOSTNAME
         self.is_zonal = self.key.endswith(("/zone", "/zone-id"))
         self.counted_nodes = constraint.counted_nodes
+        known = tuple(need for need in constraint.selector.selector if need[0] not in PER_POD_LABELS)
+        self.selector = constraint.selector._replace(selector=known) if self.is_affinity else constraint.selector
+        """The pods that may match. It is wider than the constraint's if an affinity names single pods."""
+
+    def matches(self, needs: PodNeeds, namespaces: Namespaces) -> bool | None:
+        """Return whether it selects such a pod, or None if that is not known."""
+        answer = self.selector.covers(needs, namespaces)
+        return None if answer and self.selector != self.constraint.selector else answer
 
 
 class PodRules(NamedTuple):
@@ -31,7 +39,7 @@ class PodRules(NamedTuple):
     held: tuple[Rule, ...]
     matched: tuple[Rule, ...]
     undecided: tuple[Rule, ...]
-    """Whether these match depends on a Namespace that has not been read."""
+    """Whether these match depends on a Namespace that has not been read, or on a label that digests leave out."""
 
 
 class SelectorIndex:
@@ -51,7 +59,7 @@ class SelectorIndex:
         self._by_label: dict[tuple[str, str] | None, list[Rule]] = {}
         """Each rule under the labels of which a match must have one, or under None."""
         for rule in self.rules:
-            listed = next((need for need in rule.constraint.selector.selector if need[1] == "In"), None)
+            listed = next((need for need in rule.selector.selector if need[1] == "In"), None)
             for label in {(listed[0], value) for value in listed[2]} if listed else (None,):
                 self._by_label.setdefault(label, []).append(rule)
         self._by_labels: dict[object, tuple[tuple[Rule, ...], tuple[Rule, ...]]] = {}
@@ -85,7 +93,7 @@ class SelectorIndex:
     def _match(self, needs: PodNeeds) -> tuple[tuple[Rule, ...], tuple[Rule, ...]]:
         """Return the rules that match, and the undecided. Of those, required anti-affinity is taken to match."""
         candidates = (rule for label in (None, *needs.labels.items()) for rule in self._by_label.get(label, ()))
-        answers = [(rule, rule.constraint.selector.covers(needs, self._namespaces)) for rule in candidates]
+        answers = [(rule, rule.matches(needs, self._namespaces)) for rule in candidates]
         undecided = tuple(rule for rule, answer in answers if answer is None)
         matched = [rule for rule, answer in answers if answer]
         return (*matched, *(rule for rule in undecided if rule.is_required and rule.is_anti_affinity)), undecided
