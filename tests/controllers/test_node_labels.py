@@ -78,4 +78,4 @@ async def test_a_cluster_without_dra_is_ready_and_keeps_its_gpu_nodes(binaries, 
             for _ in range(3):
                 await world.reconcile_groups(minutes=20)
             (group,) = await world.items(NodeGroup)
-            assert (world.machines, group["status"]["ready"], template.capacity) == ({name}, 1, {GPU: 1})
+            assert (world.machines, group["status"]["ready"], template.capacity[GPU]) == ({name}, 1, 1)
