@@ -7,6 +7,7 @@ from operator import or_
 from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.disruption.held_slots import avoiding_held_slots
+from earmark.planner.disruption.pending_spreads import PendingSpreads
 from earmark.planner.disruption.simulate import Simulator, Trial
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -25,13 +26,16 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
 
     Nodes that this plan added can be packed again at no cost to anyone. Those that run pods need `may_evict`.
     """
+    spreads = PendingSpreads(simulator.schedulers[cluster.cluster])
     for _ in range(_MOST_MOVES):
         may_evict = may_evict and not simulator.must_stop_searching()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
-        if any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
+        if any(_move(simulator, nodes, new_nodes, spreads) for nodes, new_nodes in trials):
             continue
         if not ((may_evict and _admit_unschedulable(simulator, cluster)) or _vacate(simulator, cluster, may_evict)):
-            return
+            break
+    if spreads.have_lost_a_domain():
+        simulator.schedulers[cluster.cluster].add_nodes(simulator.rollout.look_ahead)
 
 
 def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> bool:
@@ -105,13 +109,13 @@ def _trials(cluster: ClusterNodes, ranked: list[Node]) -> list[tuple[list[Node],
     return singles + [(nodes[:size], NewNodes.AT_MOST_ONE) for size in _MERGE_SIZES if size <= len(nodes)]
 
 
-def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes) -> bool:
+def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes, spreads: PendingSpreads) -> bool:
     """Start emptying the nodes if that saves enough and the budgets allow it. Returns whether it did."""
     state, mark = simulator.state, simulator.state.mark()
     may_hold_slots = any(_awaits_eviction(simulator, node) for node in nodes)
     with avoiding_held_slots(state, nodes[0].group.cluster) if may_hold_slots else contextlib.nullcontext():
         trial = simulator.simulate([], nodes, new_nodes=new_nodes)
-    if trial and simulator.is_worth(trial) and simulator.budgets.allows(trial.disruption):
+    if trial and simulator.is_worth(trial) and simulator.budgets.allows(trial.disruption) and spreads.still_hold():
         return _start(simulator, trial)
     state.undo(mark)
     return False
