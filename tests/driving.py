@@ -57,11 +57,11 @@ def _lines(value):
     return pprint.pformat(value, width=120).splitlines()
 
 
-async def until(read, check):
-    for _ in range(PATIENCE_SECONDS * 10):
+async def until(read, check, pause=0.1):
+    for _ in range(int(PATIENCE_SECONDS / pause)):
         if check(found := await read()):
             return found
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(pause)
     raise AssertionError(found)
 
 

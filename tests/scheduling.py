@@ -8,6 +8,7 @@ LONGEST_FIRST = (
     "tests/fleet/test_moves.py",
     "tests/fleet/test_interruptions.py",
     "tests/fleet/test_pods.py",
+    "tests/fleet/test_scheduler_agrees.py",
     "tests/fleet/test_placement.py",
     "tests/fleet/test_serving.py",
     "tests/fleet/test_money.py",

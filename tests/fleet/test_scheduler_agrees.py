@@ -1,0 +1,117 @@
+"""The differential test: Earmark plans nodes for generated pods, and the real kube-scheduler judges them.
+
+The first test asks whether the plan's own choice of a node for each pod is possible. In the second the scheduler
+chooses freely, so it can strand a pod that the plan had room for, and the running controller must put that right.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+import pytest_asyncio
+
+from earmark.api.core import labels_of
+from earmark.files.documents import Document
+from earmark.files.what_if import what_if
+from earmark.kube import apis
+from earmark.kube.apis import key_of
+from earmark.planner.settings import Settings
+from tests import builders as b
+from tests.driving import until
+from tests.fleet.differential import live_cluster, pinned_cluster
+from tests.fleet.differential.cluster import name_of, refusal_of
+from tests.fleet.differential.machines import CATALOGUE, MACHINES, SHORT_TYPE, short_nodes
+from tests.fleet.differential.scenarios import KINDS, app_of, generate
+
+pytestmark = pytest.mark.fleet
+
+_PINNED_SEEDS, _LIVE_SEEDS = 10, 2
+
+
+def seeds(by_default):
+    """EARMARK_SEEDS says how many to run, and EARMARK_SEED which is the first."""
+    first = int(os.environ.get("EARMARK_SEED", 0))
+    return range(first, first + int(os.environ.get("EARMARK_SEEDS", by_default)))
+
+
+def plan(scenario):
+    documents = [*CATALOGUE, *short_nodes(scenario.cluster), *scenario.manifests]
+    planned = what_if([Document("scenario", documents)], b.NOW, Settings())
+    assert planned.given.errors == []
+    return planned
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def pinned(binaries, tmp_path_factory):
+    async with pinned_cluster.running(binaries, tmp_path_factory.mktemp("pinned")) as cluster:
+        yield cluster
+
+
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("seed", seeds(_PINNED_SEEDS))
+async def test_the_scheduler_accepts_the_node_that_the_plan_gave_each_pod(pinned, seed):
+    scenario = generate(seed)
+    planned = plan(scenario)
+    report = planned.report()
+    assert [entry for entry in report["unplaced"] if "Unsupported" in entry["reason"]] == []
+    await pinned.clear()
+    nodes = await pinned.launch(planned)
+    for node in report["nodes"]:
+        real = MACHINES[node["instanceType"]].labels(node["zone"], node["capacityType"] == "spot")
+        assert {key: labels_of(nodes[node["name"]]).get(key) for key in real} == real
+    await pinned.prepare(scenario)
+    assert await pinned.run_daemons(scenario) == {}
+
+    pins = {(pod["namespace"], pod["name"]): name_of(nodes[pod["node"]]) for pod in report["pods"]}
+    refused = [pod for pod in scenario.pods if key_of(pod) not in pins]
+    independent = [pod for pod in refused if app_of(pod) not in scenario.interdependent]
+    assert await pinned.feasible_nodes(independent) == {}, "refused, and yet they fit an empty node"
+    assert await pinned.bind([pod for pod in scenario.pods if key_of(pod) in pins], pins) == {}
+    assert await pinned.feasible_nodes(refused) == {}, "refused, and yet they fit beside the others"
+
+    used = {pod["spec"]["nodeName"] for pod in await pinned.items(apis.PODS) if key_of(pod) in pins}
+    assert used == set(map(name_of, nodes.values()))
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def live(fleet):
+    async with live_cluster.running(fleet) as cluster:
+        yield cluster
+
+
+@pytest.mark.asyncio(loop_scope="module")
+@pytest.mark.parametrize("seed", seeds(_LIVE_SEEDS))
+async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, seed):
+    scenario = generate(seed)
+    report = plan(scenario).report()
+    planned, placed = len(report["nodes"]), {pod["name"] for pod in report["pods"]}
+    expected = Counter(app_of(pod) for pod in scenario.pods if name_of(pod) in placed)
+    await live.start(scenario)
+
+    async def unsettled():
+        seen = await live.look()
+        assert len(live.launched) <= 2 * planned + 3, f"{planned} were planned"
+        bound = Counter(map(app_of, seen.bound))
+        found = dict.fromkeys(seen.empty_nodes, "empty") | dict.fromkeys(seen.preempted, "preempted")
+        for pod, reason in seen.pending:
+            app = app_of(pod)
+            if reason is None or (bound[app] < expected[app] and app not in scenario.interdependent):
+                found[name_of(pod)] = {"scheduler": refusal_of(pod), "earmark": reason}
+        return found, bound
+
+    _, bound = await until(unsettled, lambda result: not result[0], pause=0.5)
+    short = list(live.launched.values()).count(SHORT_TYPE)
+    print(
+        f"seed {seed}: {planned} nodes planned, {len(live.launched)} launched ({short} of the short type),"
+        f" {len(await live.nodes())} kept; {(expected - bound).total()} of {expected.total()} planned pods not bound"
+    )
+
+
+def test_the_default_seeds_have_a_placed_pod_of_every_kind():
+    """A planner that refused a whole kind of pod would launch no node to be judged by."""
+    kinds = set()
+    for scenario in map(generate, range(_PINNED_SEEDS)):
+        placed = {pod["name"] for pod in plan(scenario).report()["pods"]}
+        names = [*(app_of(pod) for pod in scenario.pods if name_of(pod) in placed), *map(name_of, scenario.daemons)]
+        kinds.update(kind for name in names for kind in scenario.kinds[name])
+    assert kinds == KINDS
