@@ -181,3 +181,9 @@ def test_a_pod_waits_for_a_claim_that_is_in_use_unless_its_user_is_stopping(meta
     user = with_metadata(b.pod("user", nodeName="elsewhere", **mounting()), **metadata)
     planned = Planned(POOL, POD, user, bound_claim(modes=["ReadWriteOncePod"]))
     assert (bool(planned.unplaced), bool(planned.nodes)) == (waits, not waits)
+
+
+def test_a_pod_with_a_local_volume_does_not_keep_its_neighbours_on_a_node_that_has_to_go():
+    kept = alone_on_a_large_node(POD, bound_claim("data", {HOST: ["any"]}, **LOCAL), b.pod("neighbour"))
+    renamed = b.cluster("east", b.choosing("renamed", zones=list(ZONES)))
+    assert [pod["name"] for pod in kept.then(renamed, started=True).report["pods"]] == ["neighbour"]

@@ -40,6 +40,11 @@ class Constraints(NamedTuple):
         return self.cluster_labels is not None
 
     @property
+    def names_its_host(self) -> bool:
+        """Whether it accepts only Nodes that it names, as a pod with a local volume does."""
+        return all(any(need[:2] == (labels.HOSTNAME, "In") for need in term) for term in self.terms)
+
+    @property
     def pod_tolerations(self) -> tuple[Toleration, ...]:
         """The tolerations that its pods will have, which are what a node's taints are checked against."""
         return (*self.tolerations, *ENGINE_TOLERATIONS) if self.chooses_cluster else self.tolerations

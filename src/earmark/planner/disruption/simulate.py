@@ -160,6 +160,8 @@ class Simulator:
             return False
         removed = {node: state.remove_pods(node) for node in nodes}
         pods = [pod for own in removed.values() for pod in own]
+        if disruption.forced:  # A pod that can run on no other host must not keep its neighbours there too.
+            pods = [pod for pod in pods if not pod.needs.constraints.names_its_host] or pods
         is_by_choice = not disruption.forced and any(pod.node_name for pod in pods)
         with state.open_only(self.lasting if is_by_choice else state.open):
             if not scheduler.reschedule(pods, new_nodes, preferences):
