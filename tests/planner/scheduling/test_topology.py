@@ -98,9 +98,10 @@ def test_the_domain_of_another_autoscalers_node_counts_if_the_policies_include_i
     assert all("ruled out by anti-affinity or spread (over rack)" in reason for reason in planned.reasons.values())
 
 
-def test_a_node_that_the_plan_adds_for_other_pods_is_a_domain_too():
+@pytest.mark.parametrize("priority", [0, -5, 5])
+def test_a_node_that_the_plan_adds_for_other_pods_is_a_domain_too(priority):
     tainted = b.choosing("batch", zones=[B], taints=[{"key": "batch", "effect": "NoSchedule"}])
-    job = b.pod("job", tolerations=[{"operator": "Exists"}], nodeSelector={ZONE: B})
+    job = b.pod("job", tolerations=[{"operator": "Exists"}], nodeSelector={ZONE: B}, priority=priority)
     fleet = TYPES, b.cluster("east", b.choosing(zones=[A]), tainted), job
     assert zones_of(Planned(fleet, app("web", 3, b.spread("web"))), "web") == {A: 1}
     assert zones_of(Planned(fleet, app("web", 3, b.spread("web", nodeTaintsPolicy="Honor"))), "web") == {A: 3}

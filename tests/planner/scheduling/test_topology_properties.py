@@ -47,7 +47,13 @@ def some_workloads(rng):
     apps = [f"app-{number}" for number in range(rng.randint(1, 5))]
     for app in apps:
         wishes = b.all_of(*(some_wish(rng, app, apps) for _ in range(rng.randint(1, 2))))
-        yield b.pods(rng.randint(1, 6), app, cpu=rng.choice(["250m", 1, 3]), labels={"app": app}, **wishes)
+        yield b.pods(
+            rng.randint(1, 6),
+            app,
+            cpu=rng.choice(["250m", 1, 3]),
+            labels={"app": app},
+            **wishes | {"priority": rng.choice([0, 0, 0, 1])},
+        )
 
 
 def nodes_of(reported, pools):

@@ -31,7 +31,9 @@ class Neighbours:
         self._faults = self._faults_now()
         self._preferred = _preferred_weights(self._homes)
         self._kinds_of_node = (
-            cluster.census().kinds_of_node() if any(map(_is_wide_spread, cluster.selectors.rules)) else None
+            cluster.census().kinds_of_node()
+            if any(rule.is_required_wide_spread for rule in cluster.selectors.rules)
+            else None
         )
         self._is_unknown = any(self._may_be_required(pod, node) for pod, node in self._homes.items() if pod.node_name)
 
@@ -57,7 +59,8 @@ class Neighbours:
             for node in cluster.with_pods()
             for pod in node.pods
             if pod.node_name != node.node_name and not pod.is_terminating
-            for rule in filter(_is_wide_spread, cluster.selectors.of(pod.needs).held)
+            for rule in cluster.selectors.of(pod.needs).held
+            if rule.is_required_wide_spread
         }
         return not all(census.allows_skew(rule, domain) for rule, domain in waiting)
 
@@ -120,10 +123,6 @@ class Neighbours:
             fits = all(amount <= other.allocatable.get(key, 0) for key, amount in used[name].items() if key != PODS)
             if is_selected and is_open and fits:
                 yield name if rule.is_on_host else other.labels.get(rule.key)
-
-
-def _is_wide_spread(rule: Rule) -> bool:
-    return bool(rule.skew) and rule.is_required and not rule.is_on_host
 
 
 def _faults(census: Census, rule: Rule, former_domains: Iterable[Domain]) -> int:

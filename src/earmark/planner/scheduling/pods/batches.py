@@ -20,13 +20,24 @@ _PATIENT_ATTEMPTS = 8
 def pack(
     cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences = Preferences.AFTER_PAID_ROOM
 ) -> list[Pod]:
-    """Place pods, the highest priority first, and return those that are left."""
-    left: list[Pod] = []
-    priorities = _priorities(cluster, {pod.needs for pod in pods})
-    by_priority = sorted(pods, key=lambda pod: -priorities[pod.needs])
-    for _, batch in itertools.groupby(by_priority, key=lambda pod: priorities[pod.needs]):
-        left += _pack_batch(cluster, list(batch), new_nodes, preferences)
-    return sorted(left, key=lambda pod: pod.key)
+    """Place pods, and return those that are left.
+
+    The first node of a domain skews the spreads that did not expect it. Then all is packed again, counting that domain.
+    """
+    held = (rule for needs in {pod.needs for pod in pods} for rule in cluster.selectors.of(needs).held)
+    spreads = {rule for rule in held if rule.is_required_wide_spread}
+    if not spreads or new_nodes is NewNodes.NONE:
+        return _Packing(cluster, {}).by_priority(pods, new_nodes, preferences)
+    census, mark = cluster.census(), cluster.state.mark()
+    domains = {rule: census.domains(rule) for rule in spreads}
+    skews = {rule: census.excess_skew(rule) for rule in spreads}
+    while True:
+        left, census = _Packing(cluster, domains).by_priority(pods, new_nodes, preferences), cluster.census()
+        skewed = (rule for rule in spreads if census.excess_skew(rule) > skews[rule])
+        if not (opened := {rule: new for rule in skewed if (new := census.domains(rule) - domains[rule])}):
+            return left
+        cluster.state.undo(mark)
+        domains |= {rule: domains[rule] | new for rule, new in opened.items()}
 
 
 def _priorities(cluster: ClusterNodes, kinds: set[PodNeeds]) -> dict[PodNeeds, int]:
@@ -52,117 +63,109 @@ def _related_by_affinity(cluster: ClusterNodes, kinds: set[PodNeeds]) -> list[li
     return list(related.values())
 
 
-def _pack_batch(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
-    is_pending = not any(pod.node_name for pod in pods)
-    first = Round(new_nodes, counts_hosts=is_pending and new_nodes is NewNodes.NONE)
-    if preferences is Preferences.IGNORED or not _has_preferences(cluster, pods):
-        pods = _pack_round(cluster, pods, first)
-    else:
-        if preferences is Preferences.AFTER_PAID_ROOM and new_nodes is not NewNodes.NONE:
-            pods = _use_paid_room(cluster, pods)
-        pods = _pack_relaxing(cluster, pods, first)
-    if new_nodes is NewNodes.AT_MOST_ONE:
-        return pods
-    # What has been placed may be what a pod's affinity or spread was waiting for.
-    later = [first._replace(bundles=False)] if _holds(cluster, pods, affinity_only=True) else []
-    later += [Round(NewNodes.NONE, bundles=False, counts_hosts=True)] if is_pending else []
-    for round_ in later:
-        left_before = len(pods) + 1
-        while len(pods) < left_before and _holds(cluster, pods, affinity_only=False):
-            left_before, pods = len(pods), _pack_round(cluster, pods, round_)
-    return pods
+class _Packing:
+    """One try at placing some pods. Each method returns those that it leaves without a node."""
 
+    def __init__(self, cluster: ClusterNodes, domains: dict[Rule, set[Domain]]) -> None:
+        """The spreads count these `domains` even before they have a node."""
+        self._cluster, self._state, self._domains = cluster, cluster.state, domains
 
-def _use_paid_room(cluster: ClusterNodes, pods: list[Pod]) -> list[Pod]:
-    """Fill open nodes and free slots, against the pods' preferences if need be, and return the pods that are left.
+    def by_priority(self, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
+        left: list[Pod] = []
+        priorities = _priorities(self._cluster, {pod.needs for pod in pods})
+        highest_first = sorted(pods, key=lambda pod: -priorities[pod.needs])
+        for _, batch in itertools.groupby(highest_first, key=lambda pod: priorities[pod.needs]):
+            left += self._batch(list(batch), new_nodes, preferences)
+        return sorted(left, key=lambda pod: pod.key)
 
-    A slot could take a pod and have no room for those that require it. So these wait, if nodes can be rented for all.
-    """
-    supply, kinds = cluster.state.supply, {pod.needs for pod in pods}
-    index = offering_index_for(supply, cluster.cluster, kinds)
-    waiting = {
-        needs
-        for related in _related_by_affinity(cluster, kinds)
-        if all(index.allowed(needs) & ~supply.reserved for needs in related)
-        for needs in related
-    }
-    left = _pack_relaxing(cluster, [pod for pod in pods if pod.needs not in waiting], Round(NewNodes.FREE))
-    return sorted(left + [pod for pod in pods if pod.needs in waiting], key=lambda pod: pod.key)
-
-
-def _has_preferences(cluster: ClusterNodes, pods: list[Pod]) -> bool:
-    return any(map(cluster.selectors.has_preferences, {pod.needs for pod in pods}))
-
-
-def _holds(cluster: ClusterNodes, pods: list[Pod], *, affinity_only: bool) -> bool:
-    """Return whether any of the pods has required affinity, or else a required spread."""
-    rules = (rule for needs in {pod.needs for pod in pods} for rule in cluster.selectors.of(needs).held)
-    return any(rule.is_required and (rule.is_affinity or (rule.skew and not affinity_only)) for rule in rules)
-
-
-def _pack_relaxing(cluster: ClusterNodes, pods: list[Pod], round_: Round) -> list[Pod]:
-    """Pack by the pods' preferences, again by their next best as room runs out, and then without them."""
-    for _ in range(_PREFERRING_ROUNDS):
-        left_before, pods = len(pods), _pack_round(cluster, pods, round_._replace(honours_preferences=True))
-        if not _has_preferences(cluster, pods):
+    def _batch(self, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
+        is_pending = not any(pod.node_name for pod in pods)
+        first = Round(new_nodes, counts_hosts=is_pending and new_nodes is NewNodes.NONE)
+        if preferences is Preferences.IGNORED or not self._have_preferences(pods):
+            pods = self._round(pods, first)
+        else:
+            if preferences is Preferences.AFTER_PAID_ROOM and new_nodes is not NewNodes.NONE:
+                pods = self._on_paid_room(pods)
+            pods = self._relaxing(pods, first)
+        if new_nodes is NewNodes.AT_MOST_ONE:
             return pods
-        if len(pods) == left_before:
-            break
-    return _pack_round(cluster, pods, round_)
+        # What has been placed may be what a pod's affinity or spread was waiting for.
+        later = [first._replace(bundles=False)] if any(rule.is_affinity for rule in self._awaited(pods)) else []
+        later += [Round(NewNodes.NONE, bundles=False, counts_hosts=True)] if is_pending else []
+        for round_ in later:
+            left_before = len(pods) + 1
+            while len(pods) < left_before and self._awaited(pods):
+                left_before, pods = len(pods), self._round(pods, round_)
+        return pods
 
+    def _have_preferences(self, pods: list[Pod]) -> bool:
+        return any(map(self._cluster.selectors.has_preferences, {pod.needs for pod in pods}))
 
-def _pack_round(cluster: ClusterNodes, pods: list[Pod], round_: Round) -> list[Pod]:
-    """Pack pods, and return those that are left.
+    def _awaited(self, pods: list[Pod]) -> list[Rule]:
+        """Return the pods' required affinities and spreads, which placing other pods can satisfy."""
+        held = (rule for needs in {pod.needs for pod in pods} for rule in self._cluster.selectors.of(needs).held)
+        return [rule for rule in held if rule.is_required and not rule.is_anti_affinity]
 
-    A new domain with little room, such as a small reservation, holds a spread back in all the others. So if pods are
-    left, the round is tried without such domains too.
-    """
-    state, mark, findings = cluster.state, cluster.state.mark(), Findings()
-    left = _pack_validly(cluster, pods, round_, findings)
-    is_held_back = left and any(findings.capacity.values()) and _holds(cluster, left, affinity_only=False)
-    if not (is_held_back and round_.new_nodes is NewNodes.CHEAPEST):
-        return left
-    changes = state.undo(mark)
-    fewer_domains = Findings(dict.fromkeys(findings.capacity, 0))
-    if len(left_then := _pack_validly(cluster, pods, round_, fewer_domains)) < len(left):
-        return left_then
-    state.undo(mark)
-    state.redo(changes)
-    return left
+    def _on_paid_room(self, pods: list[Pod]) -> list[Pod]:
+        """Fill open nodes and free slots, against the pods' preferences if need be.
 
+        A slot could take a pod and have no room for those that require it. So these wait, if all can be rented for.
+        """
+        supply, kinds = self._state.supply, {pod.needs for pod in pods}
+        index = offering_index_for(supply, self._cluster.cluster, kinds)
+        waiting = {
+            needs
+            for related in _related_by_affinity(self._cluster, kinds)
+            if all(index.allowed(needs) & ~supply.reserved for needs in related)
+            for needs in related
+        }
+        left = self._relaxing([pod for pod in pods if pod.needs not in waiting], Round(NewNodes.FREE))
+        return sorted(left + [pod for pod in pods if pod.needs in waiting], key=lambda pod: pod.key)
 
-def _pack_validly(cluster: ClusterNodes, pods: list[Pod], round_: Round, findings: Findings) -> list[Pod]:
-    """Pack until every pod that was given a domain has a node there, since the others' domains rely on that."""
-    state, mark = cluster.state, cluster.state.mark()
-    for attempt in itertools.count(1):
-        nodes = cluster.open_nodes()
-        if not pods or not (nodes or cluster.may_add(round_.new_nodes)):
-            break
-        packer = Packer(cluster, pods, nodes, round_, findings)
-        skews = {rule: cluster.census().excess_skew(rule) for rule in packer.chooser.unchecked}
-        packer.run()
-        is_skewed = any(cluster.census().excess_skew(rule) > before for rule, before in skews.items())
-        short = {pin: given - len(kind.pods) for kind, (pin, given) in packer.chooser.pins.items() if kind.pods}
-        uncounted = _uncounted_domains(cluster, packer.chooser.assumed)
-        if not (short or uncounted or is_skewed):
-            return packer.left
+    def _relaxing(self, pods: list[Pod], round_: Round) -> list[Pod]:
+        """Pack by the pods' preferences, again by their next best as room runs out, and then without them."""
+        for _ in range(_PREFERRING_ROUNDS):
+            left_before, pods = len(pods), self._round(pods, round_._replace(honours_preferences=True))
+            if not self._have_preferences(pods):
+                return pods
+            if len(pods) == left_before:
+                break
+        return self._round(pods, round_)
+
+    def _round(self, pods: list[Pod], round_: Round) -> list[Pod]:
+        """Pack pods on a round's terms.
+
+        A new domain with little room, such as a small reservation, holds a spread back in all the others. So if pods
+        are left, the round is tried without such domains too.
+        """
+        state, mark, findings = self._state, self._state.mark(), Findings(self._domains)
+        left = self._until_valid(pods, round_, findings)
+        if not (round_.new_nodes is NewNodes.CHEAPEST and any(findings.capacity.values()) and self._awaited(left)):
+            return left
+        changes = state.undo(mark)
+        fewer_domains = Findings(self._domains, dict.fromkeys(findings.capacity, 0))
+        if len(left_then := self._until_valid(pods, round_, fewer_domains)) < len(left):
+            return left_then
         state.undo(mark)
-        if short and round_.new_nodes is NewNodes.AT_MOST_ONE:
-            break
-        findings.bundles_take_turns &= bool(short) or not is_skewed
-        findings.capacity |= short if attempt < _PATIENT_ATTEMPTS else dict.fromkeys(short, 0)
-        for rule, domains in uncounted.items():
-            findings.domains.setdefault(rule, set()).update(domains)
-    return pods
+        state.redo(changes)
+        return left
 
-
-def _uncounted_domains(cluster: ClusterNodes, assumed: dict[Rule, set[Domain]]) -> dict[Rule, set[Domain]]:
-    """Return the domains that have got their first node, for the spreads that did not expect it and are now skewed."""
-    if not assumed:
-        return {}
-    census = cluster.census()
-    return {
-        rule: domains
-        for rule, counted in assumed.items()
-        if (domains := census.domains(rule) - counted) and census.excess_skew(rule)
-    }
+    def _until_valid(self, pods: list[Pod], round_: Round, findings: Findings) -> list[Pod]:
+        """Pack until every pod that was given a domain has a node there, since the others' domains rely on that."""
+        cluster, mark = self._cluster, self._state.mark()
+        for attempt in itertools.count(1):
+            if not pods or not ((nodes := cluster.open_nodes()) or cluster.may_add(round_.new_nodes)):
+                break
+            packer = Packer(cluster, pods, nodes, round_, findings)
+            skews = {rule: cluster.census().excess_skew(rule) for rule in packer.chooser.unchecked}
+            packer.run()
+            short = {pin: given - len(kind.pods) for kind, (pin, given) in packer.chooser.pins.items() if kind.pods}
+            if not (short or any(cluster.census().excess_skew(rule) > before for rule, before in skews.items())):
+                return packer.left
+            self._state.undo(mark)
+            if not short:
+                findings.bundles_take_turns = False
+            elif round_.new_nodes is NewNodes.AT_MOST_ONE:
+                break
+            findings.capacity |= short if attempt < _PATIENT_ATTEMPTS else dict.fromkeys(short, 0)
+        return pods

@@ -34,10 +34,10 @@ Pin = tuple[tuple[PodNeeds, ...], tuple[Domain, ...]]
 class Findings:
     """What earlier attempts to pack a batch have shown."""
 
-    capacity: dict[Pin, int] = field(default_factory=dict)
-    """How many pods of a kind found room in a cell that did not take all that it was given."""
     domains: dict[Rule, set[Domain]] = field(default_factory=dict)
     """The domains that a spread has to count because nodes are added there for other pods."""
+    capacity: dict[Pin, int] = field(default_factory=dict)
+    """How many pods of a kind found room in a cell that did not take all that it was given."""
     bundles_take_turns: bool = True
     """Equal pods in a bundle may pass a spread's skew, as other bundles' pods are expected to be bound between them."""
 
@@ -199,8 +199,6 @@ class DomainChooser:
         """The pods for which the rules leave no domain."""
         self.pins: dict[Kind, tuple[Pin, int]] = {}
         """The kinds on whose placing a required rule now relies, each with its cell and its number of pods."""
-        self.assumed: dict[Rule, set[Domain]] = {}
-        """The domains that every holder of a required spread has counted."""
         self.unchecked: set[Rule] = set()
         """The required spreads that hold only if bundles do take turns."""
 
@@ -307,8 +305,6 @@ class DomainChooser:
                     tally.wanted.add((frozenset([home]), False))
             elif rule.skew or rule.weight:
                 counted = tally.domains | self._worth_opening(rule, position, offered)
-            if rule.skew and rule.is_required:
-                self.assumed[rule] = self.assumed.get(rule, counted) & counted
             held.append(_Held(tally, position, rule in matched, counted))
         may_be_first = any(rule.is_affinity and rule.is_required and rule in matched for rule in own)
         matching = [(self._tally(rule), position) for position, rule in enumerate(rules) if rule in matched]

@@ -21,6 +21,7 @@ class Rule:
         self.is_anti_affinity = not (self.is_affinity or self.skew)
         self.is_required = not self.weight
         self.is_on_host = self.key == labels.HOSTNAME
+        self.is_required_wide_spread = bool(self.skew) and self.is_required and not self.is_on_host
         self.is_zonal = self.key.endswith(("/zone", "/zone-id"))
         self.counted_nodes = constraint.counted_nodes
         known = tuple(need for need in constraint.selector.selector if need[0] not in PER_POD_LABELS)
