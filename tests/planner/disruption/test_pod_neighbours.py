@@ -9,7 +9,6 @@ from tests.planner.live_fleet import LiveFleet
 from tests.planner.mixed_pods import HOST, ZONE, ZONES
 from tests.planner.topologies import (
     EAST,
-    FIRST,
     RESERVED_FIRST,
     TYPES,
     app,
@@ -98,15 +97,6 @@ def test_pods_with_affinity_to_their_own_kind_stay_in_their_domain():
     jobs = wishing(before, "job", b.beside("job", ZONE))
     after = before.then(SMALL, jobs, b.reservation("bought", 1, "c6i.large"), started=True)
     assert (after.types, zones_of(after, "job")) == ({"c6i.large": 1}, {C: 2})
-
-
-def test_a_move_opens_no_domain_that_would_strand_pods_which_wait_for_their_nodes():
-    reserved = b.choosing("reserved", zones=[A], **FIRST | {"capacityTypes": ["reserved"]})
-    before = on_nodes_of(TYPES, b.cluster("east", b.choosing(zones=[B])), app("db", 1))
-    later = b.cluster("east", b.choosing(zones=[B]), reserved), b.reservation("bought", 1, "c6i.large")
-    assert zones_of(before.then(later, app("web", 3, cpu=8), started=True), "db") == {A: 1}
-    after = before.then(later, app("web", 3, b.spread("web"), cpu=8), started=True)
-    assert (zones_of(after, "db"), zones_of(after, "web")) == ({B: 1}, {B: 3})
 
 
 def test_a_preference_keeps_no_pod_on_a_reservation_that_is_ending():

@@ -92,7 +92,7 @@ def separated(planned, pools):
     ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 270])
 def test_every_placed_pod_can_be_bound_and_the_cluster_comes_to_rest(seed):
     rng = random.Random(seed)
     pools, workloads = some_pools(rng), list(some_workloads(rng))

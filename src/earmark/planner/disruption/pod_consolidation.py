@@ -30,7 +30,7 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
     for _ in range(_MOST_MOVES):
         may_evict = may_evict and not simulator.must_stop_searching()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
-        if any(_move(simulator, nodes, new_nodes, spreads) for nodes, new_nodes in trials):
+        if any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
             continue
         if not ((may_evict and _admit_unschedulable(simulator, cluster)) or _vacate(simulator, cluster, may_evict)):
             break
@@ -109,13 +109,13 @@ def _trials(cluster: ClusterNodes, ranked: list[Node]) -> list[tuple[list[Node],
     return singles + [(nodes[:size], NewNodes.AT_MOST_ONE) for size in _MERGE_SIZES if size <= len(nodes)]
 
 
-def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes, spreads: PendingSpreads) -> bool:
+def _move(simulator: Simulator, nodes: list[Node], new_nodes: NewNodes) -> bool:
     """Start emptying the nodes if that saves enough and the budgets allow it. Returns whether it did."""
     state, mark = simulator.state, simulator.state.mark()
     may_hold_slots = any(_awaits_eviction(simulator, node) for node in nodes)
     with avoiding_held_slots(state, nodes[0].group.cluster) if may_hold_slots else contextlib.nullcontext():
         trial = simulator.simulate([], nodes, new_nodes=new_nodes)
-    if trial and simulator.is_worth(trial) and simulator.budgets.allows(trial.disruption) and spreads.still_hold():
+    if trial and simulator.is_worth(trial) and simulator.budgets.allows(trial.disruption):
         return _start(simulator, trial)
     state.undo(mark)
     return False

@@ -157,10 +157,10 @@ class _Packing:
             if not pods or not ((nodes := cluster.open_nodes()) or cluster.may_add(round_.new_nodes)):
                 break
             packer = Packer(cluster, pods, nodes, round_, findings)
-            skews = {rule: cluster.census().excess_skew(rule) for rule in packer.chooser.unchecked}
+            skews = {rule: self._excess_skew(rule) for rule in packer.chooser.unchecked}
             packer.run()
             short = {pin: given - len(kind.pods) for kind, (pin, given) in packer.chooser.pins.items() if kind.pods}
-            if not (short or any(cluster.census().excess_skew(rule) > before for rule, before in skews.items())):
+            if not (short or any(self._excess_skew(rule) > before for rule, before in skews.items())):
                 return packer.left
             self._state.undo(mark)
             if not short:
@@ -169,3 +169,6 @@ class _Packing:
                 break
             findings.capacity |= short if attempt < _PATIENT_ATTEMPTS else dict.fromkeys(short, 0)
         return pods
+
+    def _excess_skew(self, rule: Rule) -> int:
+        return self._cluster.census().excess_skew(rule, self._domains.get(rule, ()))
