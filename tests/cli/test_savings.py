@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from earmark.files.documents import Document
+from earmark.files.observed_cluster import ClusterReader
 from tests.driving import as_list, earmark
 from tests.savings import dumps as d
 from tools.generate import ROOT
@@ -37,11 +39,24 @@ def test_the_manual_shows_what_it_prints():
     assert [command for command in commands if command not in page or command not in help_text] == []
 
 
+def test_import_reads_the_same_folder():
+    imported = json.loads(earmark("import", "-f", EXAMPLE, "-o", "json").stdout)
+    assert list(imported["pools"]) == ["general", "gpu"]
+    assert sum(entry["kind"] == "file" for entry in imported["unread"]) == 2
+
+
 def test_a_file_that_cannot_be_read_gives_no_figure(tmp_path):
     (tmp_path / "pods.json").write_text(as_list(d.node("a", 1))[:-40])
     run = earmark("savings", "-f", EXAMPLE, "-f", tmp_path, "-o", "json", check=False)
     assert (run.returncode, json.loads(run.stdout)["plannedHourlyCost"]) == (2, None)
     assert "pods.json" in run.stderr
+
+
+@pytest.mark.parametrize("change", [{"kind": "POD"}, {"apiVersion": "core/v1"}, {"metadata": {}}])
+def test_a_pod_is_never_skipped(change):
+    reader = ClusterReader([Document("saved.json", d.pod("web-1", "a") | change)])
+    (error,) = reader.errors
+    assert error.startswith("saved.json: ")
 
 
 def test_without_nodes():

@@ -74,6 +74,12 @@ def test_slots_that_others_hold_are_neither_counted_nor_filled():
     assert costs(POOL, TYPES, nodes, reserved(1, 4, map(d.instance, "abc"))) == (220, 165)
 
 
+def test_the_slot_of_a_node_that_its_pool_would_not_launch_stays_taken():
+    changed = node_pool("changed", requirements=[("karpenter.k8s.aws/instance-family", "In", ["m5"])])
+    inside = gpu_node("a", pool="changed", labels={CAPACITY_TYPE: "reserved"})
+    assert costs(POOL, changed, TYPES, inside, gpu_node("b"), reserved(0)) == (110, 110)
+
+
 def test_without_its_instance_a_node_may_hold_an_open_slot():
     report = estimated(POOL, TYPES, gpu_node("a"), reserved(1, 2, InstanceMatchCriteria="open"))
     assert (report["currentHourlyCost"], report["plannedHourlyCost"]) == (110, 110)
@@ -193,6 +199,24 @@ def test_pods_select_a_node_pool_by_its_own_name():
     assert costs(node_pool(name), TYPES, node("a", selecting, pool=name)) == (0.4, 0.1)
 
 
+def test_pods_select_a_label_that_only_karpenter_may_set():
+    label, pool = {"node-restriction.kubernetes.io/team": "web"}, node_pool()
+    pool["spec"]["template"]["metadata"] = {"labels": label}
+    assert costs(pool, TYPES, node("a", {"nodeSelector": label}, labels=label)) == (0.4, 0.1)
+
+
+def test_eks_auto_mode_runs_no_daemon_pods():
+    auto = d.bare_node("a", labels={"eks.amazonaws.com/compute-type": "auto"}, status={"images": [{}]})
+    assert costs(POOL, TYPES, auto, d.pod("web-1", "a")) == (0.4, 0.1)
+
+
+def test_an_invalid_node_has_no_price():
+    for amount in ("plenty", "1e99"):
+        report = estimated(POOL, TYPES, node("a", 7), node("b", status={"allocatable": {"cpu": amount}}))
+        assert (report["currentHourlyCost"], report["unpricedNodes"]) == (0.4, 1)
+        assert mentions(report, "Node b: status.allocatable.cpu")
+
+
 def test_anti_affinity():
     apart = {"cpu": 1} | b.apart("web")
     assert costs(POOL, TYPES, node("a", apart), node("b", apart)) == (0.8, 0.2)
@@ -247,6 +271,8 @@ def test_more_node_groups_than_eks_allows():
         (node("a", 1, labels={"kubernetes.io/os": "windows"}), "Unsupported", "windows"),
         (node("a", {"schedulerName": "volcano"}), "Unsupported", "volcano"),
         (node("a", {"volumes": [{"persistentVolumeClaim": {"claimName": "absent"}}]}), "Unsupported", "team/web-a-0"),
+        (node("a", {"nodeSelector": {"by": "hand"}}, labels={"by": "hand"}), "Unsupported", "no new node would suit"),
+        ([node("a"), d.pod("web-1", None)], "Invalid", "spec.nodeName"),
         (node("a", {"cpu": "lots"}), "Invalid", "Pod team/web-a-0: spec.containers[0].resources.requests.cpu"),
         ([d.bare_node("a"), d.pod("web-1", "elsewhere")], "PodsUnknown", "none of its Pods"),
         ([d.bare_node("a")], "PodsUnknown", "no Pod is in the input"),

@@ -26,7 +26,6 @@ from earmark.savings.nodes import UNREAD_REASONS, Location, location_of, running
 
 _MAX_NAMED = 3
 _MAX_KEPT_LINES = 10
-_INDENT = " " * 12
 
 
 def run(
@@ -111,10 +110,12 @@ def _print_text(data: Json) -> None:
     say(f"You would pay  {_rate(data['plannedHourlyCost'], monthly=is_lasting)}")
     say(_what_is_counted(data))
     say()
-    for step in data["steps"]:
-        say(f"{dollars(step['hourlySaving']):>8}/h  {step['what']}")
+    amounts = [f"{dollars(step['hourlySaving'])}/h  " for step in data["steps"]]
+    width = max(map(len, amounts), default=0)
+    for amount, step in zip(amounts, data["steps"], strict=True):
+        say(amount.rjust(width) + step["what"])
         for line in (first_few(step["nodes"], _MAX_NAMED), *step["requires"]):
-            say(_INDENT + line)
+            say(" " * width + line)
     if not data["steps"]:
         say("No saving was found" + (" in what could be read." if data["unread"] else "."))
     _print_kept([entry for entry in data["kept"] if entry["reason"] not in UNREAD_REASONS])

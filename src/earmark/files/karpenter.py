@@ -8,6 +8,7 @@ from earmark.api.base import Json
 from earmark.files.documents import Document
 from earmark.files.manifests import objects_in
 from earmark.files.unread import Unread
+from earmark.inventory.records import is_cloud_output
 from earmark.karpenter.convert import KINDS, NODE_KINDS, is_of
 from earmark.karpenter.fields import Note, Outcome, title_of
 from earmark.karpenter.manifests import import_objects
@@ -45,7 +46,14 @@ def import_documents(documents: Iterable[Document], cluster: str | None, region:
     result = Import()
     by_title: dict[str, Document] = {}
     nodes: list[Json] = []
-    for found in (found for document in documents for found in objects_in(document)):
+    manifests = []
+    for document in documents:
+        # The folder that `earmark savings` reads also has these.
+        if document.content and is_cloud_output(document.content):
+            result.unread.append(Unread("file", "", "", document.where, "import does not read a cloud's lists"))
+        else:
+            manifests.append(document)
+    for found in (found for document in manifests for found in objects_in(document)):
         if found.problem:
             result.errors.append(f"{found.where}: {found.problem}")
         elif is_of(NODE_KINDS, found.content):

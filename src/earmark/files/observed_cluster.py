@@ -1,8 +1,10 @@
 """A cluster that Earmark does not manage, from what kubectl and the clouds' command lines have saved."""
 
+import unicodedata
 from collections.abc import Iterable
 from datetime import datetime
 
+from earmark.api import quantity
 from earmark.api.base import Json
 from earmark.api.instance_type import InstanceType, NodeOverlay
 from earmark.api.kinds import only
@@ -15,6 +17,7 @@ from earmark.karpenter.convert import KINDS, NODE_KINDS, is_of
 from earmark.karpenter.fields import name_of
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS
 from earmark.savings.cluster import ObservedCluster
+from earmark.savings.nodes import MAX_AMOUNT
 
 _OF_KARPENTER = KINDS | {"NodeClaim": NODE_KINDS["NodeClaim"]}
 _BUILT_IN = {
@@ -25,6 +28,7 @@ _BUILT_IN = {
     **NAMESPACED_KINDS,
     **CLUSTER_SCOPED_KINDS,
 }
+_BY_LETTERS = {kind.lower(): kind for kind in (*_BUILT_IN, *_OF_KARPENTER, InstanceType.__name__)}
 _MAX_NOTES = 20
 
 
@@ -58,13 +62,21 @@ class ClusterReader:
                 self._manifests.add(where, content)
         elif kind in _BUILT_IN and "." not in str(content.get("apiVersion")):
             self._manifests.errors.append(f"{where}: {kind} {name_of(content)[:253]}: apiVersion: missing or wrong")
+        elif (meant := _BY_LETTERS.get(_letters(kind), kind)) != kind:
+            self._manifests.errors.append(f"{where}: {kind} {name_of(content)[:253]}: kind: did you mean {meant}?")
         else:
             self._skipped.append(Unread.of(where, content, "savings does not read this kind"))
 
     @property
     def errors(self) -> list[str]:
         """What could not be read at all. It may have held the pods of any node, so no figure can be trusted."""
-        return [*self.account.errors, *_cut_short(self._manifests.errors)]
+        too_large = [
+            f"InstanceType {found.name}: spec.capacity.{resource}: larger than Kubernetes allows"
+            for found in only(InstanceType, self._manifests.objects.values())
+            for resource, amount in found.spec.capacity.items()
+            if quantity.parse(amount) > MAX_AMOUNT
+        ]
+        return [*self.account.errors, *_cut_short([*self._manifests.errors, *too_large])]
 
     def cluster(self) -> ObservedCluster:
         """Return all that has been added, apart from the account."""
@@ -80,6 +92,10 @@ class ClusterReader:
         if self.account.records.is_empty:
             return Account(unseen=["No list of reservations is in the input, so no idle slot is counted or filled."])
         return self.account.records.account(now)
+
+
+def _letters(kind: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", kind[:100]))).lower()
 
 
 def _cut_short(notes: list[str]) -> list[str]:

@@ -11,6 +11,7 @@ from earmark.api.node_group import GroupReservation, NodeGroup, NodeGroupSpec, N
 from earmark.api.node_pool import NodePool
 from earmark.inventory.account import Reservation
 from earmark.planner.refusals import Reason, first_few, plural
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.snapshot import Snapshots
 from earmark.planner.state.node import Node
 from earmark.planner.supply.catalogue import Catalogue
@@ -42,6 +43,7 @@ class _Estimate:
 
     def __init__(self, cluster: ObservedCluster, nodes: list[RunningNode], now: datetime) -> None:
         self._cluster, self._nodes, self._location = cluster, nodes, location_of(nodes)
+        self._by_name = {node.name: node for node in nodes}
         for node in nodes:
             if region_of(node, self._location.provider) not in (None, self._location.region):
                 node.set_aside(KeptReason.UNSUPPORTED, f"it is outside the cluster's region, {self._location.region}")
@@ -53,7 +55,7 @@ class _Estimate:
         # The node groups are named after their offerings, so the supply is worked out without them first.
         snapshots, objects = Snapshots(what_if=True), self._supply_objects()
         daemons = self._pods.daemons({node: pool.name for node, pool in self._pools.of_node.items()})
-        self._supply = snapshots.take(objects, {}, daemons).supply
+        self._supply = snapshots.take([*objects, *self._reservations.as_objects([])], {}, daemons).supply
         self._offerings = self._match_offerings()
         self._prices = {node: self._price_of(node) for node in nodes}
         for node, price in self._prices.items():
@@ -61,13 +63,14 @@ class _Estimate:
                 node.keep(KeptReason.PRICE_UNKNOWN, _why_unpriced(node))
                 node.takes_pods &= node.reservation is not None
         cluster_pods = {_CLUSTER: self._pods.for_planner(self._supply.catalogue, now)}
+        objects += self._reservations.as_objects(self._offerings)
         snapshot = snapshots.take([*objects, *_node_groups(self._offerings)], cluster_pods, daemons)
         self._search = Search(snapshot, _CLUSTER, self._limits(), now)
         self._keep_blocked_nodes()
         self._search.run()
+        self._keep_stranded_nodes()
 
     def _supply_objects(self) -> list[Stored]:
-        in_pools = [node for node in self._pools.of_node if node.takes_pods]
         unsized = [name for name, instance_type in self._types.items() if not is_sized(instance_type)]
         zones = {node.zone for node in self._nodes if node.zone}
         zones |= {found.zone for found in self._reservations.billed.values() if found.idle and zones}
@@ -77,7 +80,6 @@ class _Estimate:
             *self._types.values(),
             *self._cluster.overlays,
             *self._pools.overlays,
-            *self._reservations.as_objects(in_pools),
         ]
 
     def _match_offerings(self) -> dict[RunningNode, Offering]:
@@ -89,9 +91,9 @@ class _Estimate:
         places = {name: reservation.place for name, reservation in self._supply.reservations.items()}
         matched = {}
         for node, pool in self._pools.of_node.items():
-            if not node.takes_pods:
+            if not node.takes_pods or not (node.reservation is None or node.reservation in places):
                 continue
-            source = node.rented_as if node.reservation is None else places.get(node.reservation, "")
+            source = node.rented_as if node.reservation is None else places[node.reservation]
             if offering := by_key.get((pool.name, node.instance_type, node.zone, source)):
                 matched[node] = offering
             elif not is_sized(self._types[str(node.instance_type)]):
@@ -135,13 +137,23 @@ class _Estimate:
 
     def _keep_blocked_nodes(self) -> None:
         """Give the planner's own reason for each node that it would not empty."""
-        by_name = {node.name: node for node in self._nodes}
         for planned in self._search.state.nodes():
-            for pod in planned.pods if not (node := by_name[planned.node_name]).kept else ():
+            for pod in planned.pods if not (node := self._by_name[planned.node_name]).kept else ():
                 if refusal := self._search.blockers.blocker(pod, planned):
                     reason = _KEPT_FOR.get(refusal.reason, KeptReason.NOT_EVICTABLE)
                     node.keep(reason, f"pod {pod.namespace}/{pod.name}: {refusal.detail or refusal.rule}")
                     break
+
+    def _keep_stranded_nodes(self) -> None:
+        """Name each node that is left with a pod for which no pool would launch one, since that hides any saving."""
+        planned = self._search.nodes
+        index = offering_index_for(planned.state.supply, _CLUSTER, planned.all_needs)
+        stranded = {needs for needs in planned.all_needs if not index.allowed(needs)}
+        for node in planned.with_pods():
+            own = (pod for pod in node.pods if pod.needs in stranded and pod.node_name == node.node_name)
+            if node.is_rented and (pod := next(own, None)):
+                why = f"as far as the input shows, no new node would suit pod {pod.namespace}/{pod.name}"
+                self._by_name[node.node_name].keep(KeptReason.UNSUPPORTED, why)
 
     def report(self) -> Json:
         steps = steps_of(self._search.moves, self._pools.by_name)
@@ -155,7 +167,7 @@ class _Estimate:
             {"node": node.name, "instanceType": node.instance_type, "hourlyCost": price}
             | {"reason": node.kept.reason, "why": node.kept.why}
             for node, price in self._prices.items()
-            if node.kept and (node.reservation is None or price is None)
+            if node.kept and (node.reservation is None or node.kept.reason in UNREAD_REASONS)
         ]
         return {
             "currentHourlyCost": current if is_known else None,

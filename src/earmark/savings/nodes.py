@@ -17,6 +17,9 @@ from earmark.api.part import Part
 from earmark.api.providers import EKS, GKE, CloudProvider
 from earmark.planner.demand.cluster_pods import ClusterNode, node_of
 
+MAX_AMOUNT = 2**63 - 1
+"""The largest quantity that Kubernetes can hold."""
+
 _OLDER_KEYS = {
     labels.INSTANCE_TYPE: "beta.kubernetes.io/instance-type",
     labels.ARCH: "beta.kubernetes.io/arch",
@@ -39,6 +42,8 @@ _CAPACITY_TYPES: dict[str, CapacityType] = {
     **dict.fromkeys(("on-demand", "on_demand", "ondemand", "standard"), "on-demand"),
 }
 _LEAVING_TAINTS = ("karpenter.sh/disrupted", "karpenter.sh/disruption", "ToBeDeletedByClusterAutoscaler")
+_COMPUTE_TYPE = "eks.amazonaws.com/compute-type"
+"""With `auto`, EKS runs the node's agents outside Kubernetes."""
 _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
 
@@ -102,7 +107,8 @@ class RunningNode:
     capacity: dict[str, int] = field(default_factory=dict)
     """In thousandths. A NodePool's limits count this."""
     states_capacity_type: bool = False
-    has_kubelet_report: bool = False
+    must_run_daemons: bool = False
+    """A real kubelet reports on it, so some DaemonSet gives it its network."""
     has_work: bool = False
     """It runs a pod that is not a daemon."""
     reservation: str | None = None
@@ -149,9 +155,9 @@ def running_node(where: str, document: Json) -> RunningNode:
     try:
         facts = parse(_Node, document)
     except InvalidError as error:
-        node = RunningNode(name, node_of({"metadata": {}, "spec": {}}))
-        node.set_aside(KeptReason.INVALID, f"{where}: {error}")
-        return node
+        return _invalid(name, f"{where}: {error}")
+    if too_large := [key for key, amount in facts.status.allocatable.items() if amount > 1000 * MAX_AMOUNT]:
+        return _invalid(name, f"{where}: status.allocatable.{too_large[0]}: larger than Kubernetes allows")
     stated = facts.metadata.labels
     capacity_type = _capacity_type(stated)
     current = {key: stated[older] for key, older in _OLDER_KEYS.items() if older in stated} | stated
@@ -163,9 +169,15 @@ def running_node(where: str, document: Json) -> RunningNode:
         facts.spec.provider_id,
         facts.status.allocatable | facts.status.capacity,
         states_capacity_type=capacity_type is not None,
-        has_kubelet_report=bool(facts.status.images),
+        must_run_daemons=bool(facts.status.images) and stated.get(_COMPUTE_TYPE) != "auto",
     )
     _apply_own_state(node, facts)
+    return node
+
+
+def _invalid(name: str, why: str) -> RunningNode:
+    node = RunningNode(name, node_of({"metadata": {}, "spec": {}}))
+    node.set_aside(KeptReason.INVALID, why)
     return node
 
 
@@ -179,7 +191,7 @@ def _apply_own_state(node: RunningNode, facts: _Node) -> None:
     """Keep the node for whatever it says of itself."""
     ready = [condition.status for condition in facts.status.conditions if condition.type == "Ready"]
     is_initializing = "karpenter.sh/registered" in node.labels and "karpenter.sh/initialized" not in node.labels
-    if node.labels.get("eks.amazonaws.com/compute-type") == "fargate":
+    if node.labels.get(_COMPUTE_TYPE) == "fargate":
         node.set_aside(KeptReason.PRICE_UNKNOWN, "Fargate bills it by the pod")
     elif not node.instance_type:
         node.set_aside(KeptReason.PRICE_UNKNOWN, f"it has no label {labels.INSTANCE_TYPE}")

@@ -95,22 +95,26 @@ class RunningPods:
         if is_finished(document):
             return
         node_name = _text(document, "spec", "nodeName")
-        if not node_name and isinstance(document.get("spec"), dict):
+        if not node_name and (_text(document, "status", "phase") == "Running" or "spec" not in document):
+            for unsure in self._nodes.values():
+                unsure.set_aside(KeptReason.INVALID, f"{where}: spec.nodeName: missing, so it may run on any node")
+            return
+        if not node_name:
             self.pending += 1
             if awaited := self._nodes.get(_text(document, "status", "nominatedNodeName")):
                 awaited.set_aside(KeptReason.NOT_READY, f"pod {title} is about to start on it")
             return
         node = self._nodes.get(node_name)
+        self._seen_on.add(node_name)
         try:
             owners = parse(_Envelope, document).metadata.owner_references
-            self._seen_on.add(node_name)
             if node and is_daemon(document):
                 self._add_daemon_pod(document, owners[0], node)
             elif node:
                 self._add_ordinary_pod(title, document, node)
         except (InvalidError, TypeError, ValueError) as error:
-            for unsure in [node] if node else self._nodes.values() if not node_name else ():
-                unsure.set_aside(KeptReason.INVALID, f"{where}: {error}")
+            if node:
+                node.set_aside(KeptReason.INVALID, f"{where}: {error}")
 
     def _add_ordinary_pod(self, title: str, document: Json, node: RunningNode) -> None:
         node.has_work = True
@@ -152,7 +156,7 @@ class RunningPods:
                 if namespace not in self._namespaces and _text(document, "status", count) not in ("", "0"):
                     return f"{kind} {namespace}/{name} has pods that are not in the input; {cure}"
         is_one_sided = not self._daemons or self._namespaces == {"kube-system"}
-        if is_one_sided and any(node.has_kubelet_report for node in self._nodes.values()):
+        if is_one_sided and any(node.must_run_daemons for node in self._nodes.values()):
             return f"the input has {'only the Pods of kube-system' if self._daemons else 'no daemon pods'}; {cure}"
         return None
 

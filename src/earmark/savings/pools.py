@@ -13,7 +13,7 @@ from earmark.api.node_marks import name_facts
 from earmark.api.node_pool import MAX_POOL_NODES, CapacityType, NodePool, Requirement, ReservationSelectorTerm
 from earmark.karpenter.convert import KINDS, Conversion, convert
 from earmark.karpenter.fields import Field, Outcome
-from earmark.karpenter.requirements import allows, read_needs
+from earmark.karpenter.requirements import NODE_CLASS, allows, read_needs
 from earmark.planner.supply.reservations import is_selected
 from earmark.savings.cluster import ObservedCluster
 from earmark.savings.instance_types import common_labels, is_of_type, is_sized
@@ -123,7 +123,9 @@ class Pools:
         for name, converted in conversion.pools.items():
             # Pods select it by its own name, whether or not a pool of Earmark's could have that.
             pool = ObservedPool(parse(NodePool, converted).model_copy(update={"name": name}), members[name])
-            _apply_rules(pool, Field.of_object(node_pools[name], [])["spec"])
+            spec = Field.of_object(node_pools[name], [])["spec"]
+            _apply_rules(pool, spec)
+            _restore_labels(pool, spec)
             if dropped := _dropped_requirement(name, conversion):
                 self.unread.append(f"NodePool/{name}: {dropped}: not modelled, so it gets no other type or zone.")
                 pool.spec = _confined_to_own(pool)
@@ -158,6 +160,22 @@ def _apply_rules(pool: ObservedPool, spec: Field) -> None:
         if ("Underutilized" if node.has_work else "Empty") in banned:
             rule = "consolidateAfter: Never" if is_never else "a disruption budget of 0"
             node.keep(KeptReason.DISRUPTION_BUDGET, f"NodePool {pool.name} has {rule}")
+
+
+def _restore_labels(pool: ObservedPool, spec: Field) -> None:
+    """Add the labels that Karpenter gives the pool's nodes, and that a pool of Earmark's may not have."""
+    keys = {NODE_CLASS, *spec["template"]["metadata"]["labels"].entries()}
+    own = {key: value for key, value in _labels_of_group(pool.nodes).items() if key in keys}
+    pool.spec = pool.spec.model_copy(update={"labels": own | pool.spec.labels})
+
+
+def _labels_of_group(nodes: list[RunningNode]) -> dict[str, str]:
+    """Return the labels that another node of the same group would have, whatever its type and place."""
+    return {
+        key: value
+        for key, value in common_labels(nodes).items()
+        if not (is_of_type(key) or key.startswith(_OF_ONE_NODE) or value == nodes[0].name)
+    }
 
 
 def _dropped_requirement(name: str, conversion: Conversion) -> str | None:
@@ -198,12 +216,11 @@ def _of_node_group(name: str, nodes: list[RunningNode], types: Mapping[str, Inst
     sizes = [found.name for found in types.values() if is_sized(found) and _family(found.name) in families]
     taints = {(taint.key, taint.effect): taint for node in nodes for taint in node.registered.taints}
     capacity_types: set[CapacityType] = {node.rented_as for node in nodes}
-    shared = common_labels(nodes).items()
     spec = NodePool.model_construct(
         name=name,
         requirements=[_requirement(labels.INSTANCE_TYPE, "In", sizes)],
         capacity_types=sorted(capacity_types),
-        labels={key: value for key, value in shared if not (is_of_type(key) or key.startswith(_OF_ONE_NODE))},
+        labels=_labels_of_group(nodes),
         taints=[taint for _, taint in sorted(taints.items())],
     )
     return ObservedPool(spec, nodes)

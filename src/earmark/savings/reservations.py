@@ -1,6 +1,7 @@
 """Which of a cluster's nodes sit in reservations, and which idle slots the cluster could use."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 
 from earmark.api import labels
@@ -110,7 +111,7 @@ class Reservations:
             return f"it is not shared with project {project}"
         return None
 
-    def as_objects(self, planned: list[RunningNode]) -> list[CapacityReservation]:
+    def as_objects(self, planned: Iterable[RunningNode]) -> list[CapacityReservation]:
         """Return them for the planner, which may fill the idle slots and those that the `planned` nodes hold."""
         held = Counter(node.reservation for node in planned)
         return [
