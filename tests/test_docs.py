@@ -55,9 +55,10 @@ def test_every_metric_is_listed():
     assert [name for name in names if f"`{name.removeprefix('earmark_')}`" not in page] == []
 
 
-def test_the_commands_of_planning_over_time_print_what_the_page_shows():
-    shown = re.findall(r"```console\n\$ earmark (.*?)\n(.*?)```", PAGES[ROOT / "docs/time.md"], re.DOTALL)
-    assert len(shown) == 3
+@pytest.mark.parametrize(("page", "commands"), [("docs/time.md", 3), ("README.md", 1)])
+def test_the_commands_print_what_the_page_shows(page, commands):
+    shown = re.findall(r"```console\n\$ earmark (.*?)\n(.*?)```", PAGES[ROOT / page], re.DOTALL)
+    assert len(shown) == commands
     for command, lines in shown:
         run = earmark(*command.replace("examples/", f"{ROOT}/examples/").split())
         printed = " ".join((run.stdout + run.stderr).split())
