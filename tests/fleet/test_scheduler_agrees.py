@@ -57,7 +57,7 @@ async def test_the_scheduler_accepts_the_node_that_the_plan_gave_each_pod(pinned
     await pinned.clear()
     nodes = await pinned.launch(planned)
     for node in report["nodes"]:
-        real = MACHINES[node["instanceType"]].labels(node["zone"], node["capacityType"] == "spot")
+        real = MACHINES[node["instanceType"]].labels(node["zone"], node["capacityType"])
         assert {key: labels_of(nodes[node["name"]]).get(key) for key in real} == real
     await pinned.prepare(scenario)
     assert await pinned.run_daemons(scenario) == {}

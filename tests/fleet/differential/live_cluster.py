@@ -22,6 +22,7 @@ async def running(fleet):
     fleet.run("up", "--cloud", fleet.home / "machines.json")
     fleet.apply(CATALOGUE, _WITHOUT_POOLS)
     fleet.until("ic/east")
+    fleet.until("capacityreservation/bought")
     async with Client(kubeconfig.load(fleet.home / "fleet/clusters/east/kubeconfig")) as client:
         yield LiveCluster(client, fleet)
 

@@ -71,7 +71,7 @@ class Machine:
             },
         }
 
-    def labels(self, zone, is_spot):
+    def labels(self, zone, capacity_type):
         """Return some of the labels that a real node has, so that the simulated cloud cannot just echo the planner."""
         fact, disks = "karpenter.k8s.aws/instance-", self.listed.get("InstanceStorageInfo")
         return {
@@ -81,8 +81,8 @@ class Machine:
             "beta.kubernetes.io/instance-type": self.name,
             "failure-domain.beta.kubernetes.io/zone": zone,
             "topology.kubernetes.io/zone": zone,
-            "eks.amazonaws.com/capacityType": "SPOT" if is_spot else "ON_DEMAND",
-            "karpenter.sh/capacity-type": "spot" if is_spot else "on-demand",
+            "eks.amazonaws.com/capacityType": "SPOT" if capacity_type == "spot" else "ON_DEMAND",
+            "karpenter.sh/capacity-type": capacity_type,
             fact + "cpu": str(self.cpus),
             fact + "memory": str(self.mib),
             fact + "hypervisor": "nitro",
@@ -126,11 +126,15 @@ MACHINES = {
     )
 }
 
-CLOUD = {"machineTypes": [machine.machine_type() for machine in MACHINES.values()]}
+CLOUD = {
+    "machineTypes": [machine.machine_type() for machine in MACHINES.values()],
+    "reservations": [b.purchase("bought", 2, "m5.xlarge", tags={"purpose": "inference"})],
+}
 """The simulated cloud's file. The planner never sees it."""
 
 CATALOGUE = [
     *(machine.catalogue_entry() for machine in MACHINES.values()),
+    b.reservation("bought", 2, "m5.xlarge"),
     b.inference_class("l4", gpus=4, instance_type="g6.12xlarge"),
     b.overlay(
         "huge-pages",

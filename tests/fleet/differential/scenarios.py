@@ -15,7 +15,7 @@ _POOL_TAINTS = ("dedicated", "nvidia.com/gpu")
 _WELL_KNOWN_LABELS = {
     ZONE: ZONES,
     RACK: ["r1", "r2", "r9"],
-    CAPACITY_TYPE: ["on-demand", "spot"],
+    CAPACITY_TYPE: ["on-demand", "spot", "reserved"],
     "karpenter.sh/nodepool": ["general", "batch"],
     "kubernetes.io/arch": ["amd64", "arm64"],
     "node.kubernetes.io/instance-type": ["t3.medium", "m5.xlarge", "r5.xlarge", "c5.2xlarge"],
@@ -121,12 +121,17 @@ class _Generator:
     def _add_cluster(self):
         rng = self.rng
 
+        reserved = {
+            "capacityTypes": ["reserved", "on-demand"],
+            "reservationSelectorTerms": [{"tags": {"purpose": "*"}}],
+        }
+
         def pool(name, key, values, zones, rack, **fields):
             kubelet = [{"maxPods": 12}, {"podsPerCore": 5}, {"systemReserved": {"cpu": "300m", "memory": "512Mi"}}]
             kubelet += [{"kubeReserved": {"memory": "1Gi"}, "evictionHard": {"nodefs.available": "25%"}}]
             fields |= rng.choice([{}, {}, {"kubelet": rng.choice(kubelet)}])
             fields |= rng.choice([{}, {}, {"diskSizeGb": rng.choice([50, 200])}])
-            fields |= rng.choice([{}, {}, {"capacityTypes": ["spot", "on-demand"]}])
+            fields |= rng.choice([{}, {"capacityTypes": ["spot", "on-demand"]}, reserved if "m" in values else {}])
             requirements = [_expression(FACT + key, "In", *values)]
             return b.choosing(name, requirements=requirements, zones=zones, labels={RACK: rack}, **fields)
 
@@ -201,6 +206,7 @@ class _Generator:
         self.replicas, self.spread_key = rng.randint(1, 5), None
         resources = [self.storage, self.huge_pages, self.tiny, self.neuron, self.gpu_resource, self.gpu_claim]
         resources += [self.admin_claim, self.init_container, self.sidecar, self.host_port, self.short_of_memory]
+        resources += [self.pod_resources]
         neighbours = [self.spread, self.spread, self.anti_affinity, self.affinity, self.preferences]
         parts = self._draw(
             (0.6, resources),
@@ -208,6 +214,7 @@ class _Generator:
             (0.3, [self.toleration]),
             (0.45, neighbours),
             (0.15, neighbours),
+            (0.15, [self.priority]),
         )
         spec = self._pod_spec(_merged(_requests(cpu=cpu, memory=f"{memory}Mi") if rng.random() < 0.9 else {}, parts))
         volume = rng.choice([self.zonal_volume, self.new_volume, self.ephemeral_volume]) if rng.random() < 0.2 else None
@@ -230,6 +237,14 @@ class _Generator:
     def tiny(self):
         self.replicas = self.rng.randint(10, 16)
         return _requests(cpu="5m", memory="16Mi")
+
+    def pod_resources(self):
+        return {"resources": {"requests": {"cpu": "3200m"}}}
+
+    def priority(self):
+        name, value, never = self._own(self.name), self.rng.choice([-10, 1000]), {"preemptionPolicy": "Never"}
+        self.scenario.referenced.append(_object("scheduling.k8s.io/v1", "PriorityClass", name, value=value, **never))
+        return {"priorityClassName": name, "priority": value} | never
 
     def short_of_memory(self):
         """By the catalogue it fits the type whose nodes are short of memory, and on a real one it does not."""
@@ -280,11 +295,9 @@ class _Generator:
         return {"name": name, "image": "any"} | ({"resources": {"limits": {"cpu": cpu}}} if cpu else {})
 
     def host_port(self):
-        port = self.rng.choice(_PORTS)
+        port = {"containerPort": 80, "hostPort": self.rng.choice(_PORTS)}
         return {
-            "container": {
-                "ports": [{"containerPort": 80, "hostPort": port, "protocol": self.rng.choice(["TCP", "TCP", "UDP"])}]
-            }
+            "container": {"ports": [port | self.rng.choice([{}, {}, {"protocol": "UDP"}, {"hostIP": "127.0.0.1"}])]}
         }
 
     def daemon_port(self):
