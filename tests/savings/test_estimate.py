@@ -274,7 +274,6 @@ def test_more_node_groups_than_eks_allows():
         (node("a", {"nodeSelector": {"by": "hand"}}, labels={"by": "hand"}), "Unsupported", "no new node would suit"),
         ([node("a"), d.pod("web-1", None)], "Invalid", "spec.nodeName"),
         (node("a", {"cpu": "lots"}), "Invalid", "Pod team/web-a-0: spec.containers[0].resources.requests.cpu"),
-        ([d.bare_node("a"), d.pod("web-1", "elsewhere")], "PodsUnknown", "none of its Pods"),
         ([d.bare_node("a")], "PodsUnknown", "no Pod is in the input"),
         ([d.bare_node("a", status={"images": [{}]}), d.pod("web-1", "a")], "PodsUnknown", "-A"),
         (node("a", status={"images": [{}]}), "PodsUnknown", "only the Pods of kube-system"),
@@ -398,3 +397,11 @@ def test_two_reservations_are_two_steps():
     nodes = gpu_node("a"), gpu_node("b", of="g5.2xlarge", pod={"gpus": 1})
     report = estimated(POOL, TYPES, *nodes, aws([odcr("cr-1", 1, 1), small], []))
     assert [step["hourlySaving"] for step in report["steps"]] == [55, 1.2]
+
+
+@pytest.mark.parametrize(("daemons", "planned"), [([], 0.4), ([d.agent("b")], 0.8)])
+def test_a_node_without_pods_is_empty_unless_it_lacks_the_daemons_that_others_run(daemons, planned):
+    full = d.bare_node("b"), d.pod("web-1", "b", cpu=7, owner=None)
+    report = estimated(POOL, TYPES, d.bare_node("a"), *full, daemons)
+    assert (report["currentHourlyCost"], report["plannedHourlyCost"]) == (0.8, planned)
+    assert mentions(report, "a: ", "none of its Pods") == bool(daemons)

@@ -98,7 +98,7 @@ class _Reader:
         for served in self._served(cluster):
             self._referenced[served][key] = document
             if key[0] == "Namespace":
-                own = {"kubernetes.io/metadata.name": key[2]}  # The API server gives every Namespace this label.
+                own = {labels.NAMESPACE_NAME: key[2]}  # The API server gives every Namespace this label.
                 self._clusters[served].namespaces[key[2]] = labels_of(document) | own
         if not cluster:
             self._referenced[""][key] = document

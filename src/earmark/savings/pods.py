@@ -139,10 +139,11 @@ class RunningPods:
         daemon.nodes.append(node)
 
     def _set_aside_if_incomplete(self) -> None:
-        """Set aside the nodes whose pods the input may leave out. Every real node runs some, if only its agents."""
+        """Set aside the nodes whose pods the input may leave out. Where daemons run, even an empty node has pods."""
         why = self._why_incomplete()
         for node in self._nodes.values():
-            if why or not (node.name in self._seen_on or self._cluster.has_every_pod):
+            lacks_daemons = node.name not in self._seen_on and (node.must_run_daemons or bool(self._daemons))
+            if why or (lacks_daemons and not self._cluster.has_every_pod):
                 node.set_aside(KeptReason.PODS_UNKNOWN, why or "none of its Pods is in the input, not even a daemon's")
 
     def _why_incomplete(self) -> str | None:
@@ -189,7 +190,7 @@ class RunningPods:
         for (_, _, name), where, document in self._cluster.all_of("Namespace"):
             try:
                 own = parse(Labelled, document).metadata.labels
-                self._read.namespaces[name] = own | {"kubernetes.io/metadata.name": name}
+                self._read.namespaces[name] = own | {labels.NAMESPACE_NAME: name}
             except InvalidError as error:
                 self.unread.append(f"{where}: {error}.")
 

@@ -22,7 +22,6 @@ PER_POD_LABELS = (
 )
 """No two pods share these, so a digest that kept them would make every pod a kind of its own."""
 
-_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _SPREAD_WEIGHT = 100
 """A ScheduleAnyway constraint has no weight, and counts as much as the heaviest term that has one."""
 
@@ -51,9 +50,9 @@ class PodSelector(NamedTuple):
             return True
         if not self.namespace_selector:
             return False
-        if namespace not in namespaces and any(key != _NAMESPACE_NAME for key, _, _ in self.namespace_selector):
+        if namespace not in namespaces and any(key != labels.NAMESPACE_NAME for key, _, _ in self.namespace_selector):
             return None
-        return meets_all({**namespaces.get(namespace, {}), _NAMESPACE_NAME: namespace}, self.namespace_selector)
+        return meets_all({**namespaces.get(namespace, {}), labels.NAMESPACE_NAME: namespace}, self.namespace_selector)
 
 
 _NO_PODS = PodSelector((), ())
