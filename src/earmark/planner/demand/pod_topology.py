@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from earmark.api import labels
 from earmark.api.engines import Toleration
 from earmark.api.pod import PodFacts
 from earmark.api.pod_affinity import PodTerm, Spread
