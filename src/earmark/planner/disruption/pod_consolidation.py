@@ -7,7 +7,6 @@ from operator import or_
 from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.disruption.held_slots import avoiding_held_slots
-from earmark.planner.disruption.pending_spreads import PendingSpreads
 from earmark.planner.disruption.simulate import Simulator, Trial
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -26,7 +25,6 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
 
     Nodes that this plan added can be packed again at no cost to anyone. Those that run pods need `may_evict`.
     """
-    spreads = PendingSpreads(simulator.schedulers[cluster.cluster])
     for _ in range(_MOST_MOVES):
         may_evict = may_evict and not simulator.must_stop_searching()
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
@@ -34,8 +32,11 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
             continue
         if not ((may_evict and _admit_unschedulable(simulator, cluster)) or _vacate(simulator, cluster, may_evict)):
             break
-    if spreads.have_lost_a_domain():
-        simulator.schedulers[cluster.cluster].add_nodes(simulator.rollout.look_ahead)
+    # A spread may have been held back by a domain that has no node in the end.
+    scheduler = simulator.schedulers[cluster.cluster]
+    held = (rule for needs in {pod.needs for pod in scheduler.waiting} for rule in cluster.selectors.of(needs).held)
+    if any(rule.is_required_wide_spread for rule in held):
+        scheduler.add_nodes(simulator.rollout.look_ahead)
 
 
 def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> bool:
