@@ -84,8 +84,11 @@ async def live(fleet):
 async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, seed):
     scenario = generate(seed)
     report = plan(scenario).report()
-    planned, placed = len(report["nodes"]), {pod["name"] for pod in report["pods"]}
-    expected = Counter(app_of(pod) for pod in scenario.pods if name_of(pod) in placed)
+    planned, homes = len(report["nodes"]), {pod["name"]: pod["node"] for pod in report["pods"]}
+    expected = Counter(app_of(pod) for pod in scenario.pods if name_of(pod) in homes)
+    # The scheduler can also fill the reservation with other pods, and no new node helps a pod that needs it.
+    reserved = {node["name"] for node in report["nodes"] if node["reservation"]}
+    may_wait = scenario.interdependent | {app_of(pod) for pod in scenario.pods if homes.get(name_of(pod)) in reserved}
     await live.start(scenario)
 
     async def unsettled():
@@ -95,7 +98,7 @@ async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, s
         found = dict.fromkeys(seen.empty_nodes, "empty") | dict.fromkeys(seen.preempted, "preempted")
         for pod, reason in seen.pending:
             app = app_of(pod)
-            if reason is None or (bound[app] < expected[app] and app not in scenario.interdependent):
+            if reason is None or (bound[app] < expected[app] and app not in may_wait):
                 found[name_of(pod)] = {"scheduler": refusal_of(pod), "earmark": reason}
         return found, bound
 
