@@ -5,6 +5,7 @@ chooses freely, so it can strand a pod that the plan had room for, and the runni
 """
 
 import os
+import random
 from collections import Counter
 
 import pytest
@@ -41,6 +42,16 @@ def plan(scenario):
     return planned
 
 
+def spare_offerings(planned, seed):
+    """Choose one way to rent each type in each pool, apart from the types that the daemons alone could fill."""
+    by_type = {}
+    for pool in planned.plan.snapshot.supply.pools.values():
+        for offering in pool.offerings:
+            if not offering.reservation and MACHINES[offering.instance_type].cpus > 2:
+                by_type.setdefault((pool, offering.instance_type), []).append(offering)
+    return list(map(random.Random(seed).choice, by_type.values()))
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def pinned(binaries, tmp_path_factory):
     async with pinned_cluster.running(binaries, tmp_path_factory.mktemp("pinned")) as cluster:
@@ -54,18 +65,21 @@ async def test_the_scheduler_accepts_the_node_that_the_plan_gave_each_pod(pinned
     planned = plan(scenario)
     report = planned.report()
     assert [entry for entry in report["unplaced"] if "Unsupported" in entry["reason"]] == []
+    homes = {(pod["namespace"], pod["name"]): pod["node"] for pod in report["pods"]}
+    refused = [pod for pod in scenario.pods if key_of(pod) not in homes]
+    independent = [pod for pod in refused if app_of(pod) not in scenario.interdependent]
+
     await pinned.clear()
-    nodes = await pinned.launch(planned)
+    nodes = await pinned.launch(planned, spare_offerings(planned, seed) if independent else [])
     for node in report["nodes"]:
         real = MACHINES[node["instanceType"]].labels(node["zone"], node["capacityType"])
         assert {key: labels_of(nodes[node["name"]]).get(key) for key in real} == real
     await pinned.prepare(scenario)
     assert await pinned.run_daemons(scenario) == {}
-
-    pins = {(pod["namespace"], pod["name"]): name_of(nodes[pod["node"]]) for pod in report["pods"]}
-    refused = [pod for pod in scenario.pods if key_of(pod) not in pins]
-    independent = [pod for pod in refused if app_of(pod) not in scenario.interdependent]
     assert await pinned.feasible_nodes(independent) == {}, "refused, and yet they fit an empty node"
+
+    await pinned.keep_only(map(name_of, nodes.values()))
+    pins = {key: name_of(nodes[home]) for key, home in homes.items()}
     assert await pinned.bind([pod for pod in scenario.pods if key_of(pod) in pins], pins) == {}
     assert await pinned.feasible_nodes(refused) == {}, "refused, and yet they fit beside the others"
 

@@ -23,7 +23,7 @@ from earmark.kube.apis import key_of
 from earmark.kube.client import Client
 from earmark.local.datacenter import running_cluster
 from earmark.local.kubernetes import Site, running_etcd
-from earmark.local.nodes import Nodes
+from earmark.local.nodes import SYSTEM_NODE, Nodes
 from earmark.planner.output.manifests import node_group
 from earmark.processes import LOOPBACK, free_port
 from earmark.workloads.nodes import plain_class
@@ -80,24 +80,37 @@ class PinnedCluster(Cluster):
         """Act as the simulated cloud's datacenter."""
         self.agent.set_machines(machines)
 
-    async def launch(self, planned):
-        """Have the simulated cloud launch a plan's nodes. Return the Nodes by the plan's names for them."""
+    async def launch(self, planned, spares):
+        """Have the simulated cloud launch a plan's nodes, and one more of each spare offering.
+
+        Return the plan's Nodes by its names for them.
+        """
         purchases, objects = parse(Purchases, CLOUD), list(planned.given.objects.values())
         cloud = SimulatedCloud(self, lambda: purchases, Books(), save=lambda _: None)
-        (cluster,), classes = (
-            only(InferenceCluster, objects),
-            {found.name: found for found in only(InferenceClass, objects)},
-        )
+        (cluster,) = only(InferenceCluster, objects)
+        classes = {of_class.name: of_class for of_class in only(InferenceClass, objects)}
         await cloud.ensure_cluster(cluster)
-        names = {}
-        for group in (parse(NodeGroup, node_group(group)) for group in planned.plan.groups):
-            await cloud.ensure_group(cluster, group, classes.get(group.spec.class_name) or plain_class(group, "EKS"))
-            await cloud.resize(cluster, group, group.spec.size)
-            names |= zip((found.id for found in await cloud.instances(cluster, group)), group.spec.nodes, strict=True)
-        nodes = await until(
-            self.nodes, lambda nodes: nodes.keys() == names.keys() and all(map(_has_registered, nodes.values()))
+        spare_groups, names = list(map(planned.plan.state.group, spares)), {}
+        for group in dict.fromkeys([*planned.plan.groups, *spare_groups]):
+            stored = parse(NodeGroup, node_group(group))
+            await cloud.ensure_group(cluster, stored, classes.get(stored.spec.class_name) or plain_class(stored, "EKS"))
+            await cloud.resize(cluster, stored, stored.spec.size + (group in spare_groups))
+            machines = [instance.id for instance in await cloud.instances(cluster, stored)]
+            names |= zip(stored.spec.nodes, machines, strict=False)
+        nodes = await self._registered()
+        return {planned_name: nodes[name] for planned_name, name in names.items()}
+
+    async def keep_only(self, node_names):
+        self.agent.set_machines({name: self.agent.machines[name] for name in node_names})
+        await self._registered()
+
+    async def _registered(self):
+        """Wait until the Nodes are those of the machines, and return them."""
+        names = self.agent.machines.keys() - {SYSTEM_NODE}
+        return await until(
+            self.nodes,
+            lambda nodes: nodes.keys() == names and all("allocatable" in node["status"] for node in nodes.values()),
         )
-        return {names[name]: node for name, node in nodes.items()}
 
     async def run_daemons(self, scenario):
         """Have the DaemonSet controller start the daemons. Return why each of their pods that is pending is so."""
@@ -124,7 +137,7 @@ class PinnedCluster(Cluster):
         rng, batch = random.Random(0), pods
         for _ in range(_ATTEMPTS):
             await self.create(batch)
-            if not (pending := await self._pending()):
+            if not (pending := [pod for pod in await self._pending() if key_of(pod) in node_names]):
                 return {}
             apps = set(map(app_of, pending))
             batch = [pod for pod in rng.sample(pods, len(pods)) if app_of(pod) in apps]
@@ -152,10 +165,6 @@ class PinnedCluster(Cluster):
     async def clear(self):
         self.agent.set_machines({})
         await super().clear()
-
-
-def _has_registered(node):
-    return "allocatable" in node["status"]
 
 
 def _has_its_pods(daemon_set):

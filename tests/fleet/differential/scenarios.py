@@ -207,6 +207,7 @@ class _Generator:
         resources = [self.storage, self.huge_pages, self.tiny, self.neuron, self.gpu_resource, self.gpu_claim]
         resources += [self.admin_claim, self.init_container, self.sidecar, self.host_port, self.short_of_memory]
         resources += [self.pod_resources]
+        resources += [self.gpu_claim] * 4 if "daemon_claim" in self.scenario.kinds["daemon-0"] else []
         neighbours = [self.spread, self.spread, self.anti_affinity, self.affinity, self.preferences]
         parts = self._draw(
             (0.6, resources),
