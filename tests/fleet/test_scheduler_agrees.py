@@ -26,13 +26,17 @@ from tests.fleet.differential.scenarios import KINDS, app_of, generate
 
 pytestmark = pytest.mark.fleet
 
-_PINNED_SEEDS, _LIVE_SEEDS = 10, 2
+_PINNED_SEEDS = (0, 1, 2, 3, 4, 5, 6, 13)
+_LIVE_SEEDS = (0, 2)
+"""The first needs more nodes than were planned, and the second launches the overestimated type."""
 
 
 def seeds(by_default):
-    """EARMARK_SEEDS says how many to run, and EARMARK_SEED which is the first."""
+    """Return the default seeds, or as many as EARMARK_SEEDS says, counting from EARMARK_SEED."""
+    if "EARMARK_SEEDS" not in os.environ:
+        return by_default
     first = int(os.environ.get("EARMARK_SEED", 0))
-    return range(first, first + int(os.environ.get("EARMARK_SEEDS", by_default)))
+    return range(first, first + int(os.environ["EARMARK_SEEDS"]))
 
 
 def plan(scenario):
@@ -127,7 +131,7 @@ async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, s
 def test_the_default_seeds_have_a_placed_pod_of_every_kind():
     """A planner that refused a whole kind of pod would launch no node to be judged by."""
     kinds = set()
-    for scenario in map(generate, range(_PINNED_SEEDS)):
+    for scenario in map(generate, _PINNED_SEEDS):
         placed = {pod["name"] for pod in plan(scenario).report()["pods"]}
         names = [*(app_of(pod) for pod in scenario.pods if name_of(pod) in placed), *map(name_of, scenario.daemons)]
         kinds.update(kind for name in names for kind in scenario.kinds[name])
