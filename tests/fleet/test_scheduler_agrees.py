@@ -114,6 +114,7 @@ async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, s
         assert len(live.launched) <= 2 * planned + 3, f"{planned} were planned"
         bound = Counter(map(app_of, seen.bound))
         found = dict.fromkeys(seen.empty_nodes, "empty") | dict.fromkeys(seen.preempted, "preempted")
+        found |= dict.fromkeys(seen.pending_daemons, "a pending daemon")
         for pod, reason in seen.pending:
             app = app_of(pod)
             if reason is None or (bound[app] < expected[app] and app not in may_wait):

@@ -35,6 +35,8 @@ class Seen(NamedTuple):
     """Each pod with Earmark's reason for giving it no node, or None."""
     preempted: set
     empty_nodes: set
+    pending_daemons: set
+    """Those that are going to preempt a pod. The scheduler preempts none for a device."""
 
 
 class LiveCluster(Cluster):
@@ -63,7 +65,9 @@ class LiveCluster(Cluster):
     async def look(self):
         """Read the cluster, and make again the pods that daemons have preempted, as their controllers would."""
         reasons = {uid: message for uid, message in (await self._events()).items() if "has no node pool" not in message}
-        pods = [pod for pod in await self.items(apis.PODS) if name_of(pod) in self._pods]
+        everyone = await self.items(apis.PODS)
+        pods = [pod for pod in everyone if name_of(pod) in self._pods]
+        daemons = [pod for pod in everyone if name_of(pod) not in self._pods and "resourceClaims" not in pod["spec"]]
         nodes = await self.nodes()
         self.launched |= {name: labels_of(node)[labels.INSTANCE_TYPE] for name, node in nodes.items()}
         gone = self._pods.keys() - set(map(name_of, pods))
@@ -74,4 +78,5 @@ class LiveCluster(Cluster):
             pending=[(pod, reasons.get(pod["metadata"]["uid"])) for pod in pods if "nodeName" not in pod["spec"]],
             preempted=gone | set(map(name_of, filter(is_deleting, pods))),
             empty_nodes=nodes.keys() - {pod["spec"]["nodeName"] for pod in bound},
+            pending_daemons={name_of(pod) for pod in daemons if "nodeName" not in pod["spec"]},
         )
