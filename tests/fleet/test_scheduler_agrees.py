@@ -22,13 +22,12 @@ from tests.driving import until
 from tests.fleet.differential import live_cluster, pinned_cluster
 from tests.fleet.differential.cluster import name_of, refusal_of
 from tests.fleet.differential.machines import CATALOGUE, MACHINES, SHORT_TYPE, short_nodes
-from tests.fleet.differential.scenarios import KINDS, app_of, generate
+from tests.fleet.differential.scenarios import FACT, KINDS, Scenario, app_of, generate
 
 pytestmark = pytest.mark.fleet
 
 _PINNED_SEEDS = (0, 1, 2, 3, 4, 5, 6, 13)
-_LIVE_SEEDS = (0, 2)
-"""The first needs more nodes than were planned, and the second launches the overestimated type."""
+_LIVE_SEEDS = (2,)
 
 
 def seeds(by_default):
@@ -100,7 +99,20 @@ async def live(fleet):
 @pytest.mark.asyncio(loop_scope="module")
 @pytest.mark.parametrize("seed", seeds(_LIVE_SEEDS))
 async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, seed):
-    scenario = generate(seed)
+    await comes_to_rest(live, generate(seed))
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_the_controller_recovers_from_buying_a_type_that_it_overestimated(live):
+    """In a generated cluster such pods tend to find room on other nodes, so here they are alone."""
+    pool = b.choosing("general", requirements=[{"key": FACT + "category", "operator": "In", "values": ["c"]}])
+    pods = b.pods(2, "large", cpu="100m", memory="2700Mi", namespace="alone", labels={"app": "large"})
+    await comes_to_rest(live, Scenario(0, b.cluster("east", pool), [b.namespace("alone")], pods=pods))
+    assert set(live.launched.values()) == {SHORT_TYPE, "c5.2xlarge"}
+
+
+async def comes_to_rest(live, scenario):
+    """Start a scenario, wait until it is as good as its plan, and print how many nodes that took."""
     report = plan(scenario).report()
     planned, homes = len(report["nodes"]), {pod["name"]: pod["node"] for pod in report["pods"]}
     expected = Counter(app_of(pod) for pod in scenario.pods if name_of(pod) in homes)
@@ -124,7 +136,7 @@ async def test_the_controller_ends_with_the_pods_bound_and_no_node_empty(live, s
     _, bound = await until(unsettled, lambda result: not result[0], pause=0.5)
     short = list(live.launched.values()).count(SHORT_TYPE)
     print(
-        f"seed {seed}: {planned} nodes planned, {len(live.launched)} launched ({short} of the short type),"
+        f"seed {scenario.seed}: {planned} nodes planned, {len(live.launched)} launched ({short} of the short type),"
         f" {len(await live.nodes())} kept; {(expected - bound).total()} of {expected.total()} planned pods not bound"
     )
 
