@@ -71,7 +71,7 @@ def test_a_pod_waits_for_a_device_until_one_overlay_adds_it(fleet):
         b.pod("racked", **b.apart("a", "rack") | b.spread("a", "rack")),
     )
     eventually(lambda: "resource not offered (example.com/snd" in told(fleet, "sound"))
-    eventually(lambda: "cannot model topology key rack" in told(fleet, "racked"))
+    eventually(lambda: "no label for the topology key (rack" in told(fleet, "racked"))
     assert nodes(fleet) == {}
     fleet.apply(b.overlay("sound", capacity={"example.com/snd": 1000}))
     eventually(lambda: hosts(fleet, "node.kubernetes.io/instance-type") == {"sound": "c5.large", "racked": "Pending"})
