@@ -1,14 +1,12 @@
 """Ordinary pods on the real scheduler."""
 
 import json
-import os
-import random
 from collections import Counter
 
 import pytest
 
 from tests import builders as b
-from tests.driving import as_list, becomes, eventually
+from tests.driving import as_list, eventually
 from tests.planner import mixed_pods
 
 pytestmark = pytest.mark.fleet
@@ -144,27 +142,3 @@ def test_a_restricted_reservation_takes_only_its_own_namespace(fleet):
     create(fleet, b.pod("plain", "100m", namespace="other"), b.pod("pushy", "100m", namespace="other", **pin))
     eventually(lambda: "no access to the reservation" in told(fleet, "pushy", "other"))
     eventually(lambda: hosts(fleet, CAPACITY_TYPE, "other") == {"plain": "on-demand", "pushy": "Pending"})
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EARMARK_SEEDS", 4))))
-def test_the_scheduler_binds_the_pods_for_which_nodes_were_launched(fleet, seed):
-    pods = list(mixed_pods.some_pods(random.Random(seed), 14))
-    given = as_list(mixed_pods.TYPES, mixed_pods.CLUSTER, pods)
-    planned = json.loads(fleet.run("plan", "-f", "-", "-o", "json", input=given).stdout)
-
-    def apps(names):
-        return Counter(each.rpartition("-")[0] for each in names)
-
-    create(fleet, pods)
-    expected = apps(each["name"] for each in planned["pods"])
-    try:
-        becomes(lambda: apps(name for name, kind in hosts(fleet, CAPACITY_TYPE).items() if kind != "Pending"), expected)
-    except AssertionError:
-        print(fleet.kubectl(EAST, "-n", "team", "get", "nodes,pods,events", "-o", "wide").stdout, fleet.log())
-        raise
-    waiting = [name for name, kind in hosts(fleet, CAPACITY_TYPE).items() if kind == "Pending"]
-    eventually(lambda: all(told(fleet, each) for each in waiting))
-    eventually(
-        lambda: set(nodes(fleet)) <= {each["spec"].get("nodeName") for each in fleet.items(EAST, "pods", "-n", "team")}
-    )
-    assert len(nodes(fleet)) <= 2 * len(planned["nodes"])

@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import datetime
 from functools import cache, cached_property
 
+from earmark.api.expected_labels import ExpectedLabels
 from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
 from earmark.planner.scheduling.pods.census import Census, traits_of
 from earmark.planner.scheduling.pods.rounds import NewNodes
@@ -11,7 +12,7 @@ from earmark.planner.scheduling.pods.topology import Rule, SelectorIndex
 from earmark.planner.state.barred_nodes import BarredNodes
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
-from earmark.planner.supply.filters import NodeFilter
+from earmark.planner.supply.filters import NodeFilter, NodeTraits
 from earmark.planner.supply.machines import PODS, Amounts, Size, demand_of, is_extended, shared_gpu_dimension
 
 
@@ -30,7 +31,7 @@ class ClusterNodes:
         self.barred = BarredNodes(state.supply, cluster, self._groups(), cluster_pods.namespaces, now)
         self._rooms: dict[tuple[Node, tuple[str, ...]], tuple[Amounts, tuple[Pod, ...], Size]] = {}
         """Each node's room, with what the node held when that was worked out."""
-        self._traits_of = cache(traits_of)
+        self._traits_of = cache(_traits_for_pods)
 
     def _groups(self) -> list[Group]:
         return self.state.groups_by_cluster.get(self.cluster, [])
@@ -51,18 +52,10 @@ class ClusterNodes:
         return sorted(nodes, key=lambda node: (node.is_rented, -len(node.pods), node.name))
 
     def filter_for(self, nodes: list[Node]) -> NodeFilter:
-        """Return a filter over open nodes, in which a node's bit is its position in the list.
-
-        A new node counts as what was expected. Agents often taint and label one for a while, and its pods would get
-        one node after another meanwhile.
-        """
+        """Return a filter over open nodes, in which a node's bit is its position in the list."""
         by_bit = {1 << position: node for position, node in enumerate(nodes)}
         offerings = {bit: node.group.offering for bit, node in by_bit.items() if node.group.offering}
-        traits = {
-            bit: self._traits_of(node)
-            for bit, node in by_bit.items()
-            if (node.registered and not node.is_new) or node.group.lapsed
-        }
+        traits = {bit: self._traits_of(node) for bit, node in by_bit.items() if node.registered or node.group.lapsed}
         return NodeFilter(offerings, self.state.supply.reservations, traits)
 
     def room(self, node: Node, dimensions: tuple[str, ...]) -> Size:
@@ -145,6 +138,19 @@ class ClusterNodes:
     def nominations(self) -> dict[Pod, str]:
         """Return the planned node of each pod that is not on that node yet."""
         return {pod: node.name for node in self.with_pods() for pod in node.pods if pod.node_name != node.node_name}
+
+
+def _traits_for_pods(node: Node) -> NodeTraits:
+    """Return a node's labels and taints. A new node has those that were expected, and the labels that were unknown.
+
+    Agents often taint and label a new node for a while, and its pods would get one node after another meanwhile.
+    """
+    offering = node.group.offering
+    if not (node.is_new and node.registered and offering) or node.group.lapsed:
+        return traits_of(node)
+    expected = offering.labels
+    learned = {key: value for key, value in node.registered.labels.items() if key in expected.unknown}
+    return NodeTraits(ExpectedLabels(expected | learned, expected.unknown), offering.taints)
 
 
 def _trusted_offerings(groups: list[Group], now: datetime) -> dict[str, int]:
