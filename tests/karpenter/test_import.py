@@ -302,6 +302,7 @@ def test_one_invalid_node_pool_gives_no_manifests():
     ("change", "words"),
     [
         ({"kind": "Nodepool"}, "did you mean NodePool?"),
+        ({"kind": "\uff2eodePool"}, "did you mean NodePool?"),
         ({"apiVersion": "karpenter.k8s.aws/v1"}, "must be in the group karpenter.sh"),
         ({"metadata": {"name": "Big Nodes"}}, "metadata.name: must be"),
     ],

@@ -121,6 +121,8 @@ def _print_text(data: Json) -> None:
     _print_kept([entry for entry in data["kept"] if entry["reason"] not in UNREAD_REASONS])
     for note in data["unread"]:
         say(f"Not read: {note}")
+    if data["unread"]:
+        complain("not everything could be read, so the figures may be incomplete", "warning")
 
 
 def _rate(hourly: float | None, *, monthly: bool) -> str:

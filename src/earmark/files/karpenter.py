@@ -1,12 +1,12 @@
 """Karpenter's objects from files, imported."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from earmark.api.base import Json
 from earmark.files.documents import Document
 from earmark.files.manifests import objects_in
+from earmark.files.misspellings import meant_kind
 from earmark.files.unread import Unread
 from earmark.inventory.records import is_cloud_output
 from earmark.karpenter.convert import KINDS, NODE_KINDS, is_of
@@ -90,9 +90,7 @@ def _misspelling(document: Json) -> str | None:
         return None
     if kind in KINDS:
         return f"apiVersion: must be in the group {KINDS[kind]}"
-    by_lower = {known.lower(): known for known in KINDS}
-    close = difflib.get_close_matches(kind[:100].lower(), by_lower, cutoff=0.85)
-    return f"kind: unknown; did you mean {by_lower[close[0]]}?" if close else None
+    return f"kind: unknown; did you mean {meant}?" if (meant := meant_kind(kind, KINDS)) else None
 
 
 def _why_unread(document: Json) -> str:

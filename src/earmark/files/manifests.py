@@ -13,6 +13,7 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.api.pod_validation import why_pods_are_invalid
 from earmark.api.workloads import POD_CLASS_KINDS, WORKLOAD_KINDS
 from earmark.files.documents import Document
+from earmark.files.misspellings import meant_kind
 from earmark.files.unread import Unread
 from earmark.karpenter import convert
 from earmark.planner.demand.referenced import CLUSTER_SCOPED_KINDS, NAMESPACED_KINDS
@@ -70,8 +71,7 @@ class Manifests:
         ours = bool(difflib.get_close_matches(group, _OUR_GROUPS, cutoff=0.85))
         if kind and (ours or "." not in group):
             self.errors.append(f"{where}: {_title(content)}: apiVersion: must be {kind.names.api_version}")
-        elif ours and (close := difflib.get_close_matches(name[:100].lower(), map(str.lower, _BY_NAME), cutoff=0.85)):
-            meant = next(known for known in _BY_NAME if known.lower() == close[0])
+        elif ours and (meant := meant_kind(name, _BY_NAME)):
             self.errors.append(f"{where}: {_title(content)}: kind: unknown; did you mean {meant}?")
         else:
             self.unread.append(Unread.of(where, content, "Earmark has no such kind" if ours else _why_unread(content)))

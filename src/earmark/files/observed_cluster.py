@@ -1,6 +1,5 @@
 """A cluster that Earmark does not manage, from what kubectl and the clouds' command lines have saved."""
 
-import unicodedata
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -11,6 +10,7 @@ from earmark.api.kinds import only
 from earmark.files.accounts import SavedAccount
 from earmark.files.documents import Document
 from earmark.files.manifests import Manifests, is_manifest, objects_in
+from earmark.files.misspellings import meant_kind
 from earmark.files.unread import Unread, unread_warnings
 from earmark.inventory.account import Account
 from earmark.karpenter.convert import KINDS, NODE_KINDS, is_of
@@ -28,7 +28,7 @@ _BUILT_IN = {
     **NAMESPACED_KINDS,
     **CLUSTER_SCOPED_KINDS,
 }
-_BY_LETTERS = {kind.lower(): kind for kind in (*_BUILT_IN, *_OF_KARPENTER, InstanceType.__name__)}
+_READ_KINDS = (*_BUILT_IN, *_OF_KARPENTER, InstanceType.__name__)
 _MAX_NOTES = 20
 
 
@@ -62,7 +62,7 @@ class ClusterReader:
                 self._manifests.add(where, content)
         elif kind in _BUILT_IN and "." not in str(content.get("apiVersion")):
             self._manifests.errors.append(f"{where}: {kind} {name_of(content)[:253]}: apiVersion: missing or wrong")
-        elif (meant := _BY_LETTERS.get(_letters(kind), kind)) != kind:
+        elif (meant := meant_kind(kind, _READ_KINDS, likeness=1)) not in (None, kind):
             self._manifests.errors.append(f"{where}: {kind} {name_of(content)[:253]}: kind: did you mean {meant}?")
         else:
             self._skipped.append(Unread.of(where, content, "savings does not read this kind"))
@@ -92,10 +92,6 @@ class ClusterReader:
         if self.account.records.is_empty:
             return Account(unseen=["No list of reservations is in the input, so no idle slot is counted or filled."])
         return self.account.records.account(now)
-
-
-def _letters(kind: str) -> str:
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", kind[:100]))).lower()
 
 
 def _cut_short(notes: list[str]) -> list[str]:
