@@ -102,6 +102,9 @@ async def beside_karpenter(world, **spec):
 async def test_pods_are_pinned_only_while_they_are_selected_beside_another_autoscaler(world):
     assert await beside_karpenter(world) == ("PoolRequired", False)
     assert await beside_karpenter(world, pods=SELECTED) == ("SelectedPodsPinned", True)
+    world.writes.clear()
+    await reported(world, minutes=1)
+    assert [path for _, path in world.writes if pinning.NAME in path] == []
     await world.restart()
     assert await beside_karpenter(world, pods={"provision": "All"}) == ("OtherAutoscaler", False)
     assert await beside_karpenter(world, pods=SELECTED) == ("SelectedPodsPinned", True)

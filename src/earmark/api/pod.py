@@ -1,6 +1,7 @@
 """The parts of Kubernetes' own Pod, ResourceClaim and LimitRange that decide where a pod can run."""
 
 from collections import Counter
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, Strict, model_validator
@@ -27,8 +28,8 @@ Millis = dict[str, Annotated[int, PlainValidator(_millis)]]
 class Resources(Part):
     """The requests and limits of a container or a pod, in thousandths."""
 
-    requests: Millis = {}
-    limits: Millis = {}
+    requests: Millis = Field(default_factory=dict)
+    limits: Millis = Field(default_factory=dict)
 
     @property
     def requested(self) -> dict[str, int]:
@@ -48,8 +49,8 @@ class HostPort(Part):
 class Container(Part):
     """What one container needs of its node."""
 
-    resources: Resources = Field(default_factory=Resources)
-    ports: list[HostPort] = []
+    resources: Resources = Field(default_factory=cache(Resources))
+    ports: list[HostPort] = Field(default_factory=list)
     restart_policy: str | None = None
 
     @property
@@ -78,15 +79,15 @@ class PodSpec(Part):
     """The fields of a pod's spec that the scheduler reads."""
 
     containers: list[Container] = Field(min_length=1)
-    init_containers: list[Container] = []
-    resources: Resources = Field(default_factory=Resources)
-    overhead: Millis = {}
-    node_selector: dict[str, str] = {}
-    affinity: Affinity = Field(default_factory=Affinity)
-    topology_spread_constraints: list[Spread] = []
-    tolerations: list[PodToleration] = []
-    resource_claims: list[ClaimReference] = []
-    scheduling_gates: list[Json] = []
+    init_containers: list[Container] = Field(default_factory=list)
+    resources: Resources = Field(default_factory=cache(Resources))
+    overhead: Millis = Field(default_factory=dict)
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    affinity: Affinity = Field(default_factory=cache(Affinity))
+    topology_spread_constraints: list[Spread] = Field(default_factory=list)
+    tolerations: list[PodToleration] = Field(default_factory=list)
+    resource_claims: list[ClaimReference] = Field(default_factory=list)
+    scheduling_gates: list[Json] = Field(default_factory=list)
     scheduler_name: str = "default-scheduler"
     host_network: bool = False
     priority: int = 0
@@ -149,7 +150,7 @@ class HeldResources(Part):
 
     name: str = ""
     allocated_resources: Millis = {}
-    resources: Resources = Field(default_factory=Resources)
+    resources: Resources = Field(default_factory=cache(Resources))
 
     @property
     def most(self) -> Counter[str]:
@@ -196,8 +197,8 @@ class PodMetadata(Part):
     """The fields of a pod's metadata that bear on where it runs."""
 
     namespace: str = "default"
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class VolumeFacts(Part):
@@ -214,4 +215,4 @@ class PodFacts(Part):
 
     metadata: PodMetadata
     spec: PodSpec
-    volumes: VolumeFacts = Field(default_factory=VolumeFacts)
+    volumes: VolumeFacts = Field(default_factory=cache(VolumeFacts))

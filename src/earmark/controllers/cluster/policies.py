@@ -67,7 +67,8 @@ async def install_mutating_policy(
     problem = Problem(ConditionReason.UNSUPPORTED, not_served)
     for version in VERSIONS:
         try:
-            await connection.apply(documents_in(version))
+            if not await connection.confirm_applied(documents := documents_in(version)):
+                await connection.apply(documents)
         except ApiError as error:
             if error.code != 404:
                 problem = Problem(ConditionReason.POLICY_REFUSED, str(error))

@@ -136,13 +136,14 @@ def _digest(text: bytes) -> PodNeeds:
     spec, resources = pod.spec, _requested(pod.spec)
     requests, own_terms = tuple(device_requests(filter(None, claims))), _terms(pod)
     terms = tuple(own + needs_of(of_volumes) for own in own_terms for of_volumes in pod.volumes.terms)
+    tolerations = _tolerations(spec, resources)
     port_labels, port_limits = host_ports(spec)
     disk_labels, disk_limits = attachment_limits(pod.volumes.disks)
     return PodNeeds(
         shape=PodShape(requests, tuple(sorted(resources.items())), resources.get("cpu", 0)),
-        constraints=Constraints(pod.metadata.namespace, tolerations=_tolerations(spec, resources), terms=terms),
+        constraints=Constraints(pod.metadata.namespace, tolerations=tolerations, terms=terms),
         labels=pod.metadata.labels | port_labels | disk_labels,
-        limits=(*port_limits, *disk_limits, *topology_constraints(pod, own_terms, _tolerations(spec, resources))),
+        limits=(*port_limits, *disk_limits, *topology_constraints(pod, own_terms, tolerations)),
         priority=spec.priority,
         problem=next(_problems(pod, claims), None),
         order=text,
