@@ -130,3 +130,16 @@ async def test_karpenter_is_not_forgotten_when_it_cannot_be_looked_for(world, mo
 
     monkeypatch.setattr(Client, "serves", unavailable)
     assert await reported(world, minutes=1) == ("False", "OtherAutoscaler")
+
+
+@pytest.mark.parametrize(("spec", "reason"), [({}, "PoolRequired"), ({"pods": SELECTED}, "PolicyRefused")])
+async def test_a_cluster_that_denies_admission_policies_stays_ready(world, monkeypatch, spec, reason):
+    send = Client.request
+
+    async def deny_policies(client, method, path, *args, **options):
+        if client is not world.client and "mutatingadmissionpolic" in path:
+            raise ApiError(403, "mutatingadmissionpolicies is forbidden")
+        return await send(client, method, path, *args, **options)
+
+    monkeypatch.setattr(Client, "request", deny_policies)
+    assert await beside_karpenter(world, **spec) == (reason, False)

@@ -1,5 +1,8 @@
 """Finds the other node autoscalers of a cluster in which Earmark launches nodes, and keeps their pods apart."""
 
+import contextlib
+from functools import partial
+from http import HTTPStatus
 from typing import NamedTuple
 
 from earmark.api import labels
@@ -7,11 +10,12 @@ from earmark.api.base import Condition
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.provisioning import KEPT_APART, PINNED, OtherAutoscalersStatus, PodProvisioning
 from earmark.api.reasons import ConditionReason, Problem
-from earmark.controllers.cluster.policies import install_mutating_policy, remove_pinning_policy
+from earmark.controllers.cluster.policies import install_mutating_policy, is_installed, remove_pinning_policy
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.conditions import met, unmet
 from earmark.controllers.runtime.connections import Connection
 from earmark.kube.autoscalers import Autoscalers, find_autoscalers
+from earmark.kube.errors import ApiError
 from earmark.workloads.pinning import pinning_policy
 
 _SOLE = "SoleAutoscaler"
@@ -49,9 +53,7 @@ class OtherAutoscalers:
         not_pinned = None
         if others and selection.provision == "Selected" and cluster.pools and not cluster.deleting:
             self._unpinned.pop(cluster.name, None)
-            not_pinned = await install_mutating_policy(
-                connection, lambda version: pinning_policy(version, selection), _NOT_SERVED
-            )
+            not_pinned = await _pin(connection, selection)
         else:
             await self.unpin(cluster.name, connection)
         conditions = [_sole_autoscaler(others, last[1].unknown, selection)]
@@ -61,9 +63,23 @@ class OtherAutoscalers:
 
     async def unpin(self, cluster: str, connection: Connection) -> None:
         """Remove the pinning policy, so that new pods may run on any node."""
-        if self._unpinned.get(cluster) != connection.id:
+        if self._unpinned.get(cluster) == connection.id:
+            return
+        try:
             await remove_pinning_policy(connection)
-            self._unpinned[cluster] = connection.id
+        except ApiError as error:
+            if error.code != HTTPStatus.FORBIDDEN:  # Without that right, Earmark could not have installed it.
+                raise
+        self._unpinned[cluster] = connection.id
+
+
+async def _pin(connection: Connection, selection: PodProvisioning) -> Problem | None:
+    """Install the pinning policy unless the cluster has it. Return why not, if that fails."""
+    policy = partial(pinning_policy, selection=selection)
+    with contextlib.suppress(ApiError):  # The attempt to install it reports the cause.
+        if await is_installed(connection, policy):
+            return None
+    return await install_mutating_policy(connection, policy, _NOT_SERVED)
 
 
 def _status(autoscalers: Autoscalers, cluster: InferenceCluster) -> OtherAutoscalersStatus | None:

@@ -67,14 +67,21 @@ async def install_mutating_policy(
     problem = Problem(ConditionReason.UNSUPPORTED, not_served)
     for version in VERSIONS:
         try:
-            if not await connection.confirm_applied(documents := documents_in(version)):
-                await connection.apply(documents)
+            await connection.apply(documents_in(version))
         except ApiError as error:
             if error.code != 404:
                 problem = Problem(ConditionReason.POLICY_REFUSED, str(error))
         else:
             return None
     return problem
+
+
+async def is_installed(connection: Connection, documents_in: Callable[[str], list[Json]]) -> bool:
+    """Ask the cluster whether it has a MutatingAdmissionPolicy as it should be, in any API version."""
+    for version in VERSIONS:
+        if await connection.confirm_applied(documents_in(version)):
+            return True
+    return False
 
 
 async def remove_pinning_policy(connection: Connection) -> None:
@@ -188,8 +195,6 @@ async def _verify_runtime_policy(connection: Connection) -> None:
     last = connection.policy_conditions.get(_RUNTIME)
     if last is None or not last.holds:
         return
-    for version in VERSIONS:
-        if await connection.confirm_applied(runtime_policy(version)):
-            return
-    connection.policy_conditions.pop(_RUNTIME, None)
-    await ensure_runtime_policy(connection)
+    if not await is_installed(connection, runtime_policy):
+        connection.policy_conditions.pop(_RUNTIME, None)
+        await ensure_runtime_policy(connection)
