@@ -44,6 +44,23 @@ class Import:
 def import_documents(documents: Iterable[Document], cluster: str | None, region: str | None) -> Import:
     """Import the NodePools, EC2NodeClasses and NodeOverlays in the documents."""
     result = Import()
+    by_title, nodes = _gather(documents, result)
+    imported = import_objects([*(found.content for found in by_title.values()), *nodes], cluster, region)
+    for note in imported.notes:
+        if note.outcome is Outcome.INVALID:
+            result.errors.append(f"{by_title[note.object].where}: {note.object}: {note.path}: {note.why}")
+        else:
+            result.notes.append(note)
+    if not (imported.manifests or result.errors):
+        has_pools = any(found.content["kind"] == "NodePool" for found in by_title.values())
+        result.errors.append("no NodePool can be imported" if has_pools else f"the input has no NodePool; {_SAVE}")
+    if not result.errors:
+        result.manifests, result.pools = imported.manifests, imported.pools
+    return result
+
+
+def _gather(documents: Iterable[Document], result: Import) -> tuple[dict[str, Document], list[Json]]:
+    """Return the objects to import by title, and the Nodes and NodeClaims. The rest is reported in the result."""
     by_title: dict[str, Document] = {}
     nodes: list[Json] = []
     manifests = []
@@ -69,18 +86,7 @@ def import_documents(documents: Iterable[Document], cluster: str | None, region:
             result.errors.append(f"{found.where}: {title_of(found.content)}: {misspelling}")
         else:
             result.unread.append(Unread.of(found.where, found.content, _why_unread(found.content)))
-    imported = import_objects([*(found.content for found in by_title.values()), *nodes], cluster, region)
-    for note in imported.notes:
-        if note.outcome is Outcome.INVALID:
-            result.errors.append(f"{by_title[note.object].where}: {note.object}: {note.path}: {note.why}")
-        else:
-            result.notes.append(note)
-    if not (imported.manifests or result.errors):
-        has_pools = any(found.content["kind"] == "NodePool" for found in by_title.values())
-        result.errors.append("no NodePool can be imported" if has_pools else f"the input has no NodePool; {_SAVE}")
-    if not result.errors:
-        result.manifests, result.pools = imported.manifests, imported.pools
-    return result
+    return by_title, nodes
 
 
 def _misspelling(document: Json) -> str | None:
