@@ -24,7 +24,7 @@ def test_the_api_server_accepts_it(fleet, form):
 
 
 def test_the_examples_cluster_becomes_ready_and_a_pod_gets_a_node(fleet):
-    fleet.buy(b.purchase(of="g6e.12xlarge") | {"id": "cr-0a11111111111111a"})
+    fleet.run("up", "--cloud", ROOT / "examples/karpenter-cloud.yaml")
     printed = earmark("import", "-f", EXAMPLE / "karpenter.yaml").stdout
     fleet.kubectl("apply", "-f", EXAMPLE / "prices.yaml", "-f", "-", input=printed)
     fleet.until("ic/prod")
