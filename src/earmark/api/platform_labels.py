@@ -10,25 +10,24 @@ from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_pool import CapacityType, NodePool
 
-EKS_NODE_GROUP = "eks.amazonaws.com/nodegroup"
 EKS_IMAGE = "eks.amazonaws.com/nodegroup-image"
 EKS_CAPACITY_TYPE = "eks.amazonaws.com/capacityType"
 EKS_TEMPLATE = "eks.amazonaws.com/sourceLaunchTemplateId"
 EKS_CLUSTER = "k8s.io/cloud-provider-aws"
 GKE = "cloud.google.com/"
-GKE_NODE_POOL = f"{GKE}gke-nodepool"
 
-CSI_ZONES = {EKS_NODE_GROUP: "topology.ebs.csi.aws.com/zone", GKE_NODE_POOL: "topology.gke.io/zone"}
+CSI_ZONES = {labels.EKS_NODE_GROUP: "topology.ebs.csi.aws.com/zone", labels.GKE_NODE_POOL: "topology.gke.io/zone"}
 """The key under which each cloud's disk driver repeats a node's zone, by a label that only that cloud's nodes have."""
 
-_DEPRECATED = {
+DEPRECATED_KEYS = {
     labels.ARCH: "beta.kubernetes.io/arch",
     labels.OS: "beta.kubernetes.io/os",
     labels.INSTANCE_TYPE: "beta.kubernetes.io/instance-type",
     labels.REGION: "failure-domain.beta.kubernetes.io/region",
     labels.ZONE: "failure-domain.beta.kubernetes.io/zone",
 }
-ZONE_KEYS = frozenset((labels.ZONE, labels.ZONE_ID, _DEPRECATED[labels.ZONE], *CSI_ZONES.values()))
+"""The older spelling of each of these labels, which nodes still carry."""
+ZONE_KEYS = frozenset((labels.ZONE, labels.ZONE_ID, DEPRECATED_KEYS[labels.ZONE], *CSI_ZONES.values()))
 """The labels that say which zone a node is in."""
 
 _PREFIXES = ("eks.amazonaws.com/", GKE)
@@ -48,7 +47,7 @@ _ACROSS_GKE = {
 }
 """The labels that follow from a GKE cluster's own settings, which a new node pool inherits."""
 
-_KEYS = {labels.HOSTNAME, *_DEPRECATED.values(), *ZONE_KEYS, EKS_CLUSTER, *_ACROSS_GKE}
+_KEYS = {labels.HOSTNAME, *DEPRECATED_KEYS.values(), *ZONE_KEYS, EKS_CLUSTER, *_ACROSS_GKE}
 
 
 class NodeLaunch(NamedTuple):
@@ -78,7 +77,7 @@ def cluster_wide_labels(nodes: Iterable[Mapping[str, str]]) -> dict[str, str] | 
 
     A label on which the Nodes disagree has an empty value.
     """
-    managed = [node for node in nodes if GKE_NODE_POOL in node]
+    managed = [node for node in nodes if labels.GKE_NODE_POOL in node]
     values = {key: {node[key] for node in managed if key in node} for key in _ACROSS_GKE}
     return {key: seen.pop() if len(seen) == 1 else "" for key, seen in values.items() if seen} if managed else None
 
@@ -87,7 +86,9 @@ def platform_labels(launch: NodeLaunch) -> ExpectedLabels:
     """Return the labels that a node gets without Earmark asking for them."""
     source = launch.cluster.spec.cluster
     stable = {labels.REGION: source.region, labels.ZONE: launch.zone}
-    known = {old: value for key, old in _DEPRECATED.items() if (value := stable.get(key, launch.type_labels.get(key)))}
+    known = {
+        old: value for key, old in DEPRECATED_KEYS.items() if (value := stable.get(key, launch.type_labels.get(key)))
+    }
     unknown = {labels.HOSTNAME: _NEW_NAME}
     if source.cloud is None:
         return ExpectedLabels(known, unknown)
@@ -98,7 +99,7 @@ def platform_labels(launch: NodeLaunch) -> ExpectedLabels:
         elif label:
             known[key] = label
     if not launch.zone:
-        unknown[labels.ZONE] = unknown[_DEPRECATED[labels.ZONE]] = _any_zone(source.region)
+        unknown[labels.ZONE] = unknown[DEPRECATED_KEYS[labels.ZONE]] = _any_zone(source.region)
     return ExpectedLabels(known, unknown)
 
 
@@ -112,13 +113,13 @@ def _on_eks(launch: NodeLaunch) -> dict[str, str | Unknown | None]:
     is_own_image = image.startswith("ami-")  # Earmark's user data then stands in for EKS's.
     no_id = "list the pool's zones" if not launch.zone else "give what `earmark catalog` saves for the account"
     return {
-        EKS_NODE_GROUP: _GROUP_NAME,
+        labels.EKS_NODE_GROUP: _GROUP_NAME,
         EKS_CLUSTER: _CLOUDS_CHOICE,
         EKS_CAPACITY_TYPE: eks_capacity_type(launch.capacity_type, is_block=launch.is_block),
         EKS_IMAGE: image if is_own_image else _CLOUDS_CHOICE,
         EKS_TEMPLATE: None if is_own_image else _NEW_NAME,
         "eks.amazonaws.com/sourceLaunchTemplateVersion": None if is_own_image else "1",
-        CSI_ZONES[EKS_NODE_GROUP]: launch.zone or _any_zone(launch.cluster.spec.cluster.region),
+        CSI_ZONES[labels.EKS_NODE_GROUP]: launch.zone or _any_zone(launch.cluster.spec.cluster.region),
         labels.ZONE_ID: launch.type_labels.get(labels.ZONE_ID) or Unknown(no_id),
     }
 
@@ -133,8 +134,8 @@ def _on_gke(launch: NodeLaunch) -> dict[str, str | Unknown | None]:
         facts.get(f"{labels.INSTANCE_FACT}memory", ""),
     )
     on_node: dict[str, str | Unknown | None] = {
-        GKE_NODE_POOL: _GROUP_NAME,
-        CSI_ZONES[GKE_NODE_POOL]: launch.zone or _any_zone(launch.cluster.spec.cluster.region),
+        labels.GKE_NODE_POOL: _GROUP_NAME,
+        CSI_ZONES[labels.GKE_NODE_POOL]: launch.zone or _any_zone(launch.cluster.spec.cluster.region),
         f"{GKE}machine-family": facts.get(f"{labels.INSTANCE_FACT}family"),
         f"{GKE}gke-provisioning": "spot" if is_spot else "standard",
         f"{GKE}gke-spot": "true" if is_spot else None,

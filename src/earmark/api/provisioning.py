@@ -12,7 +12,7 @@ from earmark.api.rules import Rule, key_syntax
 KEPT_APART, PINNED = "PodsKeptApart", "SelectedPodsPinned"
 """The type of a cluster's condition, and its reason while admission makes the selected pods require a pool."""
 
-NODE_CHOICE_LABELS = (labels.NODE_POOL, "eks.amazonaws.com/nodegroup", "cloud.google.com/gke-nodepool", labels.HOSTNAME)
+NODE_CHOICE_LABELS = (labels.NODE_POOL, labels.EKS_NODE_GROUP, labels.GKE_NODE_POOL, labels.HOSTNAME)
 """A pod that tests one of these has chosen its nodes, which may be another autoscaler's, and is never pinned."""
 
 SELECTED_TAINT = "earmark.dev/selected"

@@ -10,10 +10,8 @@ from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import GKE_GPU_TAINT
 from earmark.api.platform_labels import (
     EKS_IMAGE,
-    EKS_NODE_GROUP,
     EKS_TEMPLATE,
     GKE,
-    GKE_NODE_POOL,
     NodeLaunch,
     platform_labels,
 )
@@ -41,8 +39,8 @@ def registered_labels(
     launch = NodeLaunch(cluster, cluster.pool(spec.pool_name), of_type, of_class, zone, spec.capacity_type, is_block)
     platform = platform_labels(launch)
     values = _USUAL_VALUES | {
-        EKS_NODE_GROUP: owned_name(cluster, group.cloud_key),
-        GKE_NODE_POOL: owned_name(cluster, group.cloud_key, limit=39),
+        labels.EKS_NODE_GROUP: owned_name(cluster, group.cloud_key),
+        labels.GKE_NODE_POOL: owned_name(cluster, group.cloud_key, limit=39),
         labels.ZONE_ID: _zone_id(region, zone),
     }
     present = (key for key, label in platform.unknown.items() if label.exists and key != labels.HOSTNAME)

@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.node_pool import CapacityType, Requirement
+from earmark.api.platform_labels import CSI_ZONES, DEPRECATED_KEYS
 from earmark.karpenter.fields import Field, Outcome, why_pool_refuses, why_refused
 from earmark.matching.requirements import meets
 
@@ -14,12 +15,8 @@ NODE_CLASS = "karpenter.k8s.aws/ec2nodeclass"
 _MAX_EKS_KEY = 63
 _AUTO_MODE_FACT = "eks.amazonaws.com/instance-"
 _SPELLINGS = {
-    "beta.kubernetes.io/arch": labels.ARCH,
-    "beta.kubernetes.io/os": labels.OS,
-    "beta.kubernetes.io/instance-type": labels.INSTANCE_TYPE,
-    "failure-domain.beta.kubernetes.io/zone": labels.ZONE,
-    "failure-domain.beta.kubernetes.io/region": labels.REGION,
-    "topology.ebs.csi.aws.com/zone": labels.ZONE,
+    **{older: key for key, older in DEPRECATED_KEYS.items()},
+    CSI_ZONES[labels.EKS_NODE_GROUP]: labels.ZONE,
 }
 """Karpenter reads each of these keys as another."""
 _FACTS = (

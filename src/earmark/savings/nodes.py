@@ -14,21 +14,16 @@ from earmark.api.built_in import Metadata, NodeSpec, NodeStatus
 from earmark.api.kinds import InvalidError, parse
 from earmark.api.node_pool import CapacityType
 from earmark.api.part import Part
+from earmark.api.platform_labels import DEPRECATED_KEYS, EKS_CAPACITY_TYPE
 from earmark.api.providers import EKS, GKE, CloudProvider
 from earmark.planner.demand.cluster_pods import ClusterNode, node_of
 
 MAX_AMOUNT = 2**63 - 1
 """The largest quantity that Kubernetes can hold."""
 
-_OLDER_KEYS = {
-    labels.INSTANCE_TYPE: "beta.kubernetes.io/instance-type",
-    labels.ARCH: "beta.kubernetes.io/arch",
-    labels.ZONE: "failure-domain.beta.kubernetes.io/zone",
-    labels.REGION: "failure-domain.beta.kubernetes.io/region",
-}
 _CAPACITY_TYPE_KEYS = (
     labels.CAPACITY_TYPE,
-    "eks.amazonaws.com/capacityType",
+    EKS_CAPACITY_TYPE,
     "cloud.google.com/gke-provisioning",
     "kubernetes.azure.com/scalesetpriority",
     "node.kubernetes.io/lifecycle",
@@ -160,7 +155,7 @@ def running_node(where: str, document: Json) -> RunningNode:
         return _invalid(name, f"{where}: status.allocatable.{too_large[0]}: larger than Kubernetes allows")
     stated = facts.metadata.labels
     capacity_type = _capacity_type(stated)
-    current = {key: stated[older] for key, older in _OLDER_KEYS.items() if older in stated} | stated
+    current = {key: stated[older] for key, older in DEPRECATED_KEYS.items() if older in stated} | stated
     current[labels.CAPACITY_TYPE] = capacity_type or "on-demand"
     registered = node_of({"metadata": facts.metadata.dump(), "spec": facts.spec.dump()})
     node = RunningNode(

@@ -21,9 +21,9 @@ from earmark.savings.nodes import KeptReason, RunningNode
 
 _GROUP_KEYS = (
     labels.NODE_POOL,
-    "eks.amazonaws.com/nodegroup",
+    labels.EKS_NODE_GROUP,
     "alpha.eksctl.io/nodegroup-name",
-    "cloud.google.com/gke-nodepool",
+    labels.GKE_NODE_POOL,
     "kops.k8s.io/instancegroup",
     "kubernetes.azure.com/agentpool",
 )

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from earmark.api.base import Json
 from earmark.api.inference_class import InferenceClass
+from earmark.api.labels import EKS_NODE_GROUP
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_template import NodeTemplate
-from earmark.api.platform_labels import EKS_CAPACITY_TYPE, EKS_IMAGE, EKS_NODE_GROUP, eks_capacity_type
+from earmark.api.platform_labels import EKS_CAPACITY_TYPE, EKS_IMAGE, eks_capacity_type
 from earmark.clouds.aws import user_data
 from earmark.clouds.aws.images import ami_type
 from earmark.clouds.aws.reservations import is_block

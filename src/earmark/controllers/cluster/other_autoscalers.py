@@ -50,14 +50,14 @@ class OtherAutoscalers:
         if last is None or now - last[0] >= _REREAD_SECONDS:
             last = self._found[cluster.name] = now, await find_autoscalers(connection.client, self._clock.now())
         others, selection = _status(last[1], cluster), cluster.spec.pods or PodProvisioning()
-        not_pinned = None
-        if others and selection.provision == "Selected" and cluster.pools and not cluster.deleting:
+        not_pinned, adds_nodes = None, bool(cluster.pools) and not cluster.deleting
+        if others and adds_nodes and selection.provision == "Selected":
             self._unpinned.pop(cluster.name, None)
             not_pinned = await _pin(connection, selection)
         else:
             await self.unpin(cluster.name, connection)
         conditions = [_sole_autoscaler(others, last[1].unknown, selection)]
-        if others and cluster.pools and not cluster.deleting:
+        if others and adds_nodes:
             conditions.append(_kept_apart(others, selection, not_pinned))
         return Coexistence(others, conditions)
 

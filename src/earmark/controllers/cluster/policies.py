@@ -1,7 +1,8 @@
 """The policies on each workload cluster.
 
 The runtime policy turns a pod's annotation into node affinity. The access policy keeps other namespaces off the nodes
-of a restricted reservation. Those two are admission policies. The NetworkPolicies are in `network_policies.py`.
+of a restricted reservation. Those two are admission policies, as is the pinning policy that
+`other_autoscalers.py` asks for. The NetworkPolicies are in `network_policies.py`.
 """
 
 from collections.abc import Callable

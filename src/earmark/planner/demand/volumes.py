@@ -10,7 +10,7 @@ from typing import Any
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.kinds import parse
-from earmark.api.platform_labels import CSI_ZONES
+from earmark.api.platform_labels import CSI_ZONES, DEPRECATED_KEYS
 from earmark.api.pod_affinity import NodeTerm
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.api.storage import (
@@ -31,8 +31,8 @@ _SOURCES = frozenset({"persistentVolumeClaim", "ephemeral", "awsElasticBlockStor
 _VOLUME_LABELS = {
     labels.ZONE: labels.ZONE,
     labels.REGION: labels.REGION,
-    "failure-domain.beta.kubernetes.io/zone": labels.ZONE,
-    "failure-domain.beta.kubernetes.io/region": labels.REGION,
+    DEPRECATED_KEYS[labels.ZONE]: labels.ZONE,
+    DEPRECATED_KEYS[labels.REGION]: labels.REGION,
 }
 """The labels of a PersistentVolume that say where it is, each with the node's label that must agree."""
 _NODE_LABELS = _VOLUME_LABELS | dict.fromkeys((*CSI_ZONES.values(), "topology.efs.csi.aws.com/zone"), labels.ZONE)
