@@ -105,6 +105,15 @@ def deployment(name="model", replicas=1, namespace="team", engines=None, spec=No
     return manifest("ModelDeployment", name, {"replicas": replicas, "template": {"spec": template}}, namespace)
 
 
+def autoscaled(name="model", least=0, most=10, target=16, autoscaling=None, needs=None, **options):
+    """`needs` is the count in its status. Options are those of `deployment`."""
+    made = deployment(name, **options)
+    del made["spec"]["replicas"]
+    bounds = {"minReplicas": least, "maxReplicas": most, "targetConcurrency": target}
+    made["spec"]["autoscaling"] = bounds | (autoscaling or {})
+    return made if needs is None else made | {"status": {"autoscaling": {"replicas": needs}}}
+
+
 def with_pod(deployment, engine=None, annotations=None, sidecars=(), **spec):
     """Add fields to every pod template of a deployment or a replica, and to its engine container."""
     for each in deployment["spec"].get("template", deployment)["spec"]["engines"]:

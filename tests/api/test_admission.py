@@ -59,6 +59,9 @@ REFUSED = {
     "worker block on a standalone": (with_members(b.member(worker={"nodes": 2})), f"{MEMBER}.worker"),
     "no node selector": (with_members(b.member(gpus=0)), "engines[0].members"),
     "too many replicas": (b.deployment(replicas=1001), "spec.replicas"),
+    "a minimum above the maximum": (b.autoscaled(least=3, most=2), "spec.autoscaling.minReplicas"),
+    "no target": (b.autoscaled(target=0), "spec.autoscaling.targetConcurrency"),
+    "a delay with no unit": (b.autoscaled(autoscaling={"scaleDownAfter": "300"}), "spec.autoscaling.scaleDownAfter"),
     "negative replicas": (b.deployment(replicas=-1), "spec.replicas"),
     "unknown field": (changed(b.deployment(), "spec.replica", 1), "spec.replica"),
     "phase without PrefillDecode": (b.deployment(engines=[b.engine() | {"phase": "Decode"}]), "spec.engines"),
@@ -217,6 +220,22 @@ def test_scale_obeys_the_limits(fleet):
     assert fleet.kubectl("-n", "team", "scale", "md/scaled", "--replicas=1001", check=False).returncode
     heading, row = fleet.kubectl("-n", "team", "get", "md/scaled").stdout.splitlines()
     assert (heading.split()[:2], row.split()[:2]) == (["NAME", "DESIRED"], ["scaled", "7"])
+
+
+def test_the_autoscalers_count_is_shown_and_survives_another_apply(fleet):
+    fleet.apply(b.autoscaled("follows"))
+    decided = '{"status": {"autoscaling": {"replicas": 4}}}'
+    fleet.run("kubectl", "-n", "team", "patch", "md/follows", "--subresource=status", "--type=merge", "-p", decided)
+    fleet.apply(b.autoscaled("follows"))
+    assert fleet.kubectl("-n", "team", "get", "md/follows").stdout.splitlines()[1].split()[:2] == ["follows", "4"]
+
+
+def test_an_hpa_can_read_the_scale_of_a_manifest_without_replicas(fleet):
+    unstated = b.deployment("unstated")
+    del unstated["spec"]["replicas"]
+    fleet.apply(unstated)
+    scale = fleet.kubectl("-n", "team", "get", "md/unstated", "--subresource=scale", "-o=jsonpath={.spec.replicas}")
+    assert scale.stdout == "1"
 
 
 def test_printed_crds_are_the_installed_ones(fleet):

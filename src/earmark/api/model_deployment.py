@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from earmark.api import labels
+from earmark.api.autoscaling import MOST_REPLICAS, Autoscaling, AutoscalingStatus
 from earmark.api.base import (
     ClusterSelector,
     Column,
@@ -97,7 +99,9 @@ class Template(Model):
 class ModelDeploymentSpec(Spec):
     """The number of replicas, and what each is made from."""
 
-    replicas: int = Field(ge=0, le=1000)
+    # The API server has to store this default: the scale subresource fails on an object that lacks the field.
+    replicas: int = Field(1, ge=0, le=MOST_REPLICAS, description="With `autoscaling`, only the count to begin with.")
+    autoscaling: Autoscaling | None = None
     template: Template
     progress_deadline_seconds: Positive | None = Field(
         None, description="How long a replica may take to become ready before `Progressing` is false. Defaults to 3600."
@@ -109,6 +113,7 @@ class ReplicaCounts(Observed):
 
     total: int = 0
     ready: int = 0
+    spare: int | None = Field(None, description="Those of the total that are spares. Only with autoscaling.")
 
 
 class StartBackoff(Observed):
@@ -136,6 +141,7 @@ class ModelDeploymentStatus(Status):
     selector: str | None = Field(None, description="Selects its replicas and their pods. An HPA requires it.")
     start_backoffs: list[StartBackoff] = []
     starts: list[ReplicaStart] | None = Field(None, description="The last five that were measured, oldest first.")
+    autoscaling: AutoscalingStatus | None = None
 
     @property
     def start_time(self) -> timedelta | None:
@@ -155,7 +161,8 @@ class ModelDeployment(Resource):
         scalable=True,
         name_is_label_value=True,
         columns=(
-            Column("Desired", ".spec.replicas", "integer"),
+            # A column shows the first value that its path finds.
+            Column("Desired", "..['status.autoscaling.replicas','spec.replicas']", "integer"),
             Column("Placed", ".status.replicas.total", "integer"),
             Column("Serving", ".status.replicas.ready", "integer"),
         ),
@@ -163,3 +170,20 @@ class ModelDeployment(Resource):
 
     spec: ModelDeploymentSpec
     status: ModelDeploymentStatus = Field(default_factory=ModelDeploymentStatus)
+
+    @property
+    def desired_replicas(self) -> int:
+        """How many replicas it needs, without spares.
+
+        Until the autoscaler has decided, that is `minReplicas`, or `spec.replicas` if that is above its default.
+        """
+        if (autoscaling := self.spec.autoscaling) is None:
+            return self.spec.replicas
+        if self.status.autoscaling:
+            return autoscaling.bounded(self.status.autoscaling.replicas)
+        return autoscaling.bounded(self.spec.replicas if self.spec.replicas > 1 else 0)
+
+    def replica_labels(self, cluster: str, cluster_labels: dict[str, str], index: int) -> dict[str, str]:
+        """Return a replica's labels: the template's, then those that its cluster adds, and then its identity."""
+        identity = {labels.DEPLOYMENT: self.name, labels.CLUSTER: cluster, labels.REPLICA_INDEX: str(index)}
+        return self.spec.template.metadata.labels | cluster_labels | identity

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from earmark.api import labels
 from earmark.api.base import (
     Column,
     Count,
@@ -124,3 +125,7 @@ class ModelReplica(Resource):
 
     spec: ModelReplicaSpec
     status: ModelReplicaStatus = Field(default_factory=ModelReplicaStatus)
+
+    @property
+    def is_spare(self) -> bool:
+        return self.metadata.annotations.get(labels.SPARE) == "true"

@@ -73,7 +73,7 @@ def _model_summary(deployment: ModelDeployment, capacity_types: Counter[str]) ->
     return {
         "namespace": deployment.namespace,
         "name": deployment.name,
-        "desired": deployment.spec.replicas,
+        "desired": deployment.desired_replicas,
         "placed": deployment.status.replicas.total,
         "ready": deployment.status.replicas.ready,
         "capacityTypes": dict(capacity_types.most_common()),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod
@@ -79,6 +80,10 @@ class Plan:
     @property
     def replicas(self) -> list[Replica]:
         return [replica for deployment in self.deployments.values() for replica in deployment.kept] + self.orphans
+
+    @cached_property
+    def spares(self) -> frozenset[Replica]:
+        return frozenset(replica for deployment in self.deployments.values() for replica in deployment.spares)
 
     @property
     def nodes(self) -> list[Node]:

@@ -45,7 +45,13 @@ def carried_out(result: Plan) -> Snapshot:
 
 def _written(result: Plan, groups: list[NodeGroup]) -> Snapshot:
     demands = [deployment.demand for deployment in result.deployments.values()]
-    return dataclasses.replace(result.snapshot, demands=demands, groups=groups, replicas=result.replicas)
+    replicas = [_with_spare_mark(result, replica) for replica in result.replicas]
+    return dataclasses.replace(result.snapshot, demands=demands, groups=groups, replicas=replicas)
+
+
+def _with_spare_mark(result: Plan, replica: Replica) -> Replica:
+    is_spare = replica in result.spares
+    return replica if replica.spare == is_spare else dataclasses.replace(replica, spare=is_spare)
 
 
 class Playback:
@@ -89,12 +95,13 @@ class Playback:
             self._ready_at.pop(replica.key, None)
         for replica in result.written:
             self._ready_at[replica.key] = result.now + self._start_times[replica.deployment_key]
+        written = _written(result, list(map(_launched, result.groups)))
         replicas = [
             dataclasses.replace(replica, created=result.now, ready=False) if replica in result.written else replica
-            for replica in result.replicas
+            for replica in written.replicas
         ]
         self._snapshot = dataclasses.replace(
-            _written(result, list(map(_launched, result.groups))),
+            written,
             replicas=_without_finished_moves(replicas),
             cluster_pods={name: _bound(result, name, pods) for name, pods in result.snapshot.cluster_pods.items()},
             launched_when_read=launched,

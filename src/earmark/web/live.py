@@ -52,7 +52,7 @@ class LiveFleet:
         model_rows = {(row["namespace"], row["name"]): row for row in figures["models"]}
         figures["models"] = [
             model_rows.get(deployment.key, {"namespace": deployment.namespace, "name": deployment.name} | _NO_REPLICAS)
-            | {"replicas": deployment.spec.replicas}
+            | {"replicas": deployment.desired_replicas}
             for deployment in sorted(only(ModelDeployment, objects), key=lambda deployment: deployment.key)
         ]
         simulated = self._is_local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects))

@@ -71,14 +71,14 @@ class Deployments(Controller):
             return None  # The next plan will bring it back here.
         stored = (self.store.stored(ModelReplica, (replica.namespace, replica.name)) for replica in planned.kept)
         replicas = [replica for replica in stored if replica and not replica.deleting]
-        conditions = with_ready(*_readiness(deployment.spec.replicas, replicas, _scheduling_problem(plan, planned)))
+        conditions = with_ready(*_readiness(planned.demand.replicas, replicas, _scheduling_problem(plan, planned)))
         stuck, seconds_left = self._progress(deployment, planned, replicas)
         conditions += self._notes(deployment, planned, stuck)
         counts = {"total": len(replicas), "ready": sum(_holds(replica, "Ready") for replica in replicas)}
         fields: Json = {"replicas": counts, "selector": f"{labels.DEPLOYMENT}={deployment.name}"}
         if starts := latest_starts(deployment, only(ModelReplica, replicas)):
             fields["starts"] = [start.dump() for start in starts]
-        await self.store.report(deployment, conditions, fields, leave="startBackoffs")
+        await self.store.report(deployment, conditions, fields, leave=("startBackoffs", "autoscaling"))
         return seconds_left
 
     def _progress(

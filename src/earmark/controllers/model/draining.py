@@ -38,7 +38,7 @@ def why_kept_serving(
     if not _accepting(pods) or _is_on_ending_reservation(store, replica, now):
         return None
     deployment = store.stored(ModelDeployment, (replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")))
-    is_scaled_to_zero = isinstance(deployment, ModelDeployment) and deployment.spec.replicas == 0
+    is_scaled_to_zero = isinstance(deployment, ModelDeployment) and deployment.desired_replicas == 0
     is_unneeded = deployment is None or deployment.deleting or is_scaled_to_zero
     if is_unneeded and time_since_deletion(store, replica, now) >= UNROUTE_TIME:
         return None

@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 
+from earmark.api import labels
 from earmark.api.base import Selector
+from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
+from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_service import ModelService
 from earmark.controllers.runtime.store import Store
@@ -58,3 +61,36 @@ class Selections:
             if endpoint.namespace == service.namespace and entry.selector.matches(endpoint.labels)
         }
         return list(by_name.values())
+
+    def deployments_of(self, service: ModelService) -> dict[int, list[ModelDeployment]]:
+        """Return, by the index of a service's entry, the deployments whose first replica would get its requests.
+
+        They need not have any replica now.
+        """
+        selectors = [entry.selector.match_labels for entry in service.spec.endpoints]
+        if all(labels.DEPLOYMENT in selector for selector in selectors):
+            names = sorted({selector[labels.DEPLOYMENT] for selector in selectors})
+            candidates = [self._store.get(ModelDeployment, (service.namespace, name)) for name in names]
+        else:
+            candidates = [found for found in self._store.all(ModelDeployment) if found.namespace == service.namespace]
+        by_entry: dict[int, list[ModelDeployment]] = {}
+        for deployment in (found for found in candidates if found and not found.deleting):
+            indexes = {service.entry_index(possible) for possible in self._possible_labels(deployment, selectors)}
+            for index in sorted(index for index in indexes if index is not None):
+                by_entry.setdefault(index, []).append(deployment)
+        return by_entry
+
+    def _possible_labels(self, deployment: ModelDeployment, selectors: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Return the labels of a deployment's first replica on each cluster, or just once if no selector cares."""
+        anywhere, cluster_selector = (
+            deployment.replica_labels("", {}, 0),
+            deployment.spec.template.spec.cluster_selector,
+        )
+        if all(key in anywhere and key != labels.CLUSTER for selector in selectors for key in selector):
+            return [anywhere]
+        required = cluster_selector.match_labels if cluster_selector else {}
+        return [
+            deployment.replica_labels(cluster.name, cluster.spec.placement.metadata.labels, 0)
+            for cluster in self._store.all(InferenceCluster)
+            if required.items() <= cluster.labels.items()
+        ]

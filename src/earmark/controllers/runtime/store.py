@@ -1,7 +1,7 @@
 """The control plane's objects with its Secrets, and the few ways in which controllers change them."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from earmark.api import labels
 from earmark.api.base import Condition, Json, Resource
@@ -84,12 +84,17 @@ class Store(Objects):
         await self.patch(stored, {"metadata": {"finalizers": finalizers, "resourceVersion": version}})
 
     async def report(
-        self, stored: Stored, conditions: Iterable[Condition], fields: Json | None = None, *, leave: str | None = None
+        self,
+        stored: Stored,
+        conditions: Iterable[Condition],
+        fields: Json | None = None,
+        *,
+        leave: str | Collection[str] | None = None,
     ) -> None:
         """Write the object's status, if that would change it.
 
         With `fields`, they and the conditions are the whole status. Without, only the given conditions change.
-        `leave` names a field that another controller writes. It is not sent, since that write may be under way.
+        `leave` names the fields that other controllers write. They are not sent, since those writes may be under way.
         """
         if (document := self.document(stored)) is None:
             return
@@ -104,7 +109,8 @@ class Store(Objects):
             new_conditions[new.type] = new.dump() | stamps
         status = (old_status if fields is None else fields) | {"conditions": list(new_conditions.values())}
         if leave:
-            own_status = {name: value for name, value in old_status.items() if name != leave}
+            of_others = {leave} if isinstance(leave, str) else leave
+            own_status = {name: value for name, value in old_status.items() if name not in of_others}
             if status != own_status:
                 patch = {"metadata": {"uid": stored.uid}, "status": _merge_patch(own_status, status)}
                 await self.patch(stored, patch, "status")

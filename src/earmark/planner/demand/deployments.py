@@ -26,6 +26,7 @@ class Demand:
 
     key: tuple[str, str]
     replicas: int
+    """Without spares."""
     priority: int
     min_clusters: int
     """Never more than the replicas."""
@@ -53,6 +54,18 @@ class Demand:
         return sum(engine.devices for engine in self.engines)
 
     @property
+    def most_spares(self) -> int:
+        autoscaling = self.source.spec.autoscaling
+        if autoscaling is None or autoscaling.spare == "None" or self.source.deleting:
+            return 0
+        return autoscaling.max_replicas - self.replicas
+
+    def scaled_to(self, replicas: int) -> "Demand":
+        """Return the same demand for another number of replicas."""
+        min_clusters = self.source.spec.template.spec.placement.min_clusters
+        return replace(self, replicas=replicas, min_clusters=min(min_clusters, replicas))
+
+    @property
     def expected_start(self) -> timedelta:
         return ASSUMED_START if self.start_time is None else self.start_time
 
@@ -74,7 +87,7 @@ def demand_of(deployment: ModelDeployment, cache: ModelCache | None = None, *, w
 def unchecked_demand_of(deployment: ModelDeployment, cache: ModelCache | None, *, what_if: bool) -> Demand:
     """Digest a deployment without compiling its selectors, which a snapshot does within its namespace's share."""
     spec = deployment.spec.template.spec
-    placement, replicas = spec.placement, 0 if deployment.deleting else deployment.spec.replicas
+    placement, replicas = spec.placement, 0 if deployment.deleting else deployment.desired_replicas
     selectors = filter(None, (spec.cluster_selector, cache.spec.cluster_selector if cache else None))
     cluster_labels = sorted({pair for selector in selectors for pair in selector.match_labels.items()})
     constraints = Constraints(

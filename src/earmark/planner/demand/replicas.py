@@ -65,6 +65,8 @@ class Replica:
     """When it and the replicas that it took over from were last moved by choice, the latest last."""
     preemptible: bool = False
     """It was placed where work of a higher priority was known to need the room later."""
+    spare: bool = False
+    """The last plan made or kept it as a spare. `DeploymentState.spares` has the present plan's."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -118,6 +120,7 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
     if labels.MOVED_AT in annotations:
         replica.moved_at = _times_in(annotations[labels.MOVED_AT])
     replica.preemptible = annotations.get(labels.PREEMPTIBLE) == "true"
+    replica.spare = stored.is_spare
     replica.do_not_disrupt = bool(stored.status.do_not_disrupt) or labels.says_do_not_disrupt(annotations)
     budgets = stored.status.disruption_budgets.items()
     replica.budgets = tuple((f"{replica.cluster}/{replica.namespace}/{name}", allowed) for name, allowed in budgets)

@@ -14,15 +14,10 @@ from earmark.planner.supply.machines import Fit, Machine
 
 
 def replica_labels(plan: Plan, demand: Demand, replica: Replica) -> dict[str, str]:
-    """Return a ModelReplica's labels: its template's, then its cluster's, and then those that identify it."""
+    """Return the labels of a planned replica's ModelReplica."""
     cluster = plan.snapshot.supply.clusters.get(replica.cluster)
-    identity = {
-        labels.DEPLOYMENT: replica.deployment,
-        labels.CLUSTER: replica.cluster,
-        labels.REPLICA_INDEX: str(replica.index),
-    }
     of_cluster = cluster.spec.placement.metadata.labels if cluster else {}
-    return demand.source.spec.template.metadata.labels | of_cluster | identity
+    return demand.source.replica_labels(replica.cluster, of_cluster, replica.index)
 
 
 def model_replica(plan: Plan, replica: Replica) -> Json:
@@ -41,6 +36,8 @@ def model_replica(plan: Plan, replica: Replica) -> Json:
         metadata["annotations"][labels.MOVED_AT] = ",".join(map(time_text, replica.moved_at))
     if replica.preemptible:
         metadata["annotations"][labels.PREEMPTIBLE] = "true"
+    if replica.spare:
+        metadata["annotations"][labels.SPARE] = "true"
     if deployment.metadata.uid:
         metadata["ownerReferences"] = [deployment.as_owner()]
     tolerations = [toleration.dump() for toleration in template.tolerations]

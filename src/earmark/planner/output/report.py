@@ -81,7 +81,7 @@ def _replica(plan: Plan, replica: Replica) -> Json:
         "cluster": replica.cluster,
         "new": not existed,
         "pods": list(_pods_of(plan, replica)),
-    }
+    } | ({"spare": True} if replica in plan.spares else {})
 
 
 def _pods_of(plan: Plan, replica: Replica) -> Iterator[Json]:

@@ -30,12 +30,14 @@ class DeploymentState:
     """On a pool but on no node that is known: written by Modelplane, or given to `plan` without their NodeGroups."""
     lost: list[Replica] = field(default_factory=list)
     """Their node was withdrawn, or taken by another pod, before they started."""
+    spares: list[Replica] = field(default_factory=list)
+    """Beyond what it needs. The last step of a plan fills this, with the room that all other work has left."""
     kept_off: KeptOff = ()
 
     @property
     def kept(self) -> list[Replica]:
         """The replicas that exist once the plan is written."""
-        return [*self.staying, *self.outdated, *self.leaving]
+        return [*self.staying, *self.outdated, *self.leaving, *self.spares]
 
     @property
     def missing(self) -> int:
@@ -68,7 +70,7 @@ class DeploymentState:
     @property
     def rollout(self) -> Problem | None:
         """Why its replicas are not current, while any are being replaced."""
-        has_old_replicas = len(self.kept) > self.demand.replicas or self.outdated
+        has_old_replicas = len(self.kept) - len(self.spares) > self.demand.replicas or self.outdated
         causes = (new.unrouted for new in self.staying if new.ready and new.unrouted)
         if has_old_replicas and (cause := next(causes, None)):
             return Problem(ConditionReason.WAITING_FOR_GATEWAY, f"Its old replicas serve on: {cause}.")

@@ -1,0 +1,1 @@
+"""Decides how many replicas a deployment needs for its load."""
