@@ -6,7 +6,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from earmark.api.autoscaling import Autoscaling
+from earmark.autoscaling.daily_load import SLOT_SECONDS
+from earmark.autoscaling.forecast import earlier_rise, growth
 from earmark.autoscaling.history import LoadHistory
+from earmark.autoscaling.recent_load import MINUTE
+from earmark.planner.refusals import plural
 
 
 class ScalingReason(StrEnum):
@@ -41,11 +45,68 @@ class Decision(NamedTuple):
 
 
 def decide(spec: Autoscaling, history: LoadHistory, capacity: Capacity, now: datetime) -> Decision:
-    """Return the replicas that a deployment needs. The caller has just recorded the load in the history."""
-    window = history.since(now, spec.scale_down_delay)
-    peak = max((sample.load for sample in window), default=0)
-    needed = math.ceil(peak / spec.target_concurrency)
-    is_known = window and window[0].time <= now - spec.scale_down_delay and all(one.is_complete for one in window)
-    if needed < capacity.replicas and not is_known:
-        return Decision(spec.bounded(capacity.replicas), ScalingReason.LOAD_UNKNOWN, "The load is not known.")
-    return Decision(spec.bounded(needed), ScalingReason.LOAD, f"There were up to {peak:g} requests in flight.")
+    """Return the replicas that a deployment needs. The caller has just recorded the load in the history.
+
+    The count rises to what the present load or a forecast needs. It falls only as far as the highest reading of the
+    last `scaleDownAfter` allows, with the same forecasts. Noise lies between the two, and so changes nothing.
+    """
+    recent, target, delay = history.recent, spec.target_concurrency, spec.scale_down_delay
+    start, hold, time = capacity.start_time.total_seconds(), delay.total_seconds(), recent.time
+    peak = recent.peak(hold)
+    load = min(recent.present, peak)
+
+    def replicas_for(requests: float) -> int:
+        return math.ceil(round(requests / target, 9)) or int(requests > 0)
+
+    def with_trend(requests: float, within: float) -> int:
+        return replicas_for(requests + min(growth(recent, start, within), load))
+
+    def by_earlier_days(requests: float, back: float, ahead: float) -> int:
+        return replicas_for(earlier_rise(history.daily, time - back, time + ahead + MINUTE, requests, target))
+
+    for_peak, for_trend, for_days = replicas_for(peak), with_trend(load, 0), by_earlier_days(load, 0, start)
+    count = max(int(peak > 0), for_trend, for_days)
+    if count < capacity.replicas:
+        for_trend = with_trend(peak, hold)
+        # A replica that would have to be started again within one start time is kept.
+        for_days = max(for_days, by_earlier_days(peak, min(hold, SLOT_SECONDS), 2 * start))
+        count = max(count, min(capacity.replicas, max(for_trend, for_days)))
+
+    replicas = spec.bounded(count)
+    if replicas < spec.bounded(capacity.replicas) and not history.is_known(now, delay):
+        replicas, reason = spec.bounded(capacity.replicas), ScalingReason.LOAD_UNKNOWN
+    elif replicas == spec.max_replicas < max(count, for_peak):
+        reason = ScalingReason.MAX_REPLICAS
+    elif replicas > max(count, for_peak):
+        reason = ScalingReason.MIN_REPLICAS
+    elif replicas <= for_peak:
+        is_past = replicas > replicas_for(load + recent.noise)
+        reason = ScalingReason.RECENT_PEAK if is_past else ScalingReason.LOAD
+    else:
+        reason = ScalingReason.EARLIER_DAYS if for_days >= replicas else ScalingReason.RISING_LOAD
+    return Decision(replicas, reason, _message(spec, replicas, reason, start))
+
+
+def _message(spec: Autoscaling, replicas: int, reason: ScalingReason, start: float) -> str:
+    """Return a sentence that stays true for as long as the count and the reason do, so it has no single reading."""
+    target, counted = spec.target_concurrency, plural(replicas, "replica")
+    each = f"{counted} at a target of {target}"
+    requests = f"more than {plural((replicas - 1) * target, 'request')}" if replicas > 1 else "requests"
+    match reason:
+        case ScalingReason.LOAD if replicas == 0:
+            return f"There has been no request for {spec.scale_down_after}."
+        case ScalingReason.LOAD:
+            return f"The load of {(replicas - 1) * target} to {plural(replicas * target, 'request')} needs {each}."
+        case ScalingReason.RECENT_PEAK:
+            return f"The load has fallen, but there were {requests} in the last {spec.scale_down_after}, for {each}."
+        case ScalingReason.RISING_LOAD:
+            ahead = plural(math.ceil(start / MINUTE), "minute")
+            return f"The load keeps rising. Its trend gives {requests} within a start of {ahead}, for {each}."
+        case ScalingReason.EARLIER_DAYS:
+            return f"On earlier days the load rose at about this time, and there were {requests}, for {each}."
+        case ScalingReason.LOAD_UNKNOWN:
+            return f"The count stays at {replicas} until the whole load has been known for {spec.scale_down_after}."
+        case ScalingReason.MIN_REPLICAS:
+            return f"The load needs less than minReplicas, which is {each}."
+        case ScalingReason.MAX_REPLICAS:
+            return f"Load or forecast is above {plural(replicas * target, 'request')}, but maxReplicas is {each}."
