@@ -1,13 +1,15 @@
 """Plays the planner's decisions forward through time, as if every cloud and cluster did what is asked of it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from earmark.api.kinds import parse
+from earmark.api.model_deployment import STARTS_KEPT, ReplicaStart
 from earmark.api.node_group import NodeGroup, NodeStatus
 from earmark.planner.demand.cluster_pods import ClusterPods, Pod
+from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.blockers import next_move_at
 from earmark.planner.disruption.handover import handover_lead
@@ -16,7 +18,8 @@ from earmark.planner.refusals import Refusal
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import launched_in_reservations
 from earmark.planner.state.group_manifest import node_group, with_status
-from earmark.planner.state.node import Group
+from earmark.planner.state.moves import nodes_of
+from earmark.planner.state.node import Group, unlink_nodes
 from earmark.planner.supply.calendar import Calendar
 
 _PLANS_AT_ONE_TIME = 8
@@ -36,6 +39,15 @@ class Step(NamedTuple):
     made: set[tuple[str, str]]
     """The keys of the replicas that were made at this time."""
     removed: dict[Replica, Refusal]
+
+
+class StartTimes(NamedTuple):
+    """How long a deployment's replica takes to serve."""
+
+    new_node: timedelta
+    """From the launch of its node."""
+    running_node: timedelta
+    """From its own creation."""
 
 
 def carried_out(result: Plan) -> Snapshot:
@@ -58,32 +70,61 @@ class Playback:
     """A fleet on virtual time. Every launch succeeds, and a new replica serves after its deployment's start time.
 
     An ordinary pod moves in no time. At a reservation's reclaim time, its nodes are gone.
+
+    Starts take as long as the planner expects, unless `start_times` gives the real ones. The planner then learns
+    from each start, as it does from the controller.
     """
 
-    def __init__(self, snapshot: Snapshot, start: datetime, between_steps: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        start: datetime,
+        between_steps: Callable[[], None] = lambda: None,
+        *,
+        start_times: Mapping[tuple[str, str], StartTimes] | None = None,
+    ) -> None:
         self._snapshot, self._between_steps = dataclasses.replace(snapshot, by_dates=True), between_steps
-        self._start_times = {demand.key: demand.expected_start for demand in snapshot.demands}
+        self._start_times = start_times or {
+            demand.key: StartTimes(demand.expected_start, demand.expected_start) for demand in snapshot.demands
+        }
+        self._measured = {demand.key: demand.source.status for demand in snapshot.demands} if start_times else {}
+        self._launched_at: dict[str, datetime] = {}
         starting = (replica for replica in snapshot.replicas if not replica.ready)
         self._ready_at = {replica.key: self._first_ready(replica, start) for replica in starting}
 
+    @property
+    def snapshot(self) -> Snapshot:
+        """The fleet as it is now."""
+        return self._snapshot
+
+    def scale(self, counts: Mapping[tuple[str, str], int]) -> None:
+        """Set the number of replicas that some deployments need."""
+        demands = [
+            demand.scaled_to(counts[demand.key]) if demand.key in counts else demand
+            for demand in self._snapshot.demands
+        ]
+        self._snapshot = dataclasses.replace(self._snapshot, demands=demands)
+
     def _first_ready(self, replica: Replica, start: datetime) -> datetime:
         """A replica that no API server has stored is taken to run. One that is overdue is given a whole start."""
-        start_time = self._start_times.get(replica.deployment_key, timedelta(0))
-        if replica.created is None:
+        if replica.created is None or replica.deployment_key not in self._start_times:
             return start
+        start_time = self._start_times[replica.deployment_key].new_node
         return replica.created + start_time if start - replica.created < start_time else start + start_time
 
     def go_to(self, now: datetime, *, save: bool = True) -> Step:
         """Let time pass, and then plan and carry out until nothing changes."""
         self._let_time_pass(now)
         made, removed = set[tuple[str, str]](), dict[Replica, Refusal]()
-        for _ in range(_PLANS_AT_ONE_TIME):
+        for plans_left in reversed(range(_PLANS_AT_ONE_TIME)):
             result = plan(self._snapshot, now, save=save, between_steps=self._between_steps)
             made |= {replica.key for replica in result.written}
             removed |= result.removed
             self.carry_out(result)
-            if result.snapshot.to_the_end or not (result.written or result.removed or any(result.nominated.values())):
+            has_changed = result.written or result.removed or any(result.nominated.values())
+            if result.snapshot.to_the_end or not (has_changed and plans_left):
                 break
+            unlink_nodes(result.state.groups)
         return Step(result, made, removed)
 
     def carry_out(self, result: Plan) -> None:
@@ -93,8 +134,9 @@ class Playback:
             launched = launched_in_reservations(list(result.state.groups.values()))
         for replica in result.removed:
             self._ready_at.pop(replica.key, None)
+        self._launched_at |= {node.name: result.now for node in result.nodes if not node.is_stored}
         for replica in result.written:
-            self._ready_at[replica.key] = result.now + self._start_times[replica.deployment_key]
+            self._ready_at[replica.key] = self._serves_at(replica, result.now)
         written = _written(result, list(map(_launched, result.groups)))
         replicas = [
             dataclasses.replace(replica, created=result.now, ready=False) if replica in result.written else replica
@@ -108,6 +150,31 @@ class Playback:
             by_dates=True,
             to_the_end=self._snapshot.to_the_end,
         )
+
+    def _serves_at(self, replica: Replica, created: datetime) -> datetime:
+        """A replica on a node that is still launching waits for that node."""
+        times = self._start_times[replica.deployment_key]
+        launches = filter(None, map(self._launched_at.get, nodes_of([replica])))
+        return max([created + times.running_node, *(launched + times.new_node for launched in launches)])
+
+    def _with_learned_starts(self, ready: dict[tuple[str, str], datetime]) -> list[Demand]:
+        """Return the demands, once the starts of the replicas that have become ready are in their statuses."""
+        starts: dict[tuple[str, str], list[ReplicaStart]] = {}
+        for replica in self._snapshot.replicas:
+            if (time := ready.get(replica.key)) and replica.created:
+                seconds = int((time - replica.created).total_seconds())
+                start = ReplicaStart.model_construct(replica=replica.name, ready_at=time, seconds=seconds)
+                starts.setdefault(replica.deployment_key, []).append(start)
+        for key in starts.keys() & self._measured.keys():
+            new = sorted(starts[key], key=lambda start: (start.ready_at, start.replica))
+            latest = [*(self._measured[key].starts or ()), *new][-STARTS_KEPT:]
+            self._measured[key] = self._measured[key].model_copy(update={"starts": latest})
+        return [
+            dataclasses.replace(demand, start_time=self._measured[demand.key].start_time)
+            if demand.key in starts
+            else demand
+            for demand in self._snapshot.demands
+        ]
 
     def _let_time_pass(self, now: datetime) -> None:
         snapshot = self._snapshot
@@ -127,7 +194,10 @@ class Playback:
                 if pods := cluster_pods.get(group.spec.cluster_name):
                     gone = {*group.spec.nodes, *(node.node_name for node in group.status.nodes)}
                     cluster_pods[group.spec.cluster_name] = _unbound(pods, gone)
-        self._snapshot = dataclasses.replace(snapshot, replicas=replicas, groups=groups, cluster_pods=cluster_pods)
+        demands = self._with_learned_starts(ready) if ready and self._measured else snapshot.demands
+        self._snapshot = dataclasses.replace(
+            snapshot, demands=demands, replicas=replicas, groups=groups, cluster_pods=cluster_pods
+        )
 
     def moments(self, last: Plan) -> Iterator[Moment]:
         """Yield the times at which a plan could differ from the last, the main causes first. Some may be past."""
