@@ -3,12 +3,12 @@ groups:
   rules:
   - alert: EarmarkReservationIdleBesideOnDemand
     expr: >-
-      max by (reservation) (earmark_reservation_empty_slots) > 0
+      max by (reservation) (earmark_reservation_empty_slots + earmark_reservation_spare_slots) > 0
       and max by (reservation) (earmark_reservation_on_demand_nodes_of_type) > 0
     for: 30m
     labels: {severity: warning}
     annotations:
-      summary: Reservation {{ $labels.reservation }} has empty slots while nodes of its type are rented.
+      summary: Reservation {{ $labels.reservation }} has empty or spare slots while nodes of its type are rented.
       description: Run `earmark explain reservation/{{ $labels.reservation }}`.
   - alert: EarmarkReservationEndsWithNowhereToGo
     expr: max by (reservation) (earmark_reservation_nowhere_to_go) == 1

@@ -45,6 +45,8 @@ class Replica:
     cluster: str
     pods: list[Pod]
     ready: bool = True
+    spare: bool = False
+    """The load does not need it. Its GPUs count as neither used nor idle, and nobody is charged for them."""
 
 
 @dataclass(slots=True)
@@ -57,6 +59,8 @@ class Reservation:
     zone: str | None = None
     total: Count | None = None
     used: Count = 0
+    spare: Count = 0
+    """Slots whose machines run spare replicas and nothing else. They are not among the used."""
     idle: Count = 0
     """Slots that are being paid for, and that hold nobody's machine."""
     gpus_per_node: Count = 0
@@ -94,3 +98,9 @@ class FleetView(BaseModel):
     unplaced: list[Waiting] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     errors: list[str] = Field(default_factory=list)
+
+    def nodes_with_only_spares(self) -> set[str]:
+        """Return the names of the nodes that run spare replicas and nothing else."""
+        of_spares = {pod.node for replica in self.replicas if replica.spare for pod in replica.pods}
+        needed = {pod.node for replica in self.replicas if not replica.spare for pod in replica.pods}
+        return of_spares - needed - {pod.node for pod in (*self.pods, *self.running_pods)}

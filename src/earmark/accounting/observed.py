@@ -61,6 +61,13 @@ def observed(objects: list[Stored], platform: Supply, drain_lead: timedelta, now
         for node in group.status.nodes
         for namespace, gpus in node.pod_gpus.items()
     ]
+    only_spares = fleet.nodes_with_only_spares()
+    spare = Counter(
+        known[node.reservation].place for node in nodes if node.reservation in known and node.name in only_spares
+    )
+    for reservation in fleet.reservations:
+        reservation.spare = spare[reservation.id]
+        reservation.used -= reservation.spare
     return fleet
 
 
@@ -104,7 +111,7 @@ def _replica(replica: ModelReplica, supply: Supply) -> Replica:
     ]
     is_ready = replica.status.holds("Ready") and not replica.deleting
     deployment = replica.labels.get(labels.DEPLOYMENT, "")
-    return Replica(replica.namespace, deployment, replica.spec.cluster_name, pods, is_ready)
+    return Replica(replica.namespace, deployment, replica.spec.cluster_name, pods, is_ready, replica.is_spare)
 
 
 def _reservation(

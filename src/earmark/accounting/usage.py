@@ -19,11 +19,14 @@ KEY = labels.SYSTEM_NAMESPACE, "earmark-usage"
 """The namespace and name of the ConfigMap that holds the totals."""
 
 QUANTITIES = {
-    "reservations": ("usedGpuHours", "idleGpuHours", "usedNodeHours", "idleNodeHours", "idleCost", "unpricedNodeHours"),
-    "namespaces": ("reservedGpuHours", "rentedGpuHours", "rentedCost"),
+    "reservations": (
+        *("usedGpuHours", "idleGpuHours", "usedNodeHours", "idleNodeHours", "idleCost", "unpricedNodeHours"),
+        *("spareGpuHours", "spareNodeHours", "spareCost"),
+    ),
+    "namespaces": ("reservedGpuHours", "rentedGpuHours", "rentedCost", "spareGpuHours"),
     "fleet": ("onDemandCost", "spotCost", "unpricedNodeHours"),
 }
-"""What each sort of meter counts."""
+"""What each sort of meter counts. Hours are used, spare or idle, but `spareCost` is a part of `idleCost`."""
 
 _FIELD, _OTHERS = "usage.json", "(others)"
 _MOST_METERS = 1500
@@ -86,14 +89,17 @@ def _reservation_meter(row: Json) -> Meter:
         "usedNodeHours": row["usedNodes"],
         "idleNodeHours": row["idleNodes"],
         "idleCost": row["idleHourlyCost"],
-        "unpricedNodeHours": row["idleNodes"] if row["idleHourlyCost"] is None else 0,
+        "unpricedNodeHours": row["idleNodes"] + row["spareNodes"] if row["idleHourlyCost"] is None else 0,
+        "spareGpuHours": row["spareGpus"],
+        "spareNodeHours": row["spareNodes"],
+        "spareCost": row["spareHourlyCost"],
     }
     return _meter(rates, until=row["endTime"])
 
 
 def _namespace_meter(row: Json) -> Meter:
     gpus = {"reservedGpuHours": row["reservedGpus"], "rentedGpuHours": row["rentedGpus"]}
-    return _meter(gpus | {"rentedCost": row["rentedHourlyCost"]})
+    return _meter(gpus | {"rentedCost": row["rentedHourlyCost"], "spareGpuHours": row["spareGpus"]})
 
 
 def rates_of(overview: Json) -> Meters:
@@ -166,7 +172,7 @@ def totals_of(usage: Usage, now: datetime) -> Json:
     return {
         "from": time_text(usage.started),
         "to": time_text(max(now, usage.as_of)),
-        "idleCost": round(sum(row["idleCost"] for row in reservations), 9),
+        **{cost: round(sum(row[cost] for row in reservations), 9) for cost in ("idleCost", "spareCost")},
         **{quantity: fleet.get(quantity, 0.0) for quantity in QUANTITIES["fleet"]},
         "reservations": reservations,
         "namespaces": rows("namespaces"),

@@ -104,7 +104,8 @@ class CapacityReservationStatus(Status):
     zone: str | None = None
     total: Count | None = None
     available: Count | None = Field(None, description="Slots that are free after every consumer.")
-    used: Count | None = Field(None, description="Slots that Earmark's nodes hold.")
+    used: Count | None = Field(None, description="Slots that Earmark's nodes hold, apart from the spare ones.")
+    spare: Count | None = Field(None, description="Slots whose nodes run spare replicas and nothing else.")
     start_time: Time | None = None
     end_time: Time | None = None
     tags: dict[str, str] = {}
@@ -114,6 +115,16 @@ class CapacityReservationStatus(Status):
     interruptible: bool | None = Field(None, description="The owner may take it back at short notice.")
     tenancy: Literal["dedicated"] | None = Field(None, description="Absent for EC2's default tenancy.")
     unusable: str | None = Field(None, description="Why no node of Earmark's can be launched into it.")
+
+    @property
+    def held(self) -> int | None:
+        """All the slots that Earmark's nodes hold, or None if nobody has said."""
+        return None if self.used is None else self.used + (self.spare or 0)
+
+    def with_spare_slots(self, slots: int) -> "CapacityReservationStatus":
+        """Return a copy in which up to this many of the slots that Earmark holds are spare, and the rest are used."""
+        spare = min(slots, self.held or 0)
+        return self.model_copy(update={"used": self.held and self.held - spare, "spare": spare or None})
 
 
 class CapacityReservation(Resource):
@@ -128,6 +139,7 @@ class CapacityReservation(Resource):
             Column("Used", ".status.used", "integer"),
             Column("Total", ".status.total", "integer"),
             Column("Ends", ".status.endTime"),
+            Column("Spare", ".status.spare", "integer"),
         ),
     )
 

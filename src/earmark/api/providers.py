@@ -10,6 +10,9 @@ ProviderName = Literal["GKE", "EKS"]
 CloudName = Literal["aws", "gcp"]
 """A cloud as the command line and the audit spell it."""
 
+CLOUD_OWNER_TAG = "earmark-owner"
+"""The tag, or on Google the label, of every cloud resource that Earmark makes."""
+
 EKS_SYSTEM_GROUP = "earmark-system"
 """The node group for DNS and the proxies, in an EKS cluster that Earmark makes."""
 

@@ -18,25 +18,33 @@ from earmark.planner.supply.reservations import stamp
 
 ENDING_WITHIN_DAYS = 7
 
-_KINDS = ("IdleBesideOnDemand", "Idle", "Ending")
+_KINDS = ("IdleBesideOnDemand", "Idle", "Spare", "Ending")
 _MAX_NAMED = 3
+_SPARES = Cause(
+    "Spares",
+    "Its machines run only spare replicas, which the load does not need",
+    "Move work onto it: the spares give way at once. If the load never needs them, reserve less",
+)
 
 
 def audit(account: Account, prices: Prices, now: datetime, ending_within: timedelta) -> Json:
     """Return the account's idle slots with their causes and costs, its coming ends, and what could not be seen."""
     billed = billed_reservations(account, now)
     idle = list(_idle(dataclasses.replace(account, reservations=billed), prices, now))
-    findings = sorted([*idle, *_ending(account, now, ending_within)], key=_rank)
-    unpriced = [finding for finding in idle if finding["hourlyCost"] is None]
+    spare = list(_spare(account, billed, prices, now))
+    unneeded = [*idle, *spare]
+    findings = sorted([*unneeded, *_ending(account, now, ending_within)], key=_rank)
+    unpriced = [finding for finding in unneeded if finding["hourlyCost"] is None]
     unseen = [*account.unseen, *_unseen(account, billed, now)]
     if unpriced:
         types = ", ".join(sorted({finding["instanceType"] for finding in unpriced}))
         unseen.append(f"The price of {types}. Give --price TYPE=DOLLARS, or the output of `earmark catalog`.")
     return {
         "findings": findings,
-        "hourlyCost": round(sum((finding["hourlyCost"] or 0.0 for finding in idle), 0.0), 6),
-        "monthlyCost": round(sum((finding["monthlyCost"] or 0.0 for finding in idle), 0.0), 2),
+        "hourlyCost": round(sum((finding["hourlyCost"] or 0.0 for finding in unneeded), 0.0), 6),
+        "monthlyCost": round(sum((finding["monthlyCost"] or 0.0 for finding in unneeded), 0.0), 2),
         "idleSlots": sum(finding["slots"] for finding in idle),
+        "spareSlots": sum(finding["slots"] for finding in spare),
         "unpricedSlots": sum(finding["slots"] for finding in unpriced),
         "activeReservations": len(billed),
         "runningInstances": len(account.machines),
@@ -98,11 +106,22 @@ def _idle(account: Account, prices: Prices, now: datetime) -> Iterator[Json]:
             findings.append(_finding("Idle", reservation, (cause,), len(doubtful), []) | {"missingFields": fields})
         if unpaired := reservation.idle - len(certain) - len(doubtful):
             findings.append(_finding("Idle", reservation, (_no_demand(reservation, account),), unpaired, []))
-        price, hours = prices.of(reservation), _hours_left_in_month(reservation, now)
-        for finding in findings:
-            if reservation.end_time and hours < HOURS_PER_MONTH:
-                finding["why"] += f" It ends at {stamp(reservation.end_time)}, and the month's cost stops there."
-            yield finding | costs(price and price * finding["slots"], hours)
+        yield from (_priced(finding, reservation, prices, now) for finding in findings)
+
+
+def _spare(account: Account, billed: list[Reservation], prices: Prices, now: datetime) -> Iterator[Json]:
+    """Yield a finding for each reservation with slots that Earmark has filled only with spare replicas."""
+    for reservation in billed:
+        # The fleet's dump may be older than the cloud's list, and no slot may count twice.
+        if (slots := min(account.spare_slots.get(reservation.id, 0), reservation.total - reservation.idle)) > 0:
+            yield _priced(_finding("Spare", reservation, (_SPARES,), slots, []), reservation, prices, now)
+
+
+def _priced(finding: Json, reservation: Reservation, prices: Prices, now: datetime) -> Json:
+    price, hours = prices.of(reservation), _hours_left_in_month(reservation, now)
+    if reservation.end_time and hours < HOURS_PER_MONTH:
+        finding["why"] += f" It ends at {stamp(reservation.end_time)}, and the month's cost stops there."
+    return finding | costs(price and price * finding["slots"], hours)
 
 
 def _no_demand(reservation: Reservation, account: Account) -> Cause:
@@ -155,6 +174,12 @@ def _unseen(account: Account, billed: list[Reservation], now: datetime) -> Itera
     occupied = {machine.inside for machine in account.machines if machine.inside}
     if absent := sorted(occupied - {reservation.id for reservation in (*reservations, *billed)}):
         yield f"Reservation {_some_of(absent)}, which instances sit in. Another account may own it."
+    uncounted = {machine.inside for machine in account.machines if machine.is_earmarks} - account.spare_slots.keys()
+    if with_our_nodes := sorted(reservation.name for reservation in billed if reservation.id in uncounted):
+        yield (
+            f"Whether Earmark's nodes in {_some_of(with_our_nodes)} run only spare replicas."
+            " Add the output of `kubectl get capacityreservations -o yaml` with -f."
+        )
     if ended := sum(reservation.end_time is not None and reservation.end_time <= now for reservation in reservations):
         yield f"What became of {plural(ended, 'reservation')} whose end has passed. No slot there counts as idle."
     started = [reservation for reservation in billed if reservation.state == "Scheduled"]

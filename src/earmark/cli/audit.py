@@ -108,12 +108,13 @@ def _instances_text(instances: list[Json]) -> str:
 
 def _summary(data: Json) -> str:
     reservations = plural(data["activeReservations"], "active reservation")
-    if not data["idleSlots"]:
+    if not data["idleSlots"] + data["spareSlots"]:
         return (
             f"No slot is idle in {reservations}." if data["complete"] else f"No idle slot was seen in {reservations}."
         )
-    idle = f"Idle: {plural(data['idleSlots'], 'slot')} in {reservations}"
-    if data["idleSlots"] == data["unpricedSlots"]:
+    spare = f", and {data['spareSlots']} with only spare replicas," if data["spareSlots"] else ""
+    idle = f"Idle: {plural(data['idleSlots'], 'slot')}{spare} in {reservations}"
+    if data["idleSlots"] + data["spareSlots"] == data["unpricedSlots"]:
         return f"{idle}, at an unknown cost."
     without = f", without {plural(data['unpricedSlots'], 'slot')} of unknown price" if data["unpricedSlots"] else ""
     return f"{idle}. {dollars(data['hourlyCost'])} an hour, {dollars(data['monthlyCost'])} a month{without}."

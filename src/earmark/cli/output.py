@@ -6,7 +6,8 @@ import io
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import compress
 
 import orjson
 
@@ -45,12 +46,16 @@ def print_json(data: Json) -> None:
         print(json.dumps(data, indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table as kubectl does: nothing is cut or wrapped, so names can be copied. No rows print nothing."""
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], optional: Collection[str] = ()) -> None:
+    """Print a table as kubectl does: nothing is cut or wrapped, so names can be copied. No rows print nothing.
+
+    A column whose heading is `optional` is left out if all its cells are empty.
+    """
     cells = [[plain("-" if cell in (None, "") else cell) for cell in row] for row in rows]
     if not cells:
         return
-    lines = [[heading.upper() for heading in headings], *cells]
+    shown = [name not in optional or any(row[index] != "-" for row in cells) for index, name in enumerate(headings)]
+    lines = [list(compress(line, shown)) for line in ([heading.upper() for heading in headings], *cells)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
     print("\n".join(padded), end="\n\n")

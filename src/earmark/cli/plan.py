@@ -129,12 +129,13 @@ def _print_reservations(reservations: list[Json]) -> None:
             reservation["instanceType"],
             reservation["zone"],
             _slots_used(reservation),
+            reservation["spare"] or None,
             reservation["endTime"],
             reservation["note"],
         )
         for reservation in reservations
     )
-    print_table(("reservation", "type", "zone", "used", "ends", "note"), rows)
+    print_table(("reservation", "type", "zone", "used", "spare", "ends", "note"), rows, optional=["spare"])
 
 
 def _slots_used(reservation: Json) -> str:

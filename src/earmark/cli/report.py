@@ -37,6 +37,7 @@ def run(kubeconfig: Path | None, output: str) -> None:
 def _print_csv(data: Json) -> None:
     rows_by_sort = {"reservation": data["reservations"], "namespace": data["namespaces"], "fleet": [data]}
     columns = list(dict.fromkeys(quantity for quantities in usage.QUANTITIES.values() for quantity in quantities))
+    columns.sort(key=lambda column: column.startswith("spare"))  # Programs may read the others by position.
     lines = ([sort, row.get("name"), *map(row.get, columns)] for sort, rows in rows_by_sort.items() for row in rows)
     print_csv(("of", "name", *columns), lines)
 
@@ -47,15 +48,21 @@ def _cost_text(amount: float, unpriced_hours: float) -> str:
     return f"over {dollars(amount)}" if amount else "unknown"
 
 
+def _spare_hours(row: Json) -> str | None:
+    return f"{row['spareGpuHours']:,.2f}" if row["spareGpuHours"] else None
+
+
 def _reservation_cells(row: Json) -> tuple[str | None, ...]:
-    paid_hours = row["usedNodeHours"] + row["idleNodeHours"]
+    paid_hours = row["usedNodeHours"] + row["spareNodeHours"] + row["idleNodeHours"]
     used_share = f"{row['usedNodeHours'] / paid_hours:.0%}" if paid_hours else None
     idle_cost = _cost_text(row["idleCost"], row["unpricedNodeHours"])
-    return row["name"], f"{row['usedGpuHours']:,.2f}", f"{row['idleGpuHours']:,.2f}", used_share, idle_cost
+    hours = f"{row['usedGpuHours']:,.2f}", _spare_hours(row), f"{row['idleGpuHours']:,.2f}"
+    return row["name"], *hours, used_share, idle_cost
 
 
-def _namespace_cells(row: Json) -> tuple[str, ...]:
-    return row["name"], f"{row['reservedGpuHours']:,.2f}", f"{row['rentedGpuHours']:,.2f}", dollars(row["rentedCost"])
+def _namespace_cells(row: Json) -> tuple[str | None, ...]:
+    hours = f"{row['reservedGpuHours']:,.2f}", f"{row['rentedGpuHours']:,.2f}", _spare_hours(row)
+    return row["name"], *hours, dollars(row["rentedCost"])
 
 
 def _print_text(data: Json) -> None:
@@ -63,14 +70,19 @@ def _print_text(data: Json) -> None:
     say(f"From {data['from']} to {data['to']}.{simulated}")
     say()
     print_table(
-        ("reservation", "used GPU-hours", "idle GPU-hours", "used", "idle cost"),
+        ("reservation", "used GPU-hours", "spare GPU-hours", "idle GPU-hours", "used", "idle cost"),
         map(_reservation_cells, sorted(data["reservations"], key=lambda row: -row["idleCost"])),
+        optional=["spare GPU-hours"],
     )
     print_table(
-        ("namespace", "reserved GPU-hours", "rented GPU-hours", "rented cost"),
+        ("namespace", "reserved GPU-hours", "rented GPU-hours", "spare GPU-hours", "rented cost"),
         map(_namespace_cells, sorted(data["namespaces"], key=lambda row: -row["rentedCost"])),
+        optional=["spare GPU-hours"],
     )
     idle = _cost_text(data["idleCost"], sum(row["unpricedNodeHours"] for row in data["reservations"]))
     say(f"Idle reservations: {idle}. On-demand: {dollars(data['onDemandCost'])}. Spot: {dollars(data['spotCost'])}.")
+    if with_spares := [row for row in data["reservations"] if row["spareNodeHours"]]:
+        spare = _cost_text(data["spareCost"], sum(row["unpricedNodeHours"] for row in with_spares))
+        say(f"The idle cost includes the GPUs that held spare replicas, which the load did not need: {spare}.")
     if data["unpricedNodeHours"]:
         say(f"That leaves out {data['unpricedNodeHours']:,.2f} node-hours of unknown price.")

@@ -49,8 +49,8 @@ def _capacity_types_by_deployment(replicas: list[ModelReplica]) -> defaultdict[t
 
 
 def _reservation_summary(reservation: CapacityReservation) -> Json:
-    status = reservation.status.dump()
-    fields = ("state", "instanceType", "zone", "used", "available", "total", "endTime")
+    status = {"spare": 0} | reservation.status.dump()
+    fields = ("state", "instanceType", "zone", "used", "spare", "available", "total", "endTime")
     return {"name": reservation.name} | {field: status.get(field) for field in fields}
 
 
@@ -76,7 +76,21 @@ def _model_summary(deployment: ModelDeployment, capacity_types: Counter[str]) ->
         "desired": deployment.desired_replicas,
         "placed": deployment.status.replicas.total,
         "ready": deployment.status.replicas.ready,
+        "spare": deployment.status.replicas.spare or 0,
         "capacityTypes": dict(capacity_types.most_common()),
+        "autoscaling": _autoscaling_summary(deployment),
+    }
+
+
+def _autoscaling_summary(deployment: ModelDeployment) -> Json | None:
+    if (spec := deployment.spec.autoscaling) is None:
+        return None
+    decided = deployment.status.autoscaling
+    return {
+        "minReplicas": spec.min_replicas,
+        "maxReplicas": spec.max_replicas,
+        "reason": decided.reason if decided else "Pending",
+        "message": decided.message if decided else "The autoscaler has not decided yet.",
     }
 
 
@@ -93,9 +107,14 @@ def print_status(data: Json) -> None:
     if data["simulated"]:
         say("The cloud and its machines are simulated.")
         say()
-    print_table(("reservation", "state", "type", "zone", "used", "ends"), map(_reservation_row, data["reservations"]))
+    reservation_rows = map(_reservation_row, data["reservations"])
+    print_table(("reservation", "state", "type", "zone", "used", "spare", "ends"), reservation_rows, optional=["spare"])
     print_table(("node group", "cluster", "type", "zone", "capacity", "ready"), map(_group_row, data["nodeGroups"]))
-    print_table(("model", "ready", "replicas"), map(_model_row, data["models"]))
+    print_table(
+        ("model", "ready", "needed", "spare", "replicas", "why"),
+        map(_model_row, data["models"]),
+        optional=["needed", "spare", "why"],
+    )
     print_table(("gateway", "url"), ((gateway["name"], gateway["url"]) for gateway in data["gateways"]))
     waiting_rows = [(title(entry), entry["reason"], entry["message"]) for entry in data["waiting"]]
     if waiting_rows:
@@ -110,7 +129,8 @@ def _reservation_row(reservation: Json) -> list[object]:
     is_known = reservation["total"] is not None
     used = f"{reservation['used']} of {reservation['total']}" if is_known else None
     ends = reservation["endTime"] or ("never" if is_known else None)
-    return [reservation["name"], reservation["state"], reservation["instanceType"], reservation["zone"], used, ends]
+    facts = (reservation[field] for field in ("name", "state", "instanceType", "zone"))
+    return [*facts, used, reservation["spare"] or None, ends]
 
 
 def _group_row(group: Json) -> list[object]:
@@ -126,7 +146,10 @@ def _group_row(group: Json) -> list[object]:
 
 def _model_row(model: Json) -> list[object]:
     replicas = ", ".join(f"{count} {capacity_type}" for capacity_type, count in model["capacityTypes"].items())
-    return [f"{model['namespace']}/{model['name']}", f"{model['ready']} of {model['desired']}", replicas]
+    name, ready = f"{model['namespace']}/{model['name']}", f"{model['ready']} of {model['desired'] + model['spare']}"
+    if autoscaling := model["autoscaling"]:
+        return [name, ready, model["desired"], model["spare"], replicas, autoscaling["message"]]
+    return [name, ready, None, None, replicas, None]
 
 
 def _capacity_note(group: Json) -> str:

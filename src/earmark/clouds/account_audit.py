@@ -50,7 +50,7 @@ def audit_account(
         if saved.records.is_empty and not (failures or saved.errors):
             commands = ", ".join(f"`{command}`" for command in COMMANDS.values())
             saved.records.errors.append(f"the input has no list of reservations or instances; save those of {commands}")
-        report = audit(saved.records.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
+        report = audit(saved.account(now), saved.prices, now, ending_within) | {"errors": saved.errors}
     return AccountAudit(report, failures)
 
 
@@ -80,10 +80,14 @@ async def read_records(saved: SavedAccount, driver: Driver, scopes: list[str]) -
 
 
 async def _read_prices(saved: SavedAccount, driver: Driver, scopes: set[str], now: datetime) -> None:
-    """Add the cloud's prices for each region of these scopes that has an idle slot of unknown price."""
+    """Add the cloud's prices for each region of these scopes that has an idle or spare slot of unknown price."""
     projects_by_region: dict[str, str | None] = {}
-    for reservation in saved.records.account(now).reservations:
-        if not reservation.idle or saved.prices.of(reservation) is not None:
+    account = saved.account(now)
+    for reservation in account.reservations:
+        if (
+            not (reservation.idle or account.spare_slots.get(reservation.id))
+            or saved.prices.of(reservation) is not None
+        ):
             continue
         if reservation.account in scopes:
             projects_by_region[reservation.region] = reservation.account

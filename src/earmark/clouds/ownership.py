@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from earmark.api import labels
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.node_group import NodeGroup
+from earmark.api.providers import CLOUD_OWNER_TAG
 from earmark.clouds.cloud import CloudError
 
 # These are spelt so that they are valid as Google's labels too.
-OWNER_TAG = "earmark-owner"
+OWNER_TAG = CLOUD_OWNER_TAG
 GROUP_TAG = "earmark-node-group"
 
 

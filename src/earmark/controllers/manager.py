@@ -52,7 +52,7 @@ CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
     Notices: lambda context: Notices(context.store),
     Classes: lambda context: Classes(context.store),
     Reservations: lambda context: Reservations(
-        context.store, context.clouds, context.clock, context.settings, context.latest_stranded
+        context.store, context.clouds, context.clock, context.settings, context.latest_stranded, context.latest_overview
     ),
     Clusters: lambda context: Clusters(
         context.store,

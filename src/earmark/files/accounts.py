@@ -1,13 +1,17 @@
 """The saved output of the clouds' command lines, and manifests for its prices."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
+from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.instance_type import NodeOverlay
 from earmark.api.kinds import KINDS, only
 from earmark.audit.prices import Prices
 from earmark.files.documents import Document
 from earmark.files.manifests import Manifests, is_manifest
+from earmark.inventory.account import Account
 from earmark.inventory.records import Records
 
 MAX_BYTES = 2**30
@@ -44,6 +48,16 @@ class SavedAccount:
             self.records.unseen.append(
                 "The prices that NodeOverlays set, which are for rented nodes. Idle slots are valued at list price."
             )
+
+    def account(self, now: datetime) -> Account:
+        """Return what the records show at this time, with the spare slots that a dump of the fleet gives."""
+        reservations = only(CapacityReservation, self._manifests.objects.values())
+        spare_slots = {
+            reservation.place: reservation.status.spare or 0
+            for reservation in reservations
+            if reservation.status.held is not None
+        }
+        return replace(self.records.account(now), spare_slots=spare_slots)
 
     @property
     def errors(self) -> list[str]:

@@ -175,6 +175,8 @@ class Machine(Offer):
     """The reservation, or group of reservations, that it asked for."""
     inside: str | None
     """The id of the reservation that it sits in."""
+    is_earmarks: bool = False
+    """Whether Earmark launched it, so that it may run nothing but spare replicas."""
 
 
 @dataclass
@@ -191,6 +193,8 @@ class Account:
     missing_fields: list[MissingField] = field(default_factory=list)
     is_complete: bool = True
     """Whether both lists were given in full and could be read. If not, `unseen` or an error says why."""
+    spare_slots: dict[str, int] = field(default_factory=dict)
+    """By the id of each reservation whose CapacityReservation was given: the slots that hold only spare replicas."""
 
 
 class AwsRecord(BaseModel):

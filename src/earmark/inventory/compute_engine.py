@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 
 from earmark.api.base import Count
 from earmark.api.capacity_reservation import ReservationState
-from earmark.api.providers import GKE
+from earmark.api.providers import CLOUD_OWNER_TAG, GKE
 from earmark.inventory.account import LIVE_STATES, Account, GoogleRecord, Machine, RecordTime, Reservation, Traits
 
 LOCAL_SSD_GIB = 375
@@ -210,6 +210,8 @@ class ComputeInstance(_Zonal, _Shape):
     status: _Status
     disks: list[_Disk] = Field(default_factory=list)
     resource_policies: list[str] = Field(default_factory=list)
+    labels: object = None
+    """A mapping, unless a `--format` has made something else of it."""
     reservation_affinity: _Affinity = _Affinity.model_construct()
     scheduling: _Scheduling = _Scheduling.model_construct()
     resource_status: _ResourceStatus = _ResourceStatus.model_construct()
@@ -353,6 +355,7 @@ class _Machines:
             opts_out=instance.reservation_affinity.consume_reservation_type == "NO_RESERVATION",
             target=None,
             inside=self._sits_in(instance),
+            is_earmarks=isinstance(instance.labels, dict) and CLOUD_OWNER_TAG in instance.labels,
         )
 
     def _sits_in(self, instance: ComputeInstance) -> str | None:

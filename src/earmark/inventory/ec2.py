@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 
 from earmark.api.base import Count
 from earmark.api.capacity_reservation import BLOCK_RECLAIMED_BEFORE_END, ReservationState
+from earmark.api.providers import CLOUD_OWNER_TAG
 from earmark.inventory import ec2_platforms
 from earmark.inventory.account import LIVE_STATES, Account, AwsRecord, Machine, Market, RecordTime, Reservation, Traits
 
@@ -263,6 +264,7 @@ def _machine(instance: Instance, zones: _Zones, reserved_groups: Collection[str 
         opts_out=request.capacity_reservation_preference == "none",
         target=target.capacity_reservation_id or target.capacity_reservation_resource_group_arn,
         inside=instance.capacity_reservation_id,
+        is_earmarks=any(tag.key == CLOUD_OWNER_TAG for tag in instance.tags),
     )
 
 

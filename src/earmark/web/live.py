@@ -12,8 +12,24 @@ from earmark.kube.objects import Objects
 from earmark.planner.settings import Settings
 from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
 
-_NO_NODES = {"nodes": 0, "gpus": 0, "users": {}, "hourlyCost": 0, "unpricedNodes": 0, "capacityTypes": {}, "groups": []}
+_NO_NODES = {
+    "nodes": 0,
+    "gpus": 0,
+    "spareGpus": 0,
+    "users": {},
+    "hourlyCost": 0,
+    "unpricedNodes": 0,
+    "capacityTypes": {},
+    "groups": [],
+}
 _NO_REPLICAS = {"ready": 0, "gpus": 0, "capacityTypes": {}, "clusters": {}}
+
+
+def _wanted(deployment: ModelDeployment) -> Json:
+    """Return the replicas that a deployment needs, its spares, and the autoscaler's reason if it has one."""
+    decided = deployment.status.autoscaling if deployment.spec.autoscaling else None
+    spare = deployment.status.replicas.spare or 0
+    return {"replicas": deployment.desired_replicas, "spare": spare, "why": decided and decided.message}
 
 
 class LiveFleet:
@@ -52,7 +68,7 @@ class LiveFleet:
         model_rows = {(row["namespace"], row["name"]): row for row in figures["models"]}
         figures["models"] = [
             model_rows.get(deployment.key, {"namespace": deployment.namespace, "name": deployment.name} | _NO_REPLICAS)
-            | {"replicas": deployment.desired_replicas}
+            | _wanted(deployment)
             for deployment in sorted(only(ModelDeployment, objects), key=lambda deployment: deployment.key)
         ]
         simulated = self._is_local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects))

@@ -53,6 +53,7 @@ class _Audit(_Printed):
     monthly_cost: Dollars | None = None
     complete: bool = True
     idle_slots: Count
+    spare_slots: Count = 0
     unpriced_slots: Count
     active_reservations: Count
     unseen: list[str]
@@ -125,7 +126,7 @@ class SavedFiles:
         now = datetime.now(UTC)
         if cloud_records:
             saved = SavedAccount([*cloud_records, *manifests])
-            found = audit(saved.records.account(now), saved.prices, now, timedelta(ENDING_WITHIN_DAYS))
+            found = audit(saved.account(now), saved.prices, now, timedelta(ENDING_WITHIN_DAYS))
             yield _audit_page("Audit", found | {"errors": saved.errors})
         if manifests:
             planned = what_if(manifests, now, self._settings)

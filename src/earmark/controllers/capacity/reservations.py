@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from earmark.api import labels
-from earmark.api.base import Condition
+from earmark.api.base import Condition, Json
 from earmark.api.capacity_reservation import CapacityReservation, CapacityReservationStatus
 from earmark.api.inference_cluster import DEFAULT_CREDENTIALS, InferenceCluster
 from earmark.api.kinds import Stored, Unreadable
@@ -35,7 +35,13 @@ class Reservations(Controller):
     name = "Reservations"
 
     def __init__(
-        self, store: Store, clouds: Clouds, clock: Clock, settings: Settings, latest_stranded: Latest[list[Stranded]]
+        self,
+        store: Store,
+        clouds: Clouds,
+        clock: Clock,
+        settings: Settings,
+        latest_stranded: Latest[list[Stranded]],
+        latest_overview: Latest[Json],
     ) -> None:
         super().__init__()
         self.store = store
@@ -43,6 +49,9 @@ class Reservations(Controller):
         self.clock = clock
         self.settings = settings
         self.latest_stranded = latest_stranded
+        self._spare_slots: dict[str, int] | None = None
+        """By the place of each reservation that has any. None until the fleet has been counted."""
+        latest_overview.subscribe(self._counted)
         store.on([CapacityReservation], lambda stored: self.queue.add(stored.key))
         store.on([InferenceCluster, NodeGroup], self._user_changed)
         on_each_change(latest_stranded, lambda stranded: self.queue.add(("", stranded.reservation)))
@@ -53,6 +62,17 @@ class Reservations(Controller):
         for reservation in self.store.everything(CapacityReservation):
             if reservation.deleting:
                 self.queue.add(reservation.key)
+
+    def _counted(self, overview: Json) -> None:
+        self._spare_slots = {row["id"]: row["spareSlots"] for row in overview["reservations"] if row["spareSlots"]}
+        for reservation in self.store.all(CapacityReservation):
+            if self._spare_slots_of(reservation) != (reservation.status.spare or 0):
+                self.queue.add(reservation.key)
+
+    def _spare_slots_of(self, reservation: CapacityReservation) -> int:
+        if self._spare_slots is None:
+            return reservation.status.spare or 0
+        return self._spare_slots.get(reservation.place, 0)
 
     async def reconcile(self, key: Key) -> float | None:
         if (reservation := self.store.stored(CapacityReservation, key)) is None:
@@ -68,7 +88,8 @@ class Reservations(Controller):
             return None
         reading = await read_reservation(self.store, self.clouds, self.settings, reservation, self.clock.now())
         notes = [*_access_enforced(reservation, reading.status), *self._capacity_ahead(reservation)]
-        await self.store.report(reservation, [reading.ready, *notes, *blocked], reading.status.dump())
+        status = reading.status.with_spare_slots(self._spare_slots_of(reservation))
+        await self.store.report(reservation, [reading.ready, *notes, *blocked], status.dump())
         is_gone = reading.ready.reason in (ConditionReason.NOT_FOUND, ConditionReason.ENDED)
         if is_gone and labels.DISCOVERED in reservation.labels and not reservation_users(self.store, reservation):
             await self.store.delete(reservation)
@@ -148,7 +169,7 @@ def _unlisted(reservation: CapacityReservation, cloud: Cloud, now: datetime) -> 
     """Describe a reservation that the cloud says it does not have. It has ended only if it was due to."""
     last, spec = reservation.status, reservation.spec
     if last.state == "Expired" or (last.end_time and last.end_time <= now):
-        ended = last.model_copy(update={"state": "Expired", "available": 0, "used": 0})
+        ended = last.model_copy(update={"state": "Expired", "available": 0, "used": 0, "spare": None})
         message = f"it has ended, and {_name_of(cloud)} no longer lists it"
         return Reading(ended, unmet("Ready", ConditionReason.ENDED, message), cloud.poll_seconds)
     message = f"{_name_of(cloud)} has no reservation {spec.id} in {spec.region}"
@@ -156,7 +177,7 @@ def _unlisted(reservation: CapacityReservation, cloud: Cloud, now: datetime) -> 
         message += "; `earmark up --cloud FILE` says what has been bought"
     if last.total:
         message += ". Its nodes are left alone; if it is gone for good, delete this object"
-    not_found = last.model_copy(update={"state": "NotFound", "available": None, "used": None})
+    not_found = last.model_copy(update={"state": "NotFound", "available": None, "used": None, "spare": None})
     return Reading(not_found, unmet("Ready", ConditionReason.NOT_FOUND, message), cloud.poll_seconds)
 
 

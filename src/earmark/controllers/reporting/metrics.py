@@ -19,10 +19,13 @@ _PREFIXES = {"reservations": "reservation_", "namespaces": "tenant_", "fleet": "
 
 GAUGES = {
     "reservations": {
-        "used_gpus": ("usedGpus", "GPUs that pods hold."),
+        "used_gpus": ("usedGpus", "GPUs that pods hold, apart from spare replicas."),
+        "spare_gpus": ("spareGpus", "GPUs that spare replicas hold."),
         "idle_gpus": ("idleGpus", "GPUs that are paid for and that no pod holds."),
         "empty_slots": ("emptySlots", "Slots that hold nobody's machine."),
-        "idle_dollars_per_hour": ("idleHourlyCost", "What is idle, at the on-demand price. Absent if that is unknown."),
+        "spare_slots": ("spareSlots", "Slots whose nodes run spare replicas and nothing else."),
+        "idle_dollars_per_hour": ("idleHourlyCost", "What is idle or spare, at the on-demand price if that is known."),
+        "spare_dollars_per_hour": ("spareHourlyCost", "The part of that which spare replicas hold."),
         "on_demand_nodes_of_type": ("onDemandNodesOfItsType", "On-demand nodes of its type, anywhere in the fleet."),
         "nowhere_to_go": ("nowhereToGo", "1 if it ends within a week and some of its replicas fit nowhere else."),
         "drain_timestamp_seconds": ("drainTime", "When its drain window opens."),
@@ -32,6 +35,7 @@ GAUGES = {
         "reserved_gpus": ("reservedGpus", "GPUs that it holds in reservations."),
         "rented_gpus": ("rentedGpus", "GPUs that it holds on on-demand and spot nodes."),
         "rented_dollars_per_hour": ("rentedHourlyCost", "Its share of those nodes' price."),
+        "spare_gpus": ("spareGpus", "GPUs that its spare replicas hold, for which it is not charged."),
     },
     "fleet": {
         "on_demand_dollars_per_hour": ("onDemandHourlyCost", "The price of all on-demand nodes."),

@@ -61,7 +61,7 @@ class Terminations:
 
 
 def _slots(reservation: CapacityReservation) -> int:
-    return (reservation.status.available or 0) + (reservation.status.used or 0)
+    return (reservation.status.available or 0) + (reservation.status.held or 0)
 
 
 def _with_held_slots(reservation: CapacityReservation, slots_before: list[int]) -> CapacityReservation:

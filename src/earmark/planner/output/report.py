@@ -10,7 +10,7 @@ from earmark.planner.output.warnings import warnings
 from earmark.planner.plan import Plan
 from earmark.planner.state.build import launched_in_reservations
 from earmark.planner.state.group_manifest import node_group
-from earmark.planner.state.node import Group
+from earmark.planner.state.node import Group, Node
 from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, reservation_facts, reservation_note
 from earmark.planner.supply.machines import Fit
 from earmark.planner.supply.pricing import reservation_use
@@ -129,15 +129,22 @@ def _unplaced(plan: Plan) -> Iterator[Json]:
             yield {"namespace": pod.namespace, "name": pod.name, "count": 1, "reason": pods[pod].message, "kind": "Pod"}
 
 
+def has_only_spares(plan: Plan, node: Node) -> bool:
+    """Return whether the node runs spare replicas and nothing else."""
+    return bool(node.replicas) and plan.spares.issuperset(node.occupants) and not node.has_unlisted_pods
+
+
 def _reservations(plan: Plan, ending: list[Stranded]) -> Iterator[Json]:
     supply, lead = plan.snapshot.supply, plan.snapshot.settings.drain_lead
     launched = launched_in_reservations(list(plan.state.groups.values()))
     planned = Counter(node.reservation for node in plan.nodes)
+    spare = Counter(node.reservation for node in plan.nodes if has_only_spares(plan, node))
     for name, reservation in supply.reservations.items():
         place = reservation.place
         use = reservation_use(supply, reservation, plan.now, launched=launched[place], planned=planned[place])
         yield reservation_facts(supply, reservation, lead) | {
-            "used": use.ours,
+            "used": use.ours - spare[place],
+            "spare": spare[place],
             "slots": use.slots,
             "idle": use.idle,
             "note": reservation_note(supply, reservation, plan.now, lead, by_dates=plan.snapshot.by_dates),

@@ -100,7 +100,7 @@ def ceiling(reservation: CapacityReservation, launched: int, now: datetime) -> i
     status = reservation.status
     if status.available is None or (status.state == "Scheduled" and status.total):
         return status.total
-    slots = status.available + (launched if status.used is None else status.used)
+    slots = status.available + (launched if status.held is None else status.held)
     return slots if status.total is None else min(slots, status.total)
 
 

@@ -1,5 +1,5 @@
 // The page for an audit.
-import { cost, count, dollars, figure, h, monthly, named, notes, plural, section, small, sum } from "./parts.js";
+import { cost, count, dollars, figure, h, joined, monthly, named, notes, plural, section, small, sum } from "./parts.js";
 
 const KINDS = new Map([["IdleBesideOnDemand", "Paid for twice"], ["Idle", "Idle"], ["Ending", "Ending"]]), NAMED = 4;
 
@@ -22,9 +22,9 @@ export function auditPage(page) {
     h(
       "div",
       { class: "figures" },
-      cost("Idle", page.hourlyCost, unpriced(page.unpricedSlots), page.idleSlots ? "warm" : "", page.monthlyCost),
+      cost("Idle", page.hourlyCost, unpriced(page.unpricedSlots), page.idleSlots + page.spareSlots ? "warm" : "", page.monthlyCost),
       cost("Of that, beside on-demand", sum(twice, (finding) => finding.hourlyCost), unpriced(sum(twice, (finding) => (finding.hourlyCost === null ? finding.slots : 0))), "", sum(twice, (finding) => finding.monthlyCost)),
-      figure("Idle slots", count(page.idleSlots), "", `in ${plural(page.activeReservations, "active reservation")}`),
+      figure("Idle slots", count(page.idleSlots), "", joined(`in ${plural(page.activeReservations, "active reservation")}`, page.spareSlots && `${count(page.spareSlots)} more with only spares`)),
       figure("Ending soon", count(ofKind("Ending").length), "", `under ${plural(sum(ofKind("Ending"), (finding) => finding.slots), "running machine")}`),
     ),
     section({

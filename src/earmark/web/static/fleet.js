@@ -10,29 +10,37 @@ const rent = ({ hourlyCost, unpricedNodes }) => (hourlyCost ? dollars(hourlyCost
 
 function figures(page) {
   const used = sum(page.reservations, (reservation) => reservation.usedGpus), idle = sum(page.reservations, (reservation) => reservation.idleGpus);
+  const spare = sum(page.reservations, (reservation) => reservation.spareGpus), paid = used + spare + idle;
+  const spareReplicas = sum(page.models, (model) => model.spare);
   const isIdle = page.idleHourlyCost || page.unpricedReservations, isPlan = page.kind === "plan";
   const short = page.models.filter((model) => model.ready < model.replicas).length;
   return h(
     "div",
     { class: "figures" },
-    cost(isPlan ? "Left idle" : "Idle now", page.idleHourlyCost, page.unpricedReservations && plural(page.unpricedReservations, "reservation"), isIdle ? "warm" : ""),
+    cost(spare ? "Idle or spare" : isPlan ? "Left idle" : "Idle now", page.idleHourlyCost, page.unpricedReservations && plural(page.unpricedReservations, "reservation"), isIdle ? "warm" : ""),
     cost("On-demand and spot", page.onDemandHourlyCost + page.spotHourlyCost, page.unpricedNodes && plural(page.unpricedNodes, "node")),
-    figure("Reserved GPUs in use", used + idle ? `${Math.floor((100 * used) / (used + idle))}%` : "–", "", `${count(used)} of ${count(used + idle)}`),
-    figure(isPlan ? "Replicas placed" : "Replicas serving", count(sum(page.models, (model) => model.ready)), `of ${count(sum(page.models, (model) => model.replicas))}`,
-      short ? `${plural(short, "model")} short` : plural(page.models.length, "model")),
+    figure("Reserved GPUs in use", paid ? `${Math.floor((100 * used) / paid)}%` : "–", "", joined(`${count(used)} of ${count(paid)}`, spare && `${count(spare)} spare`)),
+    figure(isPlan ? "Replicas placed" : "Replicas serving", count(sum(page.models, (model) => model.ready)), `of ${count(sum(page.models, (model) => model.replicas) + spareReplicas)}`,
+      joined(short ? `${plural(short, "model")} short` : plural(page.models.length, "model"), spareReplicas && `${count(spareReplicas)} spare`)),
   );
 }
 
 function reservationRow(reservation) {
-  const others = reservation.note ? 0 : Math.max(0, (reservation.total ?? 0) - reservation.usedSlots - reservation.emptySlots);
-  const [used, idle, unit] = reservation.usedGpus + reservation.idleGpus ? [reservation.usedGpus, reservation.idleGpus, "GPU"] : [reservation.usedSlots, reservation.emptySlots, "slot"];
-  const parts = [["reserved", reservation.usedNodes, `${plural(used, unit)} used`], ["idle", reservation.idleNodes, `${count(idle)} idle`], ["others", others, `${plural(others, "slot")} held by others`]];
-  const beside = reservation.emptySlots && reservation.onDemandNodesOfItsType && `beside ${plural(reservation.onDemandNodesOfItsType, "rented node")}`;
+  const others = reservation.note ? 0 : Math.max(0, (reservation.total ?? 0) - reservation.usedSlots - reservation.spareSlots - reservation.emptySlots);
+  const gpus = [reservation.usedGpus, reservation.spareGpus, reservation.idleGpus];
+  const [used, spare, idle, unit] = gpus.some(Boolean) ? [...gpus, "GPU"] : [reservation.usedSlots, reservation.spareSlots, reservation.emptySlots, "slot"];
+  const parts = [
+    ["reserved", reservation.usedNodes, `${plural(used, unit)} used`],
+    ["spare", reservation.spareNodes, `${count(spare)} spare`],
+    ["idle", reservation.idleNodes, `${count(idle)} idle`],
+    ["others", others, `${plural(others, "slot")} held by others`],
+  ];
+  const beside = reservation.emptySlots + reservation.spareSlots && reservation.onDemandNodesOfItsType && `beside ${plural(reservation.onDemandNodesOfItsType, "rented node")}`;
   return [
     named(reservation.name, [reservation.total, reservation.instanceType].filter(Boolean).join(" × "), reservation.zone),
     [bar(parts), small(joined(said(parts), reservation.note))],
     timeline(reservation),
-    reservation.idleNodes ? [h("b", { class: "warm" }, dollars(reservation.idleHourlyCost)), beside && small(beside)] : "–",
+    reservation.idleNodes + reservation.spareNodes ? [h("b", { class: "warm" }, dollars(reservation.idleHourlyCost)), reservation.spareHourlyCost && small(`${dollars(reservation.spareHourlyCost)} of it spare`), beside && small(beside)] : "–",
   ];
 }
 
@@ -42,8 +50,8 @@ function clusters(page) {
   const colour = (name) => (coloured.includes(name) ? `user-${coloured.indexOf(name)}` : "others");
   const gpus = (totals) => {
     const users = Object.entries(totals.users).map(([name, held]) => [colour(name), held, `${count(held)} ${name}`]);
-    const free = totals.gpus - sum(users, ([, held]) => held);
-    return [bar([...users, ["free", free, `${count(free)} free`]]), small(joined(plural(totals.gpus, "GPU"), said(users.slice(0, 3)) + (users[3] ? ", …" : ""), free > 0 && `${count(free)} free`))];
+    const free = totals.gpus - sum(users, ([, held]) => held) - totals.spareGpus, spare = ["spare", totals.spareGpus, `${count(totals.spareGpus)} spare`];
+    return [bar([...users, spare, ["free", free, `${count(free)} free`]]), small(joined(plural(totals.gpus, "GPU"), said(users.slice(0, 3)) + (users[3] ? ", …" : ""), said([spare]), free > 0 && `${count(free)} free`))];
   };
   const groupRow = (group) => [
     named(group.pool, group.instanceType, group.zone),
@@ -70,13 +78,13 @@ function clusters(page) {
 }
 
 function modelRow(model) {
-  const on = Object.keys(model.clusters), missing = model.replicas - sum(Object.values(model.capacityTypes), (replicas) => replicas);
+  const on = Object.keys(model.clusters), wanted = model.replicas + model.spare, missing = wanted - sum(Object.values(model.capacityTypes), (replicas) => replicas);
   const parts = [...mix(model.capacityTypes), ["free", missing, `${count(missing)} waiting`]];
   return [
     named(model.name, model.namespace),
-    [bar(parts), small(said(parts))],
+    [bar(parts), small(joined(said(parts), model.spare && `${count(model.replicas)} needed, ${count(model.spare)} spare`)), model.why && small(model.why)],
     [on.slice(0, 3).join(", ") + (on[3] ? ` and ${on.length - 3} more` : "") || "–", small(plural(model.gpus, "GPU"))],
-    h(model.ready < model.replicas ? "b" : "span", { class: model.ready < model.replicas ? "alarm" : "" }, `${count(model.ready)} of ${count(model.replicas)}`),
+    h(model.ready < model.replicas ? "b" : "span", { class: model.ready < model.replicas ? "alarm" : "" }, `${count(model.ready)} of ${count(wanted)}`),
   ];
 }
 
@@ -86,7 +94,7 @@ export function fleetPage(page) {
     figures(page),
     section({
       title: "Reservations",
-      aside: legend([["reserved", "used"], ["idle", "idle"], ["others", "held by others"], ["drain", "drain window"]]),
+      aside: legend([["reserved", "used"], ["spare", "spare"], ["idle", "idle"], ["others", "held by others"], ["drain", "drain window"]]),
       columns: [["first", "Reservation"], ["second", "Fill"], ["", axis()], ["money", "Idle, per hour"]],
       items: descending(page.reservations, (reservation) => reservation.nowhereToGo, (reservation) => reservation.idleHourlyCost ?? 1e-9, (reservation) => -(Date.parse(reservation.endTime) || 9e15)),
       words: (reservation) => [reservation.name, reservation.instanceType, reservation.zone],
