@@ -35,6 +35,9 @@ controllerWrites:
 - apiGroups: [earmark.dev]
   resources: [nodegroups]
   verbs: [create, patch, delete]
+- apiGroups: ['']
+  resources: [events]
+  verbs: [create, patch]
 controllerWritesInSystem:
 - apiGroups: ['']
   resourceNames: [earmark-authorities]

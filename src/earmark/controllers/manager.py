@@ -38,6 +38,8 @@ from earmark.controllers.routing.metering import Metering
 from earmark.controllers.routing.services import Services
 from earmark.controllers.runtime.context import Context
 from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.scaling.autoscaler import Autoscaler
+from earmark.controllers.scaling.loads import Loads
 from earmark.kube import fence
 from earmark.kube.client import Client
 from earmark.kube.election import Election
@@ -105,6 +107,10 @@ CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
         context.latest_left_out,
     ),
     Services: lambda context: Services(context.store, context.connections, context.selections, context.latest_left_out),
+    Loads: lambda context: Loads(
+        context.store, context.connections, context.selections, context.clock, context.latest_plan, context.latest_loads
+    ),
+    Autoscaler: lambda context: Autoscaler(context.store, context.clock, context.latest_plan, context.latest_loads),
     Metering: lambda context: Metering(context.store, context.connections, context.clock),
     CallerPolicies: lambda context: CallerPolicies(context.store, context.connections, context.clock),
     Accounting: lambda context: Accounting(

@@ -54,6 +54,7 @@ ROLES: dict[str, list[Json]] = {
         *_rules_for(KINDS, "patch", subresource="/status"),
         *_rules_for([InferenceClass, InferenceCluster, InferenceGateway, ModelCache], "patch"),  # For finalizers.
         *_rules_for([CapacityReservation, ModelReplica, ModelEndpoint, NodeGroup], "create", "patch", "delete"),
+        _rule("events", "create", "patch"),
     ],
     "controllerWritesInSystem": [
         _rule("secrets", "create", "patch", name=AUTHORITIES[1]),

@@ -8,6 +8,7 @@ from earmark.api.kinds import Stored, Unreadable, only
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.reasons import ConditionReason, Problem
+from earmark.autoscaling.status import replicas_ignored
 from earmark.controllers.model.progress import failure_of, progress_deadline, why_stuck
 from earmark.controllers.model.start_times import latest_starts
 from earmark.controllers.runtime.conditions import met, unmet, with_ready
@@ -17,6 +18,7 @@ from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 from earmark.planner.forecast import Stranded
 from earmark.planner.plan import Plan
+from earmark.planner.refusals import plural
 from earmark.planner.state.backoffs import backoff_problem
 from earmark.planner.state.deployments import DeploymentState
 
@@ -49,7 +51,9 @@ class Deployments(Controller):
         for key, planned in plan.deployments.items():
             inputs = (
                 _version(planned.demand.source),
+                planned.demand.replicas,
                 len(planned.kept),
+                [spare.name for spare in planned.spares],
                 _scheduling_problem(plan, planned),
                 planned.rollout,
                 planned.demand.revision_not_passed,
@@ -71,10 +75,20 @@ class Deployments(Controller):
             return None  # The next plan will bring it back here.
         stored = (self.store.stored(ModelReplica, (replica.namespace, replica.name)) for replica in planned.kept)
         replicas = [replica for replica in stored if replica and not replica.deleting]
-        conditions = with_ready(*_readiness(planned.demand.replicas, replicas, _scheduling_problem(plan, planned)))
+        spare_names = {spare.name for spare in planned.spares}
+        needed = [replica for replica in replicas if replica.name not in spare_names]
+        spares = [replica for replica in replicas if replica.name in spare_names]
+        if deployment.spec.autoscaling and planned.demand.replicas == 0:
+            conditions = _scaled_to_zero(len(spares))
+        else:
+            conditions = with_ready(
+                *_readiness(planned.demand.replicas, needed, spares, _scheduling_problem(plan, planned))
+            )
         stuck, seconds_left = self._progress(deployment, planned, replicas)
         conditions += self._notes(deployment, planned, stuck)
         counts = {"total": len(replicas), "ready": sum(_holds(replica, "Ready") for replica in replicas)}
+        if deployment.spec.autoscaling:
+            counts["spare"] = len(spares)
         fields: Json = {"replicas": counts, "selector": f"{labels.DEPLOYMENT}={deployment.name}"}
         if starts := latest_starts(deployment, only(ModelReplica, replicas)):
             fields["starts"] = [start.dump() for start in starts]
@@ -114,6 +128,8 @@ class Deployments(Controller):
                 yield unmet("ModelCacheResolved", *problem)
             else:
                 yield met("ModelCacheResolved", "ModelCacheResolved")
+        if autoscaling := _autoscaling_condition(deployment):
+            yield autoscaling
         if warning := planned.demand.revision_not_passed:
             yield unmet("ModelRevisionPassed", *warning)
         if stranded := [entry for entry in self.latest_stranded.value or () if entry.deployment == deployment.key]:
@@ -130,8 +146,26 @@ def _scheduling_problem(plan: Plan, planned: DeploymentState) -> Problem | None:
     return Problem(unplaced.reason, unplaced.message) if unplaced else planned.demand.problem
 
 
-def _readiness(desired: int, replicas: Sequence[Stored], scheduling_problem: Problem | None) -> list[Condition]:
-    """Return the conditions that together make a deployment `Ready`."""
+def _autoscaling_condition(deployment: ModelDeployment) -> Condition | None:
+    """Return `Autoscaling`, which repeats the autoscaler's status, and is false when the count cannot follow load."""
+    if not (deployment.spec.autoscaling and (decided := deployment.status.autoscaling)):
+        return None
+    message = " ".join(filter(None, (decided.message, replicas_ignored(deployment))))
+    if decided.reason in (ConditionReason.LOAD_UNKNOWN, ConditionReason.NOT_ROUTED, ConditionReason.MAX_REPLICAS):
+        return unmet("Autoscaling", ConditionReason(decided.reason), message)
+    return met("Autoscaling", decided.reason or "Load", message)
+
+
+def _scaled_to_zero(spares: int) -> list[Condition]:
+    """Return the conditions, with `Ready`, of an autoscaled deployment that needs no replica."""
+    then = f"it keeps {plural(spares, 'spare')}" if spares else "a request waits at the gateway while a replica starts"
+    return [*_readiness(0, [], [], None), met("Ready", "ScaledToZero", f"It is scaled to zero; {then}.")]
+
+
+def _readiness(
+    desired: int, replicas: Sequence[Stored], spares: Sequence[Stored], scheduling_problem: Problem | None
+) -> list[Condition]:
+    """Return the conditions that together make a deployment `Ready`. A spare counts only in its favour."""
     if desired == 0:
         return [met(type, "NoReplicasDesired") for type in ("ReplicasScheduled", "ReplicasReady", "ReplicasServing")]
     if scheduling_problem:
@@ -139,7 +173,7 @@ def _readiness(desired: int, replicas: Sequence[Stored], scheduling_problem: Pro
     else:
         scheduled = met("ReplicasScheduled", "ReplicasCreated")
 
-    if any(_holds(replica, "ModelServing") for replica in replicas):
+    if any(_holds(replica, "ModelServing") for replica in (*replicas, *spares)):
         why_short = ConditionReason.DEGRADED
         serving = met("ReplicasServing", "Serving")
     else:
@@ -148,6 +182,7 @@ def _readiness(desired: int, replicas: Sequence[Stored], scheduling_problem: Pro
 
     unready = [replica for replica in replicas if not _holds(replica, "Ready")]
     ready_count = len(replicas) - len(unready)
+    ready_count += min(sum(_holds(spare, "Ready") for spare in spares), max(desired - ready_count, 0))
     message = f"{ready_count} of {desired} replicas are ready"
     failure = next(filter(None, map(failure_of, only(ModelReplica, unready))), None)
     if unready and (detail := failure.message if failure else _why_unready(unready[0])):

@@ -42,6 +42,8 @@ _FIRST_READ_SECONDS = 10.0
 """The longest that planning waits for a cluster or a reservation that has not been read yet."""
 _LONGEST_PAUSE_SECONDS = 0.5
 """The longest that the other controllers are paused for a plan that a team waits for."""
+_RUNNING_PER_PAUSED_SECOND = 4
+"""Counts may rise all day, so the plans for them pause the other controllers for at most a fifth of the time."""
 
 
 class _SupersededError(Exception):
@@ -51,8 +53,8 @@ class _SupersededError(Exception):
 class Planning(Controller):
     """The controller that runs the planner on a thread, writes its plan, and publishes it to the other controllers.
 
-    A plan is urgent when a team has changed a ModelDeployment. It then starts at once, and interrupts one that is not.
-    An unschedulable pod interrupts only a search for savings.
+    A plan is urgent when a team has changed a ModelDeployment, or the autoscaler has raised its count. It then starts
+    at once, and interrupts one that is not. An unschedulable pod interrupts only a search for savings.
     """
 
     name = "Planning"
@@ -83,6 +85,10 @@ class Planning(Controller):
         self._urgent_plan_wanted = False
         self._pods_planned_by = math.inf
         """The event loop sets these two while the planner's thread reads them. Nothing else that changes is shared."""
+        self._team_is_waiting = False
+        self._next_pause_at = -math.inf
+        self._counts: dict[Key, int] = {}
+        """The autoscaler's count for each deployment, as it was last seen."""
         self._changes = 0
         self._last_plan_seconds = 0.0
         self._searches = SearchSchedule(settings)
@@ -102,19 +108,35 @@ class Planning(Controller):
         return self.clock.monotonic() >= self._pods_planned_by
 
     def _changed(self, stored: Stored) -> None:
+        if isinstance(stored, ModelDeployment):
+            self._deployment_changed(stored.key)
+        else:
+            self._want_plan(is_urgent=False)
+
+    def _deployment_changed(self, key: Key) -> None:
+        last_plan, current = self.latest_plan.value, self.store.get(ModelDeployment, key)
+        planned = last_plan.deployments.get(key) if last_plan else None
+        # A plan that is under way may have another count than the last plan, so counts are compared as they come.
+        last_count = self._counts.pop(key, None)
+        if current and current.spec.autoscaling and current.status.autoscaling:
+            self._counts[key] = current.desired_replicas
+        if current is None or planned is None or _planned_parts(planned.demand.source) != _planned_parts(current):
+            self._team_is_waiting = True
+            self._want_plan(is_urgent=True)
+            return
+        before = planned.demand.replicas if last_count is None else last_count
+        if (count := self._counts.get(key, before)) != before:
+            self._want_plan(is_urgent=count > before)
+        elif planned.demand.start_time != current.status.start_time:
+            self._changes += 1
+
+    def _want_plan(self, *, is_urgent: bool) -> None:
         self._changes += 1
-        if not isinstance(stored, ModelDeployment):
-            self.queue.add_after(FLEET_KEY, _BATCH_SECONDS + self._rest_seconds)
-        elif not self._is_planned(stored.key):
+        if is_urgent:
             self._urgent_plan_wanted = True
             self.queue.add_after(FLEET_KEY, max(0.0, _BATCH_SECONDS - self._last_plan_seconds))
-
-    def _is_planned(self, key: Key) -> bool:
-        """Return whether the last plan saw a deployment as it is now, apart from its status."""
-        last_plan, current = self.latest_plan.value, self.store.get(ModelDeployment, key)
-        if current is None or last_plan is None or key not in last_plan.deployments:
-            return False
-        return _planned_parts(last_plan.deployments[key].demand.source) == _planned_parts(current)
+        else:
+            self.queue.add_after(FLEET_KEY, _BATCH_SECONDS + self._rest_seconds)
 
     @property
     def _rest_seconds(self) -> float:
@@ -152,6 +174,7 @@ class Planning(Controller):
         """Plan on a thread, looking for savings too if that is due. Raise _SupersededError if it must give way."""
         started, searches = self.clock.monotonic(), self._searches
         is_urgent, self._urgent_plan_wanted = self._urgent_plan_wanted, False
+        team_was_waiting, self._team_is_waiting = self._team_is_waiting, False
         pods_were_waiting, self._pods_planned_by = self._pods_planned_by < math.inf, math.inf
         is_overdue, allowance = searches.is_overdue(started), searches.allowance
         search = is_overdue or (started >= searches.due_at and not (is_urgent or pods_were_waiting))
@@ -165,7 +188,8 @@ class Planning(Controller):
             return is_overdue and is_waited_for and self.clock.monotonic() >= started + allowance
 
         limit = SearchLimit(is_out_of_time, MOST_MOVES) if search else SearchLimit()
-        if is_urgent:
+        pauses_others = team_was_waiting or (is_urgent and started >= self._next_pause_at)
+        if pauses_others:
             self.may_work.clear()
         end_of_pause = asyncio.get_running_loop().call_later(_LONGEST_PAUSE_SECONDS, self.may_work.set)
         try:
@@ -175,10 +199,13 @@ class Planning(Controller):
         finally:
             end_of_pause.cancel()
             self.may_work.set()
+        if pauses_others:
+            paused = min(self.clock.monotonic() - started, _LONGEST_PAUSE_SECONDS)
+            self._next_pause_at = started + paused * (1 + _RUNNING_PER_PAUSED_SECOND)
         weakref.finalize(result.state, unlink_nodes, result.state.groups)
         give_way()
         searches.planned(result)
-        if is_urgent:
+        if team_was_waiting:
             searches.changed(result, self.clock.monotonic())
         if search:
             searches.searched(result, limit, started, self.clock.monotonic())

@@ -1,16 +1,15 @@
 """Acts on the plan for ordinary pods that are pending."""
 
-from datetime import datetime
 from typing import NamedTuple
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.kinds import only
 from earmark.api.node_group import NodeGroup
-from earmark.api.reasons import Problem
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import Controller
+from earmark.controllers.runtime.events import event
 from earmark.controllers.runtime.latest import Latest
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
@@ -75,7 +74,8 @@ class Pods(Controller):
             still_pending.add(uid)
             last = sent.get(uid)
             if last is None or last.message != problem.message or self.clock.monotonic() > last.repeat_at:
-                await connection.client.apply(_event(document, problem, self.clock.now()))
+                pod_document = {"apiVersion": "v1", "kind": "Pod"} | document
+                await connection.client.apply(event(pod_document, "Warning", *problem, self.clock.now()))
                 sent[uid] = _SentEvent(problem.message, self.clock.monotonic() + _REPEAT_SECONDS)
         self._sent[cluster] = {uid: sent[uid] for uid in still_pending}
 
@@ -86,17 +86,3 @@ async def _tolerate(connection: Connection, pod: Json, taint: Json) -> None:
         if_unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
         patch = {"metadata": if_unchanged, "spec": {"tolerations": [*tolerations, toleration]}}
         await connection.patch(apis.PODS, apis.key_of(pod), patch)
-
-
-def _event(pod: Json, problem: Problem, now: datetime) -> Json:
-    """Return the one Event that says why a pod has no node. Its name is derived, so a new one replaces the last."""
-    namespace, name, uid = (pod["metadata"][field] for field in ("namespace", "name", "uid"))
-    return apis.EVENTS.new(
-        (namespace, labels.derived_name(name, uid, limit=253, digits=16)),
-        involvedObject={"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
-        type="Warning",
-        reason=problem.reason,
-        message=problem.message[:1024],
-        source={"component": "earmark"},
-        lastTimestamp=f"{now:%Y-%m-%dT%H:%M:%SZ}",
-    )

@@ -58,11 +58,34 @@ def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> It
         yield GaugeMetricFamily("earmark_unplaced_replicas", "Replicas that fit nowhere.", unplaced)
     if preview := context.latest_preview.value:
         yield GaugeMetricFamily("earmark_withheld_actions", "What an observer would do.", len(preview["actions"]))
+    yield from _deployment_gauges(context)
     yield from _queue_metrics(loops)
     if overview := context.latest_overview.value:
         yield from _overview_gauges(overview)
     if usage := context.latest_usage.value:
         yield from _usage_counters(totals_of(usage, context.clock.now()))
+
+
+def _deployment_gauges(context: Context) -> Iterator[Metric]:
+    """Yield each deployment's load and counts. Only the leader has them, so a sum over controllers is right."""
+
+    def gauge(name: str, help_text: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"earmark_deployment_{name}", help_text, labels=["tenant", "deployment"])
+
+    requests = gauge("requests_in_flight", "Requests in flight and waiting at the gateways. Absent if that is unknown.")
+    needed = gauge("needed_replicas", "The replicas that it asks for, without spares.")
+    spare = gauge("spare_replicas", "Its further replicas, on idle GPUs that are paid for.")
+    at_most = gauge("max_replicas", "Its maxReplicas, if it is autoscaled.")
+    for key, load in (context.latest_loads.value or {}).items():
+        if load.unknown is None:
+            requests.add_metric(key, load.requests)
+    plan = context.latest_plan.value
+    for key, planned in plan.deployments.items() if plan else ():
+        needed.add_metric(key, planned.demand.replicas)
+        spare.add_metric(key, len(planned.spares))
+        if autoscaling := planned.demand.source.spec.autoscaling:
+            at_most.add_metric(key, autoscaling.max_replicas)
+    yield from (requests, needed, spare, at_most)
 
 
 def _queue_metrics(controllers: Sequence[Controller]) -> Iterator[Metric]:

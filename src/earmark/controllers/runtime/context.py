@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from earmark.accounting.usage import Usage
 from earmark.api.base import Json
+from earmark.autoscaling.load import Load
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.clouds import Clouds, OpenCloud
 from earmark.controllers.runtime.connections import Connections
@@ -93,6 +94,8 @@ class Context:
         """What a leader would do. The Observer writes it."""
         self.latest_left_out: Output[list[tuple[str, Key]]] = Output()
         """Each gateway's name with each service that is past its namespace's share of it. Gateways writes it."""
+        self.latest_loads: Output[dict[Key, Load]] = Output()
+        """The requests of every deployment. Loads writes them."""
         for plan_subscriber in after_plan:
             self.latest_plan.subscribe(plan_subscriber)
         for stranded_subscriber in on_stranded:
