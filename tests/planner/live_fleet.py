@@ -90,6 +90,8 @@ class LiveFleet:
         for replica in result.written:
             self.apply(document := manifests.model_replica(result, replica))
             document["metadata"]["creationTimestamp"] = self.now.isoformat()
+        for replica in set(result.replicas) - result.written.keys():
+            self.apply(manifests.with_spare_mark(result, replica, self.objects["ModelReplica", replica.name]))
         self.apply(
             [manifests.node_group(group) for group in result.state.groups.values() if group.stored or group.nodes]
         )

@@ -63,7 +63,7 @@ class Planned:
         replicas = [
             manifests.model_replica(self.plan, each)
             if each in self.plan.written
-            else self.given["ModelReplica", each.namespace, each.name]
+            else manifests.with_spare_mark(self.plan, each, self.given["ModelReplica", each.namespace, each.name])
             for each in self.plan.replicas
         ]
         return [*map(manifests.node_group, self.plan.groups), *replicas]

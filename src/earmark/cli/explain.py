@@ -133,7 +133,8 @@ def _print(data: Json) -> None:
         say(f"  {line}")
     last_refusals = None
     for replica in data.get("replicas", []):
-        say(f"  {replica['name']} is on cluster {replica['cluster']}, {_places(replica['engines'])}")
+        name = replica["name"] + (", a spare," if replica.get("spare") else "")
+        say(f"  {name} is on cluster {replica['cluster']}, {_places(replica['engines'])}")
         if replica["mustMove"]:
             say(f"    moving: {replica['mustMove']}")
         refusals = replica["notOn"]
@@ -143,7 +144,7 @@ def _print(data: Json) -> None:
             last_refusals = refusals
             for refusal in refusals:
                 say(f"    not on {refusal['reservation']}: {refusal['reason']}")
-        elif not all(engine["reservation"] for engine in replica["engines"]):
+        elif not (replica.get("spare") or all(engine["reservation"] for engine in replica["engines"])):
             say("    no reservation is for a machine that could hold it")
     if data.get("unplaced"):
         say(f"  {data['unplaced']['reason']}")

@@ -57,7 +57,7 @@ def _print_manifests(given: Manifests, result: Plan) -> None:
     replicas = [
         manifests.model_replica(result, replica)
         if replica in result.written
-        else given.document("ModelReplica", replica.namespace, replica.name)
+        else manifests.with_spare_mark(result, replica, given.document("ModelReplica", *replica.key))
         for replica in result.replicas
     ]
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -85,7 +85,7 @@ def _print_replicas(replicas: list[Json], nodes: dict[str, Json]) -> None:
     for replica in replicas:
         its_nodes = [nodes[pod["node"]] for pod in replica["pods"] if pod["node"] in nodes]
         row = (
-            f"{replica['namespace']}/{replica['deployment']}",
+            f"{replica['namespace']}/{replica['deployment']}{' (spare)' if replica.get('spare') else ''}",
             replica["cluster"],
             ", ".join(dict.fromkeys(node["pool"] for node in its_nodes)),
             ", ".join(dict.fromkeys(map(_capacity_of, its_nodes))),

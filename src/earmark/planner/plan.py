@@ -1,5 +1,6 @@
 """The whole decision, step by step."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -20,6 +21,7 @@ from earmark.planner.disruption.pod_consolidation import consolidate_pods
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.disruption.spare_replicas import MOST_NEW_SPARES, SpareReplicas
 from earmark.planner.refusals import Refusal
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
@@ -161,6 +163,7 @@ def plan(
     simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps, limit or SearchLimit())
     drain, handover = Drain(simulator), Handover(simulator)
     failed_starts = FailedStarts(state, rollout, fleet.settings, now)
+    spares = SpareReplicas(simulator)
 
     # Pods keep the room that earlier plans found for them.
     for scheduler in schedulers.values():
@@ -169,6 +172,7 @@ def plan(
 
     # Replicas have the first choice of everything else. In a what-if moves end at once, so each round may allow more.
     failed_starts.remove(deployments, unable)
+    spares.set_aside()
     rollout.begin()
     outdated_nodes: Waiting = {}
     for _ in range(_ROUNDS):
@@ -188,8 +192,9 @@ def plan(
     _place_pods(simulator, handover, drain, may_evict=save and fleet.settings.budget > 0)
     unschedulable = {cluster: scheduler.unschedulable() for cluster, scheduler in schedulers.items()}
 
-    # A deployment whose replicas could not start is tried again in the room that is left.
+    # A deployment whose replicas could not start is tried again in the room that is left. Spares come last.
     failed_starts.retry()
+    spares.place(may_displace=save, most_new=math.inf if fleet.to_the_end else MOST_NEW_SPARES)
     handover.release()
     state.keep_minimums()
     keep_empty_nodes(state, simulator.budgets.nodes)

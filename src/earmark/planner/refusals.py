@@ -73,6 +73,7 @@ class Reason(StrEnum):
     TOO_FEW_CLUSTERS = "too few clusters"
     OLDER_TEMPLATE = "older template"
     SCALED_DOWN = "scaled down"
+    SPARE_GAVE_WAY = "spare gave way"
     WITHDRAWN = "withdrawn before it served"
     CANNOT_START = "cannot start"
     NO_ROOM_ON_POOL = "no room on its pool"

@@ -19,6 +19,7 @@ from earmark.planner.demand.cluster_pods import ClusterPods, without_ended_prote
 from earmark.planner.demand.daemons import Daemons, with_recorded
 from earmark.planner.demand.deployments import Demand, unchecked_demand_of
 from earmark.planner.demand.replicas import Replica, replica_of
+from earmark.planner.demand.running_counts import with_running_counts
 from earmark.planner.demand.selector_shares import SelectorShares
 from earmark.planner.demand.shared_volumes import with_shared_volumes
 from earmark.planner.settings import Settings
@@ -133,6 +134,7 @@ class Snapshots:
         self._digest_deployments(self._objects.values() if has_cache_changed else new, by_type.get(ModelCache, []))
         shares = SelectorShares(self._supply.device_counts)
         demands, replicas = shares.admit_models(list(self._demands.values()), list(self._replicas.values()))
+        demands = with_running_counts(demands, replicas)
         cluster_pods = shares.admit_pods(
             {name: with_shared_volumes(pods) for name, pods in (populations or {}).items()}
         )

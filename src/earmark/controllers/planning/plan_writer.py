@@ -166,20 +166,22 @@ class PlanWriter:
         before = self._labelled if placements == self._placements else {}
         self._labelled, self._placements = {}, placements
         for key, deployment in result.deployments.items():
-            inputs = deployment.demand, deployment.existing
+            inputs = deployment.demand, deployment.existing, deployment.spares
             patches = [] if before.get(key) == inputs else list(self._patches(result, deployment))
             yield from (self.store.patch(replica, patch) for replica, patch in patches)
             if not patches:
                 self._labelled[key] = inputs
 
     def _patches(self, result: Plan, deployment: DeploymentState) -> Iterator[tuple[ModelReplica, Json]]:
-        """Yield the changes that are made in place: labels, which steer services, and the end of a move's record."""
+        """Yield the changes that are made in place: labels, which steer services, and the marks of moves and spares."""
         existing = {replica.name for replica in deployment.existing}
         for replica in deployment.kept:
             stored = self.store.get(ModelReplica, (replica.namespace, replica.name))
             if stored and replica.cluster in result.snapshot.supply.clusters and replica not in result.written:
                 if stored.labels != (wanted := manifests.replica_labels(result, deployment.demand, replica)):
                     yield stored, {"metadata": {"labels": dict.fromkeys(stored.labels) | wanted}}
+                elif stored.is_spare != (is_spare := replica in result.spares):
+                    yield stored, {"metadata": {"annotations": {labels.SPARE: "true" if is_spare else None}}}
                 elif _has_ended_its_move(replica, existing):
                     yield stored, {"metadata": {"annotations": dict.fromkeys((labels.REPLACES, labels.MOVE_REASON))}}
 

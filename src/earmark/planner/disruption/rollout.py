@@ -128,6 +128,11 @@ class Rollout:
         self._write(deployment, replica)
         return replica
 
+    def add_spare(self, deployment: DeploymentState, cluster: str, assignments: tuple[Assignment, ...]) -> None:
+        """Make a new spare replica, in room that has been taken for it."""
+        self.add(deployment, cluster, assignments).spare = True
+        deployment.spares.append(deployment.staying.pop())
+
     def add_trial(self, deployment: DeploymentState, offerings: int) -> None:
         """Add one replica on these offerings despite a back-off, if one is wanted and there is free room for it."""
         demand, surge = deployment.demand, -deployment.missing
@@ -171,7 +176,7 @@ class Rollout:
                 deployment.staying.append(dataclasses.replace(replica, assignments=(), engines=()))
             elif spot := self._spot_on_its_pools(deployment, replica):
                 current = dataclasses.replace(replica, revision=demand.revision, engines=demand.engines)
-                current.assignments = spot.assignments
+                current.assignments, current.spare = spot.assignments, False
                 self._write(deployment, current)
             else:
                 self.removed[replica] = Refusal(Reason.NO_ROOM_ON_POOL)
@@ -241,6 +246,7 @@ class Rollout:
                 is_ready(old),
                 self._waits_for_gateways(deployment, old),
                 old in deployment.outdated,
+                not old.spare,
                 -clusters[old.cluster],
             ),
             default=None,
@@ -258,7 +264,8 @@ class Rollout:
             keeps_spread = has_spare_clusters or clusters[replica.cluster] > 1
             keeps_service = needs_all_serving and not self._state.is_routed(replica)
             tie_break = not replica.ready, clusters[replica.cluster], replica.index
-            return keeps_spread, keeps_service, *self._expense(replica), *tie_break
+            cost, share = self._expense(replica)
+            return keeps_spread, keeps_service, cost, replica.spare, share, *tie_break
 
         return max((replica for replica in deployment.staying if replica.readable), key=rank, default=None)
 

@@ -11,6 +11,7 @@ from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.blockers import why_held
 from earmark.planner.disruption.handover import handover_lead
+from earmark.planner.output.replica_count import why_this_count
 from earmark.planner.output.report import capacity_of
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, Refusal, counted, plural
@@ -37,13 +38,14 @@ def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | 
     """Say where each of a deployment's replicas is, or `only` one, and why it is on no other reservation."""
     demand, unplaced = deployment.demand, plan.unplaced.get(deployment.demand.key)
     replicas = [only] if only else sorted(deployment.kept, key=lambda replica: replica.index)
-    reserved = sum(_is_reserved(plan, replica) for replica in deployment.kept)
+    needed = [replica for replica in deployment.kept if replica not in plan.spares]
+    reserved = sum(_is_reserved(plan, replica) for replica in needed)
     explained: dict[object, list[Json]] = {}
     return {
-        "summary": f"{len(deployment.kept)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity.",
+        "summary": f"{len(needed)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity.",
         "replicas": [_explain_replica(plan, deployment, replica, explained) for replica in replicas],
         "unplaced": None if only or not unplaced else {"count": unplaced.replicas, "reason": unplaced.message},
-    }
+    } | ({"details": list(why_this_count(plan, deployment))} if demand.source.spec.autoscaling else {})
 
 
 def _is_reserved(plan: Plan, replica: Replica) -> bool:
@@ -62,7 +64,7 @@ def _explain_replica(
         spec, capacity = node_group(group)["spec"], capacity_of(plan, group, next(iter(assignment.nodes), ""))
         place = {"pool": spec["poolName"], "instanceType": spec.get("instanceType", "")}
         engines.append(place | capacity | {"nodes": list(dict.fromkeys(assignment.nodes))})
-        if not capacity["reservation"] and index < len(deployment.demand.engines):
+        if not (capacity["reservation"] or replica in plan.spares) and index < len(deployment.demand.engines):
             if_room = _why_it_stays(plan, deployment, replica, group)
             if (kind := (index, replica.cluster, if_room)) not in explained:
                 engine = deployment.demand.engines[index]
@@ -75,7 +77,7 @@ def _explain_replica(
         "engines": engines,
         "mustMove": str(disruption.reason) if disruption else None,
         "notOn": not_on,
-    }
+    } | ({"spare": True} if replica in plan.spares else {})
 
 
 def _why_it_stays(plan: Plan, deployment: DeploymentState, replica: Replica, group: Group) -> Refusal:
@@ -159,13 +161,16 @@ def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
     on_it = {replica for node in nodes for replica in node.replicas}
     total = reservation.status.total
     summary = f"The plan holds {len(nodes)} of its {'unknown' if total is None else total} nodes."
+    if only_spares := sum(bool(node.replicas) and plan.spares.issuperset(node.occupants) for node in nodes):
+        summary += f" Nothing needs {only_spares} of them, where only spare replicas run."
     kept_off: list[tuple[Refusal, int]] = []
     users = []
     for deployment in plan.deployments.values():
         demand = deployment.demand
         if count := len(on_it.intersection(deployment.kept)):
-            users.append(f"{demand.name}: {plural(count, 'replica')}")
-        rented = sum(not _is_reserved(plan, replica) for replica in deployment.kept)
+            spares = len(on_it.intersection(deployment.spares))
+            users.append(f"{demand.name}: {plural(count, 'replica')}" + (f", {spares} of them spare" if spares else ""))
+        rented = sum(not (replica in plan.spares or _is_reserved(plan, replica)) for replica in deployment.kept)
         if elsewhere := rented + max(0, deployment.missing):
             refusal = _why_not_on(plan, reservation, deployment, demand.engines[0], deployment.clusters)
             kept_off.append((refusal or _WILL_MOVE, elsewhere))

@@ -51,6 +51,18 @@ def model_replica(plan: Plan, replica: Replica) -> Json:
     return {"apiVersion": ModelReplica.names.api_version, "kind": "ModelReplica", "metadata": metadata, "spec": spec}
 
 
+def with_spare_mark(plan: Plan, replica: Replica, document: Json) -> Json:
+    """Return a stored ModelReplica, annotated as a spare if and only if the plan keeps it as one."""
+    if replica.spare == (replica in plan.spares) or replica in plan.orphans:
+        return document
+    annotations = dict(document["metadata"].get("annotations") or {})
+    if replica.spare:
+        del annotations[labels.SPARE]
+    else:
+        annotations[labels.SPARE] = "true"
+    return document | {"metadata": document["metadata"] | {"annotations": annotations}}
+
+
 def _engine(engine: Engine, assignment: Assignment, machine: Machine, tolerations: list[Json]) -> Json:
     member_of_pod = [index for index, member in enumerate(engine.members) for _ in range(member.pod_count)]
     pods = list(zip(assignment.nodes, member_of_pod * engine.copies, strict=True))

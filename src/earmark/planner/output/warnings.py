@@ -78,8 +78,10 @@ def _about_deployments(plan: Plan) -> Iterator[str]:
             yield f"{demand.name}: {demand.problem.message}"
         if demand.revision_not_passed:
             yield f"{demand.name}: {demand.revision_not_passed.message}"
-        if demand.source.spec.template.spec.placement.min_clusters > demand.replicas > 0:
-            yield f"{demand.name}: minClusters is more than its {plural(demand.replicas, 'replica')}"
+        autoscaling = demand.source.spec.autoscaling
+        most = autoscaling.max_replicas if autoscaling else demand.replicas
+        if demand.source.spec.template.spec.placement.min_clusters > most > 0:
+            yield f"{demand.name}: minClusters is more than its {plural(most, 'replica')}"
     templates = (demand.source.spec.template.spec for demand in plan.snapshot.demands)
     for not_built, count in sorted(Counter(filter(None, map(unsupported, templates))).items()):
         yield f"{plural(count, 'deployment')} can be planned but not yet run: {not_built}"

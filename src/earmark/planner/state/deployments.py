@@ -50,6 +50,11 @@ class DeploymentState:
         return not (self.missing or self.outdated or self.leaving or self.unassigned or self.lost)
 
     @property
+    def takes_new_spares(self) -> bool:
+        """Whether the replicas that it needs are in order. A spare of a new template would outrun its rollout."""
+        return not (self.missing or self.outdated or self.demand.problem or self.demand.backoffs)
+
+    @property
     def is_held_by_backoff(self) -> bool:
         """Whether it has a back-off and wants more replicas, and none is starting where it has no back-off."""
         if not self.demand.backoffs or len(self.staying) >= self.demand.replicas:

@@ -51,6 +51,8 @@ class Node:
     """Its status reports ordinary pods that the snapshot lacks. They take their share of it, and cannot be moved."""
     forced_out: Refusal | None = None
     """It has to go, because its pool may no longer have so many nodes, or because it is being taken away."""
+    worth_to_spares: float = 0
+    """How much the spare replicas that run on it are needed. Other work takes the node with the least first."""
 
     @property
     def occupants(self) -> tuple[Occupant, ...]:
@@ -112,7 +114,7 @@ class Group:
         self.backed_off: Refusal | None = None
         """A launch has failed, so it gets no new node for a while."""
         self.has_outdated_nodes = False
-        self._given_up: list[tuple[bool, int, str]] = []
+        self._given_up: list[tuple[bool, float, int, str]] = []
         self._next_number = 0
 
     @property
@@ -139,12 +141,12 @@ class Group:
     def give_up(self, node: Node) -> None:
         """Take a node out of the plan, and keep it at hand for `next_node`."""
         del self.nodes[node.name]
-        heapq.heappush(self._given_up, (not node.is_stored, len(node.name), node.name))
+        heapq.heappush(self._given_up, (not node.is_stored, node.worth_to_spares, len(node.name), node.name))
 
     def next_node(self) -> Node:
         """Return an empty node that is not in the plan. One that this plan gave up comes first, as it still runs."""
         while self._given_up:
-            node = self.known[heapq.heappop(self._given_up)[2]]
+            node = self.known[heapq.heappop(self._given_up)[-1]]
             if not node.is_planned and node.phase is NodePhase.OPEN:
                 return node
         while True:

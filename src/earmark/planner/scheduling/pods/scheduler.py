@@ -14,6 +14,7 @@ from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
 from earmark.planner.scheduling.pods.topology_refusals import topology_refusals, undecided_selector
 from earmark.planner.state.look_ahead import Claim, LookAhead
+from earmark.planner.state.node import Node
 
 _UNMANAGED = Problem(
     ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
@@ -99,6 +100,17 @@ class PodScheduler:
         left = pack(self.nodes, [pod for pod in pods if pod.is_urgent], new_nodes, preferences)
         pack(self.nodes, [pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
         return not left
+
+    def nodes_for_others(self) -> list[Node]:
+        """Return the nodes whose free room would hold the pending pods that are left to others. Changes nothing."""
+        pods = [
+            pod for pod in self.left_to_others if not (pod.needs.problem or undecided_selector(self.nodes, pod.needs))
+        ]
+        if not pods:
+            return []
+        mark = self._state.mark()
+        pack(self.nodes, pods, NewNodes.NONE)
+        return list(dict.fromkeys(node for node, *_ in self._state.undo(mark)))
 
     def unschedulable(self) -> dict[Pod, Problem]:
         """Return the pending pods that have no node, each with the reason."""

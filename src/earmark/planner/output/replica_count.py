@@ -1,0 +1,37 @@
+"""Why an autoscaled deployment has the number of replicas that it has."""
+
+from collections.abc import Iterator
+
+from earmark.planner.plan import Plan
+from earmark.planner.refusals import plural
+from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.supply.reservations import stamp
+
+
+def why_this_count(plan: Plan, deployment: DeploymentState) -> Iterator[str]:
+    """Yield a sentence about the replicas that it needs, and one about its spares."""
+    demand = deployment.demand
+    if (spec := demand.source.spec.autoscaling) is None:
+        return
+    needs = f"It needs {plural(demand.replicas, 'replica')}, of {spec.min_replicas} to {spec.max_replicas} allowed"
+    if (status := demand.source.status.autoscaling) is None:
+        yield f"{needs}. No load has been measured yet; `earmark simulate` shows how it would follow one."
+    elif status.replicas != demand.replicas:
+        yield f"{needs}. The autoscaler last asked for {status.replicas}."
+    else:
+        since = f", since {stamp(status.changed_at)}" if status.changed_at else ""
+        yield f"{needs}{since}. {status.message}".rstrip()
+    yield f"It has {plural(len(deployment.spares), 'spare replica')}: {_why_no_more_spares(plan, deployment)}."
+
+
+def _why_no_more_spares(plan: Plan, deployment: DeploymentState) -> str:
+    demand, clusters = deployment.demand, plan.snapshot.supply.clusters.values()
+    if demand.source.spec.autoscaling and demand.source.spec.autoscaling.spare == "None":
+        return "autoscaling.spare is None"
+    if len(deployment.spares) >= demand.most_spares:
+        return "it is at maxReplicas"
+    if not deployment.takes_new_spares:
+        return "none is added until the replicas that it needs are placed and current"
+    if clusters and not any(cluster.spec.cluster.cloud for cluster in clusters):
+        return "spares run only on EKS and GKE clusters, whose nodes Earmark launches"
+    return "no other GPUs that it may use are paid for and idle, beyond other deployments' shares"
