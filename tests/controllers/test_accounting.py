@@ -3,10 +3,14 @@
 import pytest
 
 from earmark.accounting import usage
+from earmark.api.capacity_reservation import CapacityReservation
+from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
+from earmark.controllers.capacity.reservations import Reservations
 from earmark.controllers.reporting.accounting import Accounting
 from earmark.errors import EarmarkError
 from earmark.kube import apis
+from earmark.planner.output.report import report
 from tests import builders as b
 
 RENTED = b.machine(price=2), b.cluster("east", b.pool()), b.deployment(replicas=3)
@@ -42,6 +46,34 @@ async def test_an_idle_reservation_is_counted_until_it_ends(world):
     await totals(world)
     assert (await totals(world, hours=1))["idleCost"] == 4
     assert (await totals(world, hours=10))["idleCost"] == 12
+
+
+async def test_spare_slots_are_not_used_in_a_status_the_totals_or_a_plan_even_after_a_restart(world):
+    async def slots():
+        await world.reconcile(Reservations, "bought")
+        status = (await world.get(CapacityReservation, "bought"))["status"]
+        return status["used"], status.get("spare"), status["available"]
+
+    world.sold["reservations"] = [b.purchase(count=4)]
+    platform = b.machine(price=2), b.reservation(count=4), b.cluster("east", b.strict("bought"))
+    await world.start(platform, b.autoscaled(least=1, most=3))
+    for replica in world.store.all(ModelReplica):
+        (node,) = replica.spec.engines[0].members[0].nodes
+        bound = {"name": "engine", "engine": "main", "node": node, "devices": {"gpu.nvidia.com": 1}}
+        await world.store.patch(replica, {"status": {"pods": [bound]}}, "status")
+    assert await slots() == (3, None, 1)
+    await totals(world)
+    assert await slots() == (1, 2, 1)
+    (hour,) = (await totals(world, hours=1))["reservations"]
+    assert [hour[f"{use}NodeHours"] for use in ("used", "spare", "idle")] == [1, 2, 1]
+    assert (hour["idleCost"], hour["spareCost"]) == (6, 4)
+
+    await world.restart()
+    assert await slots() == (1, 2, 1)
+    plan = await world.plan()
+    (planned,) = report(plan)["reservations"]
+    assert [planned[count] for count in ("used", "spare", "idle", "slots")] == [1, 2, 1, 4]
+    assert not plan.removed
 
 
 async def test_totals_that_cannot_be_read_are_not_overwritten(world):

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from benchmarks.synthetic import Synthetic
 from earmark.processes import free_port
+from tests.accounting.test_spares import fleet as fleet_with
 from tests.audit.accounts import audited, aws, ec2, odcr
 from tests.driving import as_list, earmark
 
@@ -43,6 +44,18 @@ def test_the_inputs_of_plan_and_audit_are_shown_and_follow_their_files(page, tmp
         models.write_text(models.read_text().replace("replicas: 5", "replicas: 50"))
         expect(page.get_by_role("region", name="Waiting")).to_contain_text("assistant/qwen-72b")
     expect(page.get_by_role("status")).to_contain_text("stopped answering")
+
+
+def test_a_saved_plan_shows_its_spares_apart(page, tmp_path):
+    printed = earmark("plan", "-f", "-", "-o", "json", input=as_list(fleet_with(spare="PaidFor")))
+    (tmp_path / "plan.json").write_text(printed.stdout)
+    with dashboard(tmp_path) as url:
+        page.goto(url)
+        expect(page.locator(".figure").first).to_contain_text("$110.00")
+        expect(page.locator(".figure").nth(2)).to_contain_text("8%2 of 24 · 10 spare")
+        expect(page.get_by_role("region", name="Reservations")).to_contain_text("2 GPUs used, 10 spare, 12 idle")
+        expect(page.get_by_role("region", name="Clusters")).to_contain_text("2 team · 10 spare · 4 free")
+        expect(page.get_by_role("region", name="Models")).to_contain_text("1 needed, 5 spare")
 
 
 def test_hostile_names_stay_text(page, tmp_path):

@@ -12,7 +12,7 @@ from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.blockers import why_held
 from earmark.planner.disruption.handover import handover_lead
 from earmark.planner.output.replica_count import why_this_count
-from earmark.planner.output.report import capacity_of
+from earmark.planner.output.report import capacity_of, has_only_spares
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.unplaced import refusals
@@ -161,7 +161,7 @@ def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
     on_it = {replica for node in nodes for replica in node.replicas}
     total = reservation.status.total
     summary = f"The plan holds {len(nodes)} of its {'unknown' if total is None else total} nodes."
-    if only_spares := sum(bool(node.replicas) and plan.spares.issuperset(node.occupants) for node in nodes):
+    if only_spares := sum(has_only_spares(plan, node) for node in nodes):
         summary += f" Nothing needs {only_spares} of them, where only spare replicas run."
     kept_off: list[tuple[Refusal, int]] = []
     users = []
