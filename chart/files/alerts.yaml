@@ -17,6 +17,20 @@ groups:
     annotations:
       summary: Reservation {{ $labels.reservation }} ends within a week, and some of its replicas fit nowhere else.
       description: Extend it, or add capacity.
+  - alert: EarmarkLoadUnknown
+    expr: count(max by (tenant, deployment) (earmark_deployment_autoscaling_limited{reason="LoadUnknown"})) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The load of {{ $value }} autoscaled deployments is unknown, so they cannot scale down and may not scale up.
+      description: Their Autoscaling condition names the gateway or service at fault.
+  - alert: EarmarkDeploymentAtMaxReplicas
+    expr: max by (tenant, deployment) (earmark_deployment_autoscaling_limited{reason="MaxReplicas"}) == 1
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: The load of {{ $labels.tenant }}/{{ $labels.deployment }} needs more than its maxReplicas.
+      description: Raise maxReplicas or targetConcurrency.
   - alert: EarmarkHasNoLeader
     expr: absent(earmark_leader == 1) and absent(earmark_withheld_actions)
     for: 5m

@@ -8,6 +8,8 @@ import pytest
 from prometheus_client import generate_latest
 
 from earmark.accounting import usage
+from earmark.api.model_deployment import ModelDeployment
+from earmark.autoscaling.load import Load
 from earmark.controllers.reporting.monitor import Monitor
 from earmark.controllers.runtime.context import Context
 from earmark.controllers.runtime.store import Store
@@ -35,6 +37,24 @@ CASES = {
 def test_each_alert_fires_alone(alert, tmp_path):
     context = Context(Store(None), None, None, overview=planned(CASES[alert]))
     context.usage = usage.advanced(None, usage.rates_of(context.overview), b.NOW)
+    assert_fires_alone(alert, context, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("reason", "alert"),
+    [("LoadUnknown", "EarmarkLoadUnknown"), ("MaxReplicas", "EarmarkDeploymentAtMaxReplicas"), ("NotRouted", None)],
+)
+def test_what_limits_autoscaling(reason, alert, tmp_path):
+    limited = {"type": "Autoscaling", "status": "False", "reason": reason}
+    deployment = b.autoscaled() | {"status": {"conditions": [limited]}}
+    deployment["metadata"] |= {"uid": "1", "resourceVersion": "1"}
+    context = Context(Store(None), None, None)
+    context.latest_loads.publish({("team", "model"): Load()})
+    context.store.informers[ModelDeployment].remember(deployment)
+    assert_fires_alone(alert, context, tmp_path)
+
+
+def assert_fires_alone(alert, context, tmp_path):
     text = generate_latest(Monitor(context, lambda: True)).decode()
     samples = (each.rpartition(" ") for each in text.splitlines() if each.startswith("earmark_"))
     firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []

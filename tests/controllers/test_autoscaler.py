@@ -30,13 +30,15 @@ def autoscaled(**options):
     return b.autoscaled(**{"target": 10, "autoscaling": {"scaleDownAfter": "1m", "spare": "None"}} | options)
 
 
-async def start(world, *documents):
+async def start(world, *documents, gpus=1):
     """Bring up a gateway with the pod `one`, which has no load, and a service for the deployment."""
     config_map = apis.CONFIG_MAPS.new(LOADS)
     config_map["metadata"]["labels"] = {labels.MANAGED: "true"}
     gateway = b.gateway() | {"status": {"address": "192.0.2.1"}}
     world.controller(Loads), world.controller(Autoscaler)
-    await place(world, b.machine(), b.cluster("east", b.pool(most=20)), gateway, b.service(), config_map, *documents)
+    await place(
+        world, b.machine(gpus=gpus), b.cluster("east", b.pool(most=20)), gateway, b.service(), config_map, *documents
+    )
     await gateway_pod(world, "one")
     await world.reconcile(Loads)
     await report(world)
@@ -47,8 +49,8 @@ async def gateway_pod(world, name):
     return await world.run_pod(name, "system-node", owned=False, **options)
 
 
-async def report(world, in_flight=0, waiting=0, pod="one"):
-    load = {"team/model": ServiceLoad(in_flight={"model": in_flight}, waiting=waiting)}
+async def report(world, in_flight=0, waiting=0, pod="one", answered_by="model"):
+    load = {"team/model": ServiceLoad(in_flight={answered_by: in_flight}, waiting=waiting)}
     written = LoadReport(sequence=next(_SEQUENCE), services=load if in_flight or waiting else {})
     await world.patch(apis.CONFIG_MAPS, LOADS, {"binaryData": {pod: encoded(written)}})
 
@@ -204,12 +206,10 @@ async def test_a_gateway_that_can_never_start_holds_no_count(world):
 
 
 async def test_a_steady_noisy_load_causes_no_write(world):
-    await start(world, autoscaled(needs=4))
+    await start(world, autoscaled() | {"status": {"autoscaling": {"replicas": 4, "reason": "Load"}}})
     noise = random.Random(1)
-    for minute in range(45):
-        if minute == 20:
-            world.writes.clear()
-        await after(world, 0.5, in_flight=noise.uniform(33, 37))
+    world.writes.clear()
+    for _ in range(40):
         await after(world, 0.5, in_flight=noise.uniform(33, 37))
     assert world.writes == []
 
@@ -218,7 +218,7 @@ async def test_a_change_of_bounds_takes_effect_at_once_and_the_maximum_is_report
     await start(world, autoscaled(most=2))
     assert await after(world, 0.5, in_flight=45) == (2, "MaxReplicas")
     assert (await condition(world))["status"] == "False"
-    assert (gauge(world, "needed_replicas"), gauge(world, "max_replicas")) == ({"model": 2}, {"model": 2})
+    assert (gauge(world, "needed_replicas"), gauge(world, "autoscaling_limited")) == ({"model": 2}, {"model": 1})
     await world.apply(autoscaled(least=15, most=20))
     assert (await decide(world))[0] == 15
     assert (await condition(world))["status"] == "True"
@@ -229,11 +229,64 @@ async def test_autoscaling_begins_at_the_running_count_and_leaves_no_status_behi
     await report(world, 7)
     assert (await decide(world), gauge(world)) == (None, {"model": 7})
     await world.apply(autoscaled())
+    await world.plan()
     assert (await decide(world))[0] == 3
     await world.set_status(ModelDeployment, KEY, {"autoscaling": None})
+    await world.plan()
     assert (await decide(world))[0] == 3
     await world.apply(b.deployment(replicas=2))
     assert (await decide(world), await condition(world), await events(world)) == (None, None, [])
+
+
+async def test_without_autoscaling_a_pod_need_not_report_or_renew(world):
+    await start(world, b.deployment())
+    await gateway_pod(world, "idle")
+    await report(world, 4)
+    await after(world, 2, in_flight=None)
+    assert gauge(world) == {"model": 4}
+    await world.delete(apis.CONFIG_MAPS, LOADS)
+    await decide(world)
+    assert gauge(world) == {}
+
+
+async def test_a_first_priority_at_zero_wakes_while_an_outside_backend_answers(world):
+    await start(world, autoscaled(needs=0))
+    own, outside = (
+        b.service()["spec"]["endpoints"][0],
+        {"priority": 1, "selector": {"matchLabels": {"tier": "outside"}}},
+    )
+    endpoint = b.manifest("ModelEndpoint", "outside", {"origin": "https://192.0.2.2"}, "team")
+    endpoint["metadata"]["labels"] = {"tier": "outside"}
+    await world.apply(endpoint | {"status": world.ready()}, b.service(endpoints=[own | {"priority": 2}, outside]))
+    await report(world, 25, answered_by="")
+    assert (await decide(world))[0] == 0
+    await world.apply(b.service(endpoints=[own, outside]))
+    assert (await decide(world))[0] == 3
+
+
+async def test_a_fallback_wakes_when_the_first_priority_has_no_room(world):
+    await start(world, autoscaled(needs=0), autoscaled(name="first", needs=0, gpus=64))
+    own, first = (b.service(name)["spec"]["endpoints"][0] for name in ("model", "first"))
+    await world.apply(b.service(endpoints=[first, own | {"priority": 1}]))
+    await report(world, waiting=1)
+    assert (await decide(world))[0] == 0
+    await world.reconcile(Autoscaler, ("team", "first"))
+    await world.plan()
+    assert (await decide(world))[0] == 1
+
+
+async def test_a_spare_that_is_starting_or_overdue_leaves_the_deployment_ready(world):
+    await start(world, autoscaled(least=1, most=2, needs=1, autoscaling={"spare": "PaidFor"}), gpus=8)
+    await world.plan()
+    needed, spare = sorted(world.store.all(ModelReplica), key=lambda replica: replica.is_spare)
+    (ready,) = world.ready()["conditions"]
+    await world.set_status(ModelReplica, needed.key, {"conditions": [ready, ready | {"type": "ModelServing"}]})
+    world.clock.advance(hours=2)
+    await condition(world)
+    status = (await world.get(ModelDeployment, KEY))["status"]
+    assert (spare.is_spare, status["replicas"]) == (True, {"total": 2, "ready": 1, "spare": 1})
+    assert [found["type"] for found in status["conditions"] if found["status"] != "True"] == []
+    assert gauge(world, "spare_replicas") == {"model": 1}
 
 
 async def test_scaling_it_by_hand_is_said_to_be_ignored(world):

@@ -17,7 +17,7 @@ WATCHING_LOAD = "WatchingLoad"
 
 _UNTIL_PROBLEM = timedelta(seconds=45)
 """Longer than a new leader waits for the gateways' reports, so that a restart causes no write."""
-_UNTIL_BELOW_MAXIMUM = timedelta(minutes=5)
+_UNTIL_BELOW_MAXIMUM = timedelta(minutes=1)
 _UNTIL_OTHER_REASON = timedelta(minutes=10)
 
 _NO_SIGNAL = ConditionReason.LOAD_UNKNOWN, ConditionReason.NOT_ROUTED
@@ -82,9 +82,14 @@ class ReasonTimer:
         self._since: datetime | None = None
         self._wrong_since: datetime | None = None
 
-    def is_due(self, stored: str, reason: str, now: datetime) -> bool:
-        """Note the reason for this moment's decision, and return whether it should replace the stored one."""
+    def is_due(self, stored: str, reason: str, now: datetime, *, is_near_maximum: bool = False) -> bool:
+        """Note the reason for this moment's decision, and return whether it should replace the stored one.
+
+        `is_near_maximum` says that noise alone could take the load past what `maxReplicas` holds.
+        """
         stored, reason = _alike(stored), _alike(reason)
+        if is_near_maximum and (stored, reason) == (ScalingReason.MAX_REPLICAS, ScalingReason.LOAD):
+            reason = stored
         if self._since is None or reason != self._reason:
             self._reason, self._since = reason, now
         if reason == stored:
@@ -102,5 +107,5 @@ class ReasonTimer:
 
 def _alike(reason: str) -> str:
     """Return one reason for those between which noise alone chooses."""
-    is_of_recent_load = reason in (ScalingReason.RECENT_PEAK, ScalingReason.RISING_LOAD)
+    is_of_recent_load = reason in (ScalingReason.RECENT_PEAK, ScalingReason.RISING_LOAD, ScalingReason.MIN_REPLICAS)
     return ScalingReason.LOAD if is_of_recent_load else reason

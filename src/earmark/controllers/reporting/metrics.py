@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_snake
 from earmark.accounting.usage import QUANTITIES, totals_of
 from earmark.api.base import Json
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.model_deployment import ModelDeployment
 from earmark.controllers.runtime.context import Context
 from earmark.controllers.runtime.controller import Controller
 
@@ -69,23 +70,24 @@ def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> It
 def _deployment_gauges(context: Context) -> Iterator[Metric]:
     """Yield each deployment's load and counts. Only the leader has them, so a sum over controllers is right."""
 
-    def gauge(name: str, help_text: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"earmark_deployment_{name}", help_text, labels=["tenant", "deployment"])
+    def gauge(name: str, help_text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"earmark_deployment_{name}", help_text, labels=["tenant", "deployment", *labels])
 
     requests = gauge("requests_in_flight", "Requests in flight and waiting at the gateways. Absent if that is unknown.")
     needed = gauge("needed_replicas", "The replicas that it asks for, without spares.")
     spare = gauge("spare_replicas", "Its further replicas, on idle GPUs that are paid for.")
-    at_most = gauge("max_replicas", "Its maxReplicas, if it is autoscaled.")
+    limited = gauge("autoscaling_limited", "1 while its Autoscaling condition is false for this reason.", "reason")
     for key, load in (context.latest_loads.value or {}).items():
         if load.unknown is None:
             requests.add_metric(key, load.requests)
+        deployment = context.store.get(ModelDeployment, key)
+        if deployment and (condition := deployment.status.condition("Autoscaling")) and not condition.holds:
+            limited.add_metric([*key, condition.reason], 1)
     plan = context.latest_plan.value
     for key, planned in plan.deployments.items() if plan else ():
         needed.add_metric(key, planned.demand.replicas)
         spare.add_metric(key, len(planned.spares))
-        if autoscaling := planned.demand.source.spec.autoscaling:
-            at_most.add_metric(key, autoscaling.max_replicas)
-    yield from (requests, needed, spare, at_most)
+    yield from (requests, needed, spare, limited)
 
 
 def _queue_metrics(controllers: Sequence[Controller]) -> Iterator[Metric]:

@@ -125,7 +125,11 @@ class Autoscaler(Controller):
         capacity = Capacity(spec.bounded(before), planned.demand.expected_start, len(planned.spares))
         decision = decide(spec, tracked.history, capacity, now)
         reason, message = explained(decision, load)
-        is_reason_due = stored is None or tracked.reasons.is_due(stored.reason, reason, now)
+        recent = tracked.history.recent
+        is_near_maximum = recent.mean + recent.noise > spec.max_replicas * spec.target_concurrency
+        is_reason_due = not stored or tracked.reasons.is_due(
+            stored.reason, reason, now, is_near_maximum=is_near_maximum
+        )
         if is_reason_due or decision.replicas != before or spec != tracked.spec:
             status = status_of(stored, before, decision.replicas, (reason, message), now)
             await self._write(deployment, _with_history(status, tracked.history))

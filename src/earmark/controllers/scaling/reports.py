@@ -43,14 +43,20 @@ class ReportReader:
         """It differs after any gap in which a report could have been written unseen."""
 
     def read(self, connection: Connection, *, are_renewed: bool) -> Reading:
-        """Return the reports that count. Only pods with a route to an autoscaled deployment renew theirs."""
+        """Return the reports that count.
+
+        Only pods with a route to an autoscaled deployment renew theirs. Others write nothing until they have a request.
+        """
         self._take_in(connection)
+        may_be_silent = not are_renewed and connection.get(apis.CONFIG_MAPS, LOADS) is not None
         reports, problems, has_pods = [], [], False
         for pod in connection.proxy_pods("gateway"):
             name = pod["metadata"]["name"]
             seen, problem = self._seen.get(name), None
-            if seen is None or seen.report is None:
-                problem = "has not reported its load"
+            if seen is None:
+                problem = None if may_be_silent else "has not reported its load"
+            elif seen.report is None:
+                problem = "has a load report that does not parse"
             elif are_renewed and self._clock.monotonic() - seen.at > STALE_SECONDS:
                 problem = f"has not renewed its load report for {STALE_SECONDS:g}s"
             elif are_renewed and not seen.is_dated:
