@@ -1,7 +1,9 @@
 """The defaults, limits and forms of the options that the commands and the Python API share."""
 
 import contextlib
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from earmark.errors import BadInputError
 
@@ -9,14 +11,71 @@ DISRUPTION_BUDGET_PERCENT = 10
 DRAIN_LEAD_MINUTES = 30
 MAX_DRAIN_LEAD_MINUTES = 7 * 24 * 60
 ENDING_WITHIN_DAYS = 7
+MAX_CONCURRENCY = 1_000_000_000
 MAX_ENDING_WITHIN_DAYS = 3650
 MAX_MIN_SAVING = 1e6
 MAX_UNTIL_DAYS = 366
 PRICE_LIMIT = 1e6
 """The bound on an hourly price that a user states."""
 
+_MAX_REPLAY_MINUTES = 24 * 60
+_MIN_CAPACITY = 0.001
 _MARGIN = timedelta(hours=2)
 """A plan adds to and takes from its time, so one this near to either end of the calendar would overflow."""
+
+
+class ReplayOptions(NamedTuple):
+    """How demand is replayed and scored. None leaves a choice to the manifests or to the default."""
+
+    policy: str
+    capacity: float | None
+    new_node: timedelta | None
+    running_node: timedelta | None
+    hpa_window: timedelta | None
+    score_from: datetime | None
+
+
+def number(option: str, value: object, maximum: float, minimum: float = 0) -> float:
+    """Return the number that an option gives. Raise BadInputError for anything else, or one out of range."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not minimum <= value <= maximum:
+        raise BadInputError(f"{option}: {value!r} is not a number from {minimum:g} to {maximum:,.0f}")
+    return value
+
+
+def replay_options(
+    spelt: Callable[[str], str],
+    policy: str,
+    capacity: float | None,
+    new_node_start: float | None,
+    running_node_start: float | None,
+    hpa_window: float | None,
+    score_from: datetime | str | None,
+) -> ReplayOptions:
+    """Check the options of a replay. `spelt` gives an option's name as the user writes it."""
+
+    def minutes(option: str, value: float | None) -> timedelta | None:
+        return None if value is None else timedelta(minutes=number(spelt(option), value, _MAX_REPLAY_MINUTES))
+
+    if policy not in ("earmark", "hpa"):
+        raise BadInputError(f"{spelt('policy')}: {policy!r} is not earmark or hpa")
+    if hpa_window is not None and policy != "hpa":
+        raise BadInputError(f"{spelt('hpa_window')}: only the policy hpa has one; Earmark goes by scaleDownAfter")
+    new_node, running_node = (
+        minutes("new_node_start", new_node_start),
+        minutes("running_node_start", running_node_start),
+    )
+    if new_node is not None and running_node is not None and new_node < running_node:
+        raise BadInputError(
+            f"{spelt('new_node_start')}: must be at least {spelt('running_node_start')}, as it includes it"
+        )
+    return ReplayOptions(
+        policy,
+        None if capacity is None else number(spelt("capacity"), capacity, MAX_CONCURRENCY, _MIN_CAPACITY),
+        new_node,
+        running_node,
+        minutes("hpa_window", hpa_window),
+        None if score_from is None else time_in_utc(spelt("score_from"), score_from),
+    )
 
 
 def time_in_utc(option: str, value: datetime | str | None) -> datetime:

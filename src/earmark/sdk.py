@@ -1,4 +1,4 @@
-"""Earmark's Python API: load manifests, plan a fleet, and audit a cloud account.
+"""Earmark's Python API: load manifests, plan a fleet, replay demand on it, and audit a cloud account.
 
 Everything goes in and comes out as plain data, and nothing is printed. Every other module is internal.
 """
@@ -15,14 +15,15 @@ from typing import Any, TypeVar
 from earmark import options
 from earmark.clouds.account_audit import audit_account
 from earmark.errors import BadInputError, EarmarkError
-from earmark.files import accounts, documents
+from earmark.files import accounts, documents, simulation
 from earmark.files.cluster_pods import read_pods
+from earmark.files.demand import rows_in, rows_of
 from earmark.files.documents import Document
 from earmark.files.manifests import objects_in, read_manifests
 from earmark.files.what_if import what_if
 from earmark.planner.settings import Settings
 
-__all__ = ["BadInputError", "EarmarkError", "Source", "audit", "load", "plan"]
+__all__ = ["BadInputError", "EarmarkError", "Source", "audit", "load", "plan", "simulate"]
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | None
 """A path, as `-f` takes it, or a document that is already parsed. None is an empty document."""
@@ -61,15 +62,40 @@ def plan(
     """
     if not sources:
         raise BadInputError("give at least one path or document")
-    settings = Settings(
-        drain_lead=timedelta(minutes=_number("drain_lead", drain_lead, options.MAX_DRAIN_LEAD_MINUTES)),
-        min_saving=_number("min_saving", min_saving, options.MAX_MIN_SAVING),
-        budget=_number("disruption_budget", disruption_budget, 100) / 100,
-    )
+    settings = _settings(drain_lead, min_saving, disruption_budget)
     now = options.time_in_utc("at", at)
     end = None if until is None else options.end_in_utc("until", until, now)
     planned = what_if(_read(sources, documents.MAX_BYTES), now, settings)
     return _plain(planned.report() | (planned.timeline(end, settings) if end else {}))
+
+
+def simulate(
+    *sources: Source,
+    demand: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    policy: str = "earmark",
+    capacity: float | None = None,
+    new_node_start: float | None = None,
+    running_node_start: float | None = None,
+    hpa_window: float | None = None,
+    score_from: datetime | str | None = None,
+    drain_lead: float = options.DRAIN_LEAD_MINUTES,
+    min_saving: float = Settings.min_saving,
+    disruption_budget: float = options.DISRUPTION_BUDGET_PERCENT,
+) -> dict[str, Any]:
+    """Return what `earmark simulate -o json` prints for the manifests in the sources.
+
+    `demand` is the path of a CSV, or its rows as mappings with the keys `time`, `deployment` and `concurrency`.
+    The start times and `hpa_window` are in minutes. Invalid manifests are listed under `errors`, and the rest is
+    replayed. Raise BadInputError if there is no source, or an option or the demand is wrong.
+    """
+    if not sources:
+        raise BadInputError("give at least one path or document")
+    settings = _settings(drain_lead, min_saving, disruption_budget)
+    chosen = options.replay_options(str, policy, capacity, new_node_start, running_node_start, hpa_window, score_from)
+    if not isinstance(demand, os.PathLike | Iterable):
+        raise BadInputError(f"demand: {demand!r} is not a path or a list of rows")
+    rows = rows_in(Path(demand)) if isinstance(demand, str | os.PathLike) else rows_of("demand", demand)
+    return _plain(simulation.simulate(_read(sources, documents.MAX_BYTES), rows, chosen, settings).report())
 
 
 def audit(
@@ -91,7 +117,7 @@ def audit(
         raise BadInputError("give at least one path, document, region or project")
     stated_prices = _prices({} if prices is None else prices)
     now = options.time_in_utc("at", at)
-    horizon = timedelta(days=_number("ending_within", ending_within, options.MAX_ENDING_WITHIN_DAYS))
+    horizon = timedelta(days=options.number("ending_within", ending_within, options.MAX_ENDING_WITHIN_DAYS))
     saved = _read(sources, accounts.MAX_BYTES)
     # Reading a cloud runs an event loop, and the caller's thread may already have one, as in a notebook.
     with ThreadPoolExecutor(1) as thread:
@@ -139,10 +165,12 @@ def _plain(data: _T) -> _T:
     return copy
 
 
-def _number(option: str, value: object, maximum: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= maximum:
-        raise BadInputError(f"{option}: {value!r} is not a number from 0 to {maximum:,.0f}")
-    return value
+def _settings(drain_lead: float, min_saving: float, disruption_budget: float) -> Settings:
+    return Settings(
+        drain_lead=timedelta(minutes=options.number("drain_lead", drain_lead, options.MAX_DRAIN_LEAD_MINUTES)),
+        min_saving=options.number("min_saving", min_saving, options.MAX_MIN_SAVING),
+        budget=options.number("disruption_budget", disruption_budget, 100) / 100,
+    )
 
 
 def _names(option: str, value: object) -> list[str]:
@@ -156,4 +184,6 @@ def _names(option: str, value: object) -> list[str]:
 def _prices(value: object) -> dict[str, float]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
         raise BadInputError(f"prices: {value!r} is not a mapping such as {{'p5.48xlarge': 55.04}}")
-    return {name: float(_number(f"prices[{name!r}]", price, options.PRICE_LIMIT)) for name, price in value.items()}
+    return {
+        name: float(options.number(f"prices[{name!r}]", price, options.PRICE_LIMIT)) for name, price in value.items()
+    }

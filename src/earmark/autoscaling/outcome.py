@@ -2,16 +2,37 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import pairwise
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from earmark.planner.plan import Unplaced
+from earmark.api.base import Json
 
-Loads = Mapping[str, Sequence[tuple[datetime, float]]]
-"""By NAMESPACE/NAME: the requests in flight from each time until the next, in order, and none before the first."""
+Samples = Sequence[tuple[datetime, float]]
+"""One deployment's requests in flight from each time until the next, in order. There are none before the first."""
+Loads = Mapping[str, Samples]
+"""By NAMESPACE/NAME."""
 
 _HOUR = timedelta(hours=1)
+_TIME = itemgetter(0)
+
+
+def span_of(loads: Loads) -> tuple[datetime, datetime]:
+    """Return the first and the last time of any deployment."""
+    return min(samples[0][0] for samples in loads.values()), max(samples[-1][0] for samples in loads.values())
+
+
+def load_at(samples: Samples, time: datetime) -> float:
+    index = bisect_right(samples, time, key=_TIME)
+    return samples[index - 1][1] if index else 0.0
+
+
+def _between(samples: Samples, begin: datetime, end: datetime) -> Samples:
+    """Return the load at the beginning, and each later sample up to the end."""
+    later = samples[bisect_right(samples, begin, key=_TIME) : bisect_right(samples, end, key=_TIME)]
+    return [(begin, load_at(samples, begin)), *later]
 
 
 class Counts(NamedTuple):
@@ -32,7 +53,8 @@ class FleetAt(NamedTuple):
     hourly_cost: float
     """What its nodes add to the bill, without those whose price is unknown."""
     unpriced_nodes: int
-    unplaced: dict[str, Unplaced]
+    unplaced: list[Json]
+    """As a plan's report lists it."""
 
 
 class Delay(NamedTuple):
@@ -56,6 +78,14 @@ class Outcome:
     states: list[FleetAt]
     targets: dict[str, int]
     """The `targetConcurrency` of each deployment, which is the field's default for one without `autoscaling`."""
+    warnings: list[str]
+    """Those of the first plan."""
+
+    def part(self, start: datetime, end: datetime) -> "Outcome":
+        """Return the replay between two of its times."""
+        first, last = (bisect_right(self.states, time, key=attrgetter("time")) for time in (start, end))
+        states = [self.states[first - 1]._replace(time=start), *self.states[first:last]]
+        return replace(self, start=start, end=end, states=states)
 
     def periods(self, since: datetime | None = None) -> Iterator[tuple[FleetAt, datetime, datetime]]:
         """Yield each state that lasted for some time, with its beginning and its end."""
@@ -64,6 +94,15 @@ class Outcome:
             if (begin := max(state.time, since or self.start)) < end:
                 yield state, begin, end
 
+    def shares_of_time(self) -> list[tuple[FleetAt, float]]:
+        """Return each state that lasted, with its share of the time. A replay that lasts no time has one state."""
+        shares = [(state, (end - begin) / (self.end - self.start)) for state, begin, end in self.periods()]
+        return shares or [(self.states[0], 1.0)]
+
+    def peak_of(self, name: str) -> float:
+        """Return a deployment's highest load."""
+        return max(load for _, load in _between(self.loads.get(name, ()), self.start, self.end))
+
     def added_cost(self, since: datetime | None = None) -> float:
         """Return the dollars that the nodes added to the bill."""
         return sum(state.hourly_cost * ((end - begin) / _HOUR) for state, begin, end in self.periods(since))
@@ -71,13 +110,11 @@ class Outcome:
     def delay_of(self, name: str, capacity: float | None = None, since: datetime | None = None) -> Delay:
         """Return one deployment's delay, if each replica holds `capacity` requests, or by default its target."""
         samples, each = self.loads.get(name, ()), capacity or self.targets[name]
-        times, loads = [time for time, _ in samples], [0, *(load for _, load in samples)]
         total = delayed = 0.0
         for state, begin, end in self.periods(since):
-            held, first = state.counts[name].ready * each, bisect_right(times, begin)
-            edges = [begin, *times[first : bisect_right(times, end)], end]
-            for index in range(len(edges) - 1):
-                load, hours = loads[first + index], (edges[index + 1] - edges[index]) / _HOUR
+            held = state.counts[name].ready * each
+            for (time, load), (until, _) in pairwise([*_between(samples, begin, end), (end, 0)]):
+                hours = (until - time) / _HOUR
                 total += load * hours
                 delayed += max(0, load - held) * hours
         return Delay(total, delayed)

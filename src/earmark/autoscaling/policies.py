@@ -36,11 +36,11 @@ def earmark_policy() -> Policy:
     return Policy(scaler_for, keeps_spares=True)
 
 
-def hpa_policy(window: timedelta = DEFAULT_WINDOW) -> Policy:
+def hpa_policy(window: timedelta | None = None) -> Policy:
     """Return an HPA for each deployment, with this stabilization window for scaling down."""
 
     def scaler_for(_: str, spec: Autoscaling) -> Scaler:
-        hpa = HorizontalPodAutoscaler(spec, window)
+        hpa = HorizontalPodAutoscaler(spec, DEFAULT_WINDOW if window is None else window)
         return lambda now, load, capacity, existing: hpa.sync(now, load, capacity.replicas, existing)
 
     return Policy(scaler_for, keeps_spares=False)

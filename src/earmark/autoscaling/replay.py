@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from earmark.api.autoscaling import Autoscaling, AutoscalingStatus
+from earmark.api.autoscaling import Autoscaling
 from earmark.autoscaling.decision import Capacity
-from earmark.autoscaling.outcome import Counts, FleetAt, Loads, Outcome
+from earmark.autoscaling.outcome import Counts, FleetAt, Loads, Outcome, load_at, span_of
 from earmark.autoscaling.policies import Policy
 from earmark.planner.demand.deployments import Demand
+from earmark.planner.output.report import unplaced
+from earmark.planner.output.warnings import warnings
 from earmark.planner.plan import Plan, plan
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.node import unlink_nodes
@@ -38,12 +39,11 @@ def replay(
     The snapshot is a what-if's, but with the settings of a live controller. `new_node` and `running_node` are the
     start times of every deployment, in place of those in its status and of the defaults.
     """
-    start = min(samples[0][0] for samples in loads.values())
-    end = max(samples[-1][0] for samples in loads.values())
+    start, end = span_of(loads)
     start_times = {demand.key: _start_times(demand, new_node, running_node) for demand in snapshot.demands}
     scalers = _Scalers(snapshot, loads, policy, start)
     playback = Playback(_already_serving(snapshot, scalers, policy, start), start, start_times=start_times)
-    states: list[FleetAt] = []
+    states, first_warnings = list[FleetAt](), list[str]()
     now = next_plan = start
     next_tick = start + TICK
     while now <= end:
@@ -54,13 +54,16 @@ def replay(
                 next_plan = now
         if now == next_plan:
             result = playback.go_to(now).plan
+            if not states:
+                first_warnings = list(dict.fromkeys(warnings(result, [])))
             states.append(state := _state_of(playback.snapshot, result))
             scalers.observe(playback.snapshot, state.counts)
             later = (moment.time for moment in playback.moments(result) if moment.time > now)
             next_plan = min(later, default=end + TICK)
             unlink_nodes(result.state.groups)
         now = min(next_tick, next_plan)
-    return Outcome(start, end, loads, states, {demand.name: _target_of(demand) for demand in snapshot.demands})
+    targets = {demand.name: _target_of(demand) for demand in snapshot.demands}
+    return Outcome(start, end, loads, states, targets, first_warnings)
 
 
 def _target_of(demand: Demand) -> int:
@@ -79,23 +82,18 @@ class _Scalers:
     """The scaler of each autoscaled deployment, with its load and what it last saw of the fleet."""
 
     def __init__(self, snapshot: Snapshot, loads: Loads, policy: Policy, start: datetime) -> None:
-        self._scalers, self._loads = {}, {}
+        self._scalers = []
         self._seen: dict[tuple[str, str], tuple[Capacity, int]] = {}
         for demand in snapshot.demands:
             if (spec := demand.source.spec.autoscaling) and not demand.source.deleting:
                 samples = loads.get(demand.name, ())
-                self._scalers[demand.key] = policy.scaler_for(demand.name, spec)
-                self._loads[demand.key] = [time for time, _ in samples], [0, *(load for _, load in samples)]
-                count = spec.bounded(math.ceil(self._load(demand.key, start) / spec.target_concurrency))
+                self._scalers.append((demand.key, policy.scaler_for(demand.name, spec), samples))
+                count = spec.bounded(math.ceil(load_at(samples, start) / spec.target_concurrency))
                 self._seen[demand.key] = Capacity(count, demand.expected_start), count
-
-    def _load(self, key: tuple[str, str], now: datetime) -> float:
-        times, loads = self._loads[key]
-        return loads[bisect_right(times, now)]
 
     def counts(self, now: datetime) -> dict[tuple[str, str], int]:
         """Ask each scaler for its count."""
-        return {key: scale(now, self._load(key, now), *self._seen[key]) for key, scale in self._scalers.items()}
+        return {key: scale(now, load_at(samples, now), *self._seen[key]) for key, scale, samples in self._scalers}
 
     def changes(self, now: datetime) -> dict[tuple[str, str], int]:
         """Ask each scaler for its count, and return those that are new."""
@@ -126,10 +124,7 @@ def _already_serving(snapshot: Snapshot, scalers: _Scalers, policy: Policy, star
 def _decided(demand: Demand, count: int, policy: Policy) -> Demand:
     """Return a demand whose count the policy has set. Under another autoscaler it has no `autoscaling` block."""
     source = demand.source
-    if policy.keeps_spares:
-        update = {"status": source.status.model_copy(update={"autoscaling": AutoscalingStatus(replicas=count)})}
-        source = source.model_copy(update=update)
-    else:
+    if not policy.keeps_spares:
         source = source.model_copy(update={"spec": source.spec.model_copy(update={"autoscaling": None})})
     return dataclasses.replace(demand, source=source).scaled_to(count)
 
@@ -147,5 +142,4 @@ def _state_of(snapshot: Snapshot, result: Plan) -> FleetAt:
         for demand in snapshot.demands
     }
     prices = [price.added_hourly for group in result.groups for price in result.prices(group).values()]
-    unplaced = {"/".join(key): its for key, its in result.unplaced.items()}
-    return FleetAt(result.now, counts, sum(filter(None, prices)), prices.count(None), unplaced)
+    return FleetAt(result.now, counts, sum(filter(None, prices), 0.0), prices.count(None), list(unplaced(result)))

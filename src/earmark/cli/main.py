@@ -147,6 +147,57 @@ def plan(
 
 
 @app.command(rich_help_panel=_LOOK)
+def simulate(
+    demand: Annotated[
+        Path,
+        Option(
+            metavar="CSV", help="Rows of time, deployment (NAMESPACE/NAME) and concurrency, or - for standard input."
+        ),
+    ],
+    more: MoreFiles = None,
+    files: Files = None,
+    policy: Annotated[Literal["earmark", "hpa"], Option(help="The autoscaler that sets the counts.")] = "earmark",
+    capacity: Annotated[
+        float | None, Option(metavar="N", help="The requests that a replica holds. Defaults to its targetConcurrency.")
+    ] = None,
+    new_node_start: Annotated[
+        float | None, Option(metavar="MINUTES", help="A start on a new node. Defaults to the learned time, or 10.")
+    ] = None,
+    running_node_start: Annotated[
+        float | None, Option(metavar="MINUTES", help="A start on a running node. Defaults to the learned time, or 3.")
+    ] = None,
+    hpa_window: Annotated[
+        float | None, Option(metavar="MINUTES", help="The HPA's stabilization window for scaling down. Defaults to 5.")
+    ] = None,
+    score_from: Annotated[
+        str | None, Option(metavar="TIME", help="Report only from this time on. What comes before is a warm-up.")
+    ] = None,
+    drain_lead: DrainLead = options.DRAIN_LEAD_MINUTES,
+    min_saving: MinSaving = Settings.min_saving,
+    disruption_budget: DisruptionBudget = options.DISRUPTION_BUDGET_PERCENT,
+    output: Output = "text",
+) -> None:
+    """Replay recorded demand through the autoscaler and the planner, and show what it costs and how much waits."""
+    from earmark.cli import simulate
+
+    paths = _paths(files, more)
+    if not paths:
+        raise BadInputError("name the manifests with -f FILE, -f FOLDER or -f -")
+    chosen = options.replay_options(
+        lambda name: f"--{name.replace('_', '-')}",
+        policy,
+        capacity,
+        new_node_start,
+        running_node_start,
+        hpa_window,
+        score_from,
+    )
+    min_saving = options.number("--min-saving", min_saving, options.MAX_MIN_SAVING)
+    settings = Settings(drain_lead=timedelta(minutes=drain_lead), min_saving=min_saving, budget=disruption_budget / 100)
+    raise typer.Exit(simulate.run(paths, demand, chosen, settings, output))
+
+
+@app.command(rich_help_panel=_LOOK)
 def explain(
     target: Annotated[str, Argument(metavar="KIND/NAME", help="A deployment, replica, reservation or cluster.")],
     more: MoreFiles = None,

@@ -41,7 +41,7 @@ def placements(plan: Plan) -> Json:
     return {
         "nodes": [node for group in plan.groups for node in _nodes(plan, group)],
         "replicas": [_replica(plan, replica) for replica in replicas],
-        "unplaced": list(_unplaced(plan)),
+        "unplaced": list(unplaced(plan)),
         "addedHourlyCost": round(plan.added_hourly_cost, 6),
     }
 
@@ -121,9 +121,10 @@ def _running_pods(plan: Plan) -> Iterator[Json]:
         yield from ({"node": node.name, "namespace": name, "gpus": count} for name, count in sorted(gpus.items()))
 
 
-def _unplaced(plan: Plan) -> Iterator[Json]:
-    for (namespace, name), unplaced in plan.unplaced.items():
-        yield {"namespace": namespace, "name": name, "count": unplaced.replicas, "reason": unplaced.message}
+def unplaced(plan: Plan) -> Iterator[Json]:
+    """Yield the deployments and the ordinary pods that lack room."""
+    for (namespace, name), missing in plan.unplaced.items():
+        yield {"namespace": namespace, "name": name, "count": missing.replicas, "reason": missing.message}
     for pods in plan.unschedulable.values():
         for pod in sorted(pods, key=lambda pod: pod.key):
             yield {"namespace": pod.namespace, "name": pod.name, "count": 1, "reason": pods[pod].message, "kind": "Pod"}
