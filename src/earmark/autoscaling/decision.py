@@ -72,6 +72,10 @@ def decide(spec: Autoscaling, history: LoadHistory, capacity: Capacity, now: dat
         for_days = max(for_days, by_earlier_days(peak, min(hold, SLOT_SECONDS), 2 * start))
         count = max(count, min(capacity.replicas, max(for_trend, for_days)))
 
+    # A gateway reports means, whose peak is near enough to the load for noise to cross a boundary both ways.
+    for_noise = min(capacity.replicas, replicas_for(peak + recent.spread(hold)))
+    count, for_peak = max(count, for_noise), max(for_peak, for_noise)
+
     replicas = spec.bounded(count)
     if replicas < spec.bounded(capacity.replicas) and not history.is_known(now, delay):
         replicas, reason = spec.bounded(capacity.replicas), ScalingReason.LOAD_UNKNOWN

@@ -76,6 +76,12 @@ class RecentLoad:
         """Return the highest load of the last so many seconds."""
         return max(self.latest, self._peaks.since(self.time - seconds))
 
+    def spread(self, seconds: float) -> float:
+        """Return how far noise has put the peak of the last so many seconds above the quietest whole minute in them."""
+        if (minutes := int(seconds // MINUTE) - 1) < 1 or not self.minute_means:
+            return 0.0
+        return min(self.noise, max(self.peak(seconds) - min(self.minute_means[-minutes:]), 0.0))
+
     @property
     def mean(self) -> float:
         """The mean of about the last minute."""
