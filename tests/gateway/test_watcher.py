@@ -8,6 +8,7 @@ import pytest
 
 from earmark.api import labels
 from earmark.api.core import annotations_of
+from earmark.api.gateway_load import LOADS, ServiceLoad, load_reports_in
 from earmark.api.route_table import Entry, ModelRoute, RouteTable
 from earmark.gateway import watcher
 from earmark.kube import apis
@@ -140,3 +141,22 @@ async def test_a_stopping_gateway_follows_its_table(cluster, path):
             path.engines["a"].may_finish.set()
             assert await response.content.read() == b"first\nlast\n"
         assert await asyncio.wait([gateway], timeout=60) == ({gateway}, set())
+
+
+async def test_a_gateway_reports_a_request_as_waiting_and_then_in_flight(cluster, path):
+    async def report():
+        return load_reports_in(await cluster.client.get(apis.CONFIG_MAPS, LOADS)).get(POD[1])
+
+    await cluster.client.apply(apis.CONFIG_MAPS.new(LOADS))
+    await cluster.put_table("gateway", ModelRoute(model="team/chat", max_held=1))
+    path.engines["a"].may_answer.clear()
+    async with cluster.running("gateway"), aiohttp.ClientSession(f"http://{LOOPBACK}:{cluster.port}") as session:
+        await cluster.lists("team/chat")
+        assert (await until(report, bool)).services == {}
+        assert (await (await session.get("/v1/models")).json())["data"][0]["id"] == "team/chat"
+        held = asyncio.ensure_future(session.post(CHAT, data=BODY))
+        await until(report, lambda found: found.services == {"team/chat": ServiceLoad(waiting=1)})
+        await cluster.put_table("gateway", ModelRoute(model="team/chat", max_held=1, entries=[path.entry("a")]))
+        await until(report, lambda found: found.services == {"team/chat": ServiceLoad(in_flight={"served-by-a": 1})})
+        path.engines["a"].may_answer.set()
+        assert (await (await held).json())["engine"] == "a"

@@ -11,6 +11,8 @@ from earmark.api.rules import Rule
 Duration = Annotated[str, StringConstraints(max_length=28, pattern=r"^([0-9]{1,5}(h|m|s|ms)){1,4}$")]
 ApiPath = Annotated[str, StringConstraints(max_length=128, pattern=r"^/v1(/[-_A-Za-z0-9][-_.A-Za-z0-9]*)+$")]
 
+DEFAULT_MAX_HELD_REQUESTS = 512
+
 _UNIT_MILLISECONDS = {"h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 
 
@@ -32,7 +34,9 @@ class ServiceEntry(Model):
 class Timeouts(Model):
     """How long the gateway waits for a backend."""
 
-    request: Duration = Field("300s", description="For the whole request, with retries.")
+    request: Duration = Field(
+        "300s", description="For the whole request, with retries. A request that is held may first wait as long."
+    )
     idle: Duration = Field(
         "60s", description="The longest silence from a backend, for a request with `stream: true`. 0s turns it off."
     )
@@ -57,6 +61,13 @@ class ModelServiceSpec(Spec):
     include_usage: bool | None = Field(
         None,
         description="False leaves a stream's `stream_options` as the caller sent it, for a backend that refuses it.",
+    )
+    max_held_requests: int | None = Field(
+        None,
+        ge=1,
+        le=100_000,
+        description="How many requests each gateway pod holds while an autoscaled deployment has no replica that "
+        f"serves. Absent means {DEFAULT_MAX_HELD_REQUESTS}.",
     )
 
 

@@ -98,6 +98,13 @@ class Backend(Observed):
     """Replaces the caller's `model`."""
     outside: Outside | None = None
     """Absent for a replica, which is reached through its cluster's edge."""
+    deployment: str | None = None
+    """A replica's ModelDeployment, where `model` does not name it."""
+
+    @property
+    def deployment_name(self) -> str:
+        """The name of the ModelDeployment that answers, which is empty for an outside backend."""
+        return "" if self.outside else self.deployment or self.model.rpartition("/")[2]
 
 
 class Entry(Observed):
@@ -120,6 +127,8 @@ class ModelRoute(Observed):
     """Those that are forwarded besides the inference paths."""
     include_usage: bool = True
     """Whether every stream asks its backend for the usage."""
+    max_held: int = 0
+    """How many requests a pod holds while no backend serves. It is 0 unless it leads to an autoscaled deployment."""
 
 
 class Rights(Observed):

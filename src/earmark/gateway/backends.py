@@ -9,7 +9,7 @@ import orjson
 
 from earmark.api.base import Json
 from earmark.api.route_table import Backend, Entry, Identity, join_address, replica_host
-from earmark.gateway import tls, xds
+from earmark.gateway import load_stats, tls, xds
 from earmark.gateway.edge_routes import HEALTH_PATH
 
 # Not a full scan: a dead backend has the fewest requests, so every retry would choose it again.
@@ -87,9 +87,10 @@ def _edge_addresses(backend: Backend, reach: Reach) -> Json:
     return {"address": first, "additional_addresses": [{"address": other} for other in others]}
 
 
-def _endpoints(namespace: str, backend: Backend, reach: Reach) -> list[Json]:
+def _endpoints(service: str, backend: Backend, reach: Reach) -> list[Json]:
     """Return the backend's Envoy endpoints, with the values that the filters read. A replica is one endpoint."""
     values = {"name": backend.name, "model": _escaped(backend.model), "kind": "edge", "prefix": "/v1"}
+    values["to"] = load_stats.destination(service, backend.deployment_name)
     if outside := backend.outside:
         values |= {"kind": outside.api_schema, "prefix": outside.prefix}
         if outside.key:
@@ -101,7 +102,7 @@ def _endpoints(namespace: str, backend: Backend, reach: Reach) -> list[Json]:
             {"address": xds.address(address, backend.port)} for address in reach.addresses[backend.host]
         ]
     else:
-        host = replica_host(namespace, backend.name)
+        host = replica_host(service.partition("/")[0], backend.name)
         check = {"hostname": host}
         places = [_edge_addresses(backend, reach)]
     metadata = {"earmark": values, "envoy.transport_socket_match": {"socket": _socket_name(backend)}}
@@ -156,7 +157,7 @@ def _protocol_options(*, rewrites: bool) -> Json:
 
 def cluster(name: str, entries: list[Entry], reach: Reach, *, rewrites: bool) -> Json:
     """Return a model's Envoy cluster, with a locality for each entry. `rewrites` adds the per-attempt filters."""
-    namespace = name.partition("/")[0]
+    service = "/".join(name.split("/")[:2])
     priorities = sorted({entry.priority for entry in entries})
     localities = [
         {
@@ -164,7 +165,7 @@ def cluster(name: str, entries: list[Entry], reach: Reach, *, rewrites: bool) ->
             "priority": priorities.index(entry.priority),  # Envoy's priorities must have no gaps.
             "load_balancing_weight": entry.weight,
             "lb_endpoints": [
-                endpoint for backend in entry.backends for endpoint in _endpoints(namespace, backend, reach)
+                endpoint for backend in entry.backends for endpoint in _endpoints(service, backend, reach)
             ],
         }
         for index, entry in enumerate(entries)

@@ -8,6 +8,7 @@ import time
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
+from urllib.parse import urlencode
 
 import aiohttp
 import orjson
@@ -17,19 +18,22 @@ from earmark.api.base import Json
 from earmark.api.route_table import ProxyRole
 from earmark.errors import EarmarkError
 from earmark.files.atomic import write_atomically
-from earmark.gateway import xds
+from earmark.gateway import holding, xds
 from earmark.gateway.listeners import (
     ADMIN_SOCKET,
     CLUSTERS_FILE,
     DEFAULT_MEMORY_LIMIT,
     LISTENERS_FILE,
+    POLL_ROUTES_FILE,
     ROUTES_FILE,
     Address,
     bootstrap,
     filter_file,
     listener,
+    poll_listener,
 )
 
+_FORM = {"content-type": "application/x-www-form-urlencoded"}
 _LOAD_SECONDS = 30
 _OLD_LISTENER_SECONDS = 3600
 """How long streams may run on after a certificate has changed."""
@@ -60,6 +64,9 @@ class Envoy:
         self.process = process
         self.admin = admin
         self._loaded: str | None = None
+        self._holding: Mapping[str, frozenset[str]] = {}
+        self._released: set[str] = set()
+        """The clusters whose requests are not being held."""
 
     async def load(self, config: xds.Config) -> None:
         """Hand Envoy the configuration, and return once it serves it.
@@ -69,6 +76,11 @@ class Envoy:
         if config.version == self._loaded:
             return
         self._loaded = None
+        # A cluster that loses all of its backends must hold first, and one that begins to hold may be serving.
+        replaced = {name for name, old in self._holding.items() if old.isdisjoint(config.holding.get(name, ()))}
+        added = [name for name, backends in config.holding.items() if backends and name not in self._holding]
+        await self._release(self._released - (replaced & config.holding.keys()) | await self._serving(added))
+        self._holding = config.holding
         wanted: dict[str, object] = {
             **(self._write(config) or {}),
             "cluster_manager.warming_clusters": 0,
@@ -83,6 +95,27 @@ class Envoy:
                         return
                     await asyncio.sleep(0.02)
         raise EarmarkError("Envoy did not take the configuration; its log says why")
+
+    async def release_serving(self) -> None:
+        """Let requests through to the clusters that have a backend which serves, and hold those for the others."""
+        await self._release(await self._serving([name for name, backends in self._holding.items() if backends]))
+
+    async def _serving(self, clusters: list[str]) -> set[str]:
+        """Return the clusters that have a healthy backend, or one that is ejected for its errors and tried anyway."""
+        gauges = "membership_healthy", "outlier_detection.ejections_active"
+        return set(await self._above_zero({name: name for name in clusters}, *gauges)) if clusters else set()
+
+    async def _release(self, clusters: set[str]) -> None:
+        if values := holding.runtime_values(clusters, self._released):
+            try:
+                (
+                    await self.admin.post(
+                        "/runtime_modify", data=urlencode(values), headers=_FORM, raise_for_status=True
+                    )
+                ).release()
+            except aiohttp.ClientError as error:
+                raise EarmarkError(f"Envoy did not take the list of models that serve: {error}") from None
+            self._released = clusters
 
     async def stats(self, *names: str) -> dict[str, object]:
         """Return the statistics whose names match these patterns, or none if Envoy does not answer."""
@@ -123,7 +156,7 @@ class Envoy:
         """
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(limit):
-                for action in ("/healthcheck/fail", "/drain_listeners"):
+                for action in ("/healthcheck/fail", "/drain_listeners?inboundonly"):
                     (await self.admin.post(action)).release()
                 last_used, requests = time.monotonic(), None
                 while True:
@@ -137,7 +170,9 @@ class Envoy:
                     await asyncio.sleep(0.1)
 
 
-def _files(role: ProxyRole, listen: Address, folder: Path, config: xds.Config) -> Iterator[tuple[str, str, list[Json]]]:
+def _files(
+    role: ProxyRole, listen: Address, folder: Path, config: xds.Config, memory_limit: int
+) -> Iterator[tuple[str, str, list[Json]]]:
     """Yield each file's name, the statistic that shows its version, and its resources.
 
     The filters come first, so that a new key is never in force before its rights are.
@@ -148,7 +183,12 @@ def _files(role: ProxyRole, listen: Address, folder: Path, config: xds.Config) -
     yield CLUSTERS_FILE, "cluster_manager.cds.version_text", config.clusters
     routes = xds.typed("config.route.v3.RouteConfiguration", **config.routes)
     yield ROUTES_FILE, "http.proxy.rds.routes.version_text", [routes]
-    yield LISTENERS_FILE, "listener_manager.lds.version_text", [listener(role, listen, folder, config)]
+    listeners = [listener(role, listen, folder, config, memory_limit)]
+    if config.poll_routes:
+        routes = xds.typed("config.route.v3.RouteConfiguration", **config.poll_routes)
+        yield POLL_ROUTES_FILE, "http.hold.rds.routes.version_text", [routes]
+        listeners.append(poll_listener(folder))
+    yield LISTENERS_FILE, "listener_manager.lds.version_text", listeners
 
 
 @contextlib.asynccontextmanager
@@ -169,7 +209,7 @@ async def running_envoy(
 
         def write(config: xds.Config) -> dict[str, str]:
             """Write the files that have changed, and return each one's version by the statistic that will show it."""
-            for file, statistic, resources in _files(role, listen, folder, config):
+            for file, statistic, resources in _files(role, listen, folder, config, memory_limit):
                 if (version := xds.digest(resources)) != versions.get(statistic):
                     # Envoy notices a rename, and not a write in place.
                     write_atomically(folder / file, orjson.dumps({"version_info": version, "resources": resources}))

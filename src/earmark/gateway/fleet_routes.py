@@ -9,7 +9,7 @@ import orjson
 from earmark.api.base import Json
 from earmark.api.caller_usage import Blocks
 from earmark.api.route_table import ApiSchema, Backend, Entry, ModelRoute, RouteTable
-from earmark.gateway import backends, callers, tls, xds
+from earmark.gateway import backends, callers, holding, tls, xds
 from earmark.gateway.backends import Reach
 
 _PATHS: dict[ApiSchema, str] = {"OpenAI": "/v1/", "Anthropic": "/anthropic/v1/"}
@@ -20,6 +20,7 @@ _MOST_RETRIES = 16
 _NOT_FROM_CALLERS = [
     xds.MODEL_HEADER,
     xds.STREAM_HEADER,
+    xds.RELEASED_HEADER,
     xds.CALLER_HEADER,
     *(f"x-earmark-{name}" for name in ("prefix", "backend-model", "backend-prefix", "backend-kind", "backend-key")),
     # An engine's sidecar or router calls the host, or picks the worker, that these name.
@@ -44,16 +45,24 @@ def fleet_config(
     clusters: dict[str, Json] = {}
     routes: list[Json] = []
     served: dict[str, str] = {}
+    served_names: dict[str, str] = {}
+    held: dict[str, frozenset[str]] = {}
     for model in table.models:
         entries_by_schema = {schema: _speaking(model.entries, schema, reach) for schema in _PATHS}
         for schema, entries in entries_by_schema.items():
             cluster_name = model.model if entries == entries_by_schema["OpenAI"] else f"{model.model}/anthropic"
+            if model.max_held and cluster_name not in held:
+                held[cluster_name] = frozenset(backend.name for entry in entries for backend in entry.backends)
+                is_shared = entries_by_schema["OpenAI"] == entries_by_schema["Anthropic"]
+                prefix = "/" if is_shared else _PATHS[schema]
+                routes.append(holding.hold_route(model, prefix, cluster_name, has_backends=bool(entries)))
             routes += _routes(model, schema, entries, cluster_name, speaks_other=any(entries_by_schema.values()))
             if entries and cluster_name not in clusters:
                 clusters[cluster_name] = backends.cluster(
                     cluster_name, entries, reach, rewrites=not backends.one_name(model.entries)
                 )
                 served.setdefault(model.model, cluster_name)
+                served_names[cluster_name] = backends.likeliest_name(entries)
     by_name = _by_name(table)
     cards = {name: _card(name, route) for name, route in by_name.items()}
     routes += _listing(list(cards.values()))
@@ -75,6 +84,7 @@ def fleet_config(
             "accept-encoding",
             xds.MODEL_HEADER,
             xds.STREAM_HEADER,
+            xds.RELEASED_HEADER,
         ],
         # An Envoy in front of the gateway would take it to mean the whole gateway.
         response_headers_to_remove=[xds.NOT_SERVING_HEADER],
@@ -88,6 +98,8 @@ def fleet_config(
         served,
         edges=edges,
         filters=callers.filters(table.rights, Blocks()),
+        holding=held,
+        poll_routes=holding.poll_routes(served_names, held),
     )
     if not table.certificates:
         return config
@@ -164,10 +176,10 @@ def _listing(cards: list[Json]) -> list[Json]:
 def _routes(
     model: ModelRoute, schema: ApiSchema, entries: list[Entry], cluster: str, *, speaks_other: bool
 ) -> list[Json]:
-    """Return the routes for a model's requests in one API, which answer with an error if no backend takes them."""
+    """Return the routes for a model's requests in one API, which answer with an error if they can go nowhere."""
     names_model = {"name": xds.MODEL_HEADER, "string_match": {"exact": model.model}}
     match = {"prefix": _PATHS[schema], "headers": [names_model]}
-    if not entries:
+    if not entries and not model.max_held:
         wrong_api = 400, f"No backend of {model.model} speaks the {schema} API, and the gateway does not translate."
         status, text = wrong_api if speaks_other else (503, f"No replica of {model.model} is serving.")
         return [xds.reply(match, status, text) | {"name": model.model}]

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from earmark.api.base import Json
 from earmark.api.route_table import DEFAULT_MEMORY_GIB, ProxyRole
-from earmark.gateway import overload, tls, usage, xds
+from earmark.gateway import holding, load_stats, overload, tls, usage, xds
 
 MAX_BODY_BYTES = 50 * 2**20
 CLUSTERS_FILE = "clusters.json"
 ROUTES_FILE = "routes.json"
+POLL_ROUTES_FILE = "poll_routes.json"
 LISTENERS_FILE = "listeners.json"
 ADMIN_SOCKET = "admin.sock"
 
@@ -42,12 +43,12 @@ def _loaded_apart(name: str, folder: Path, config: xds.Config) -> Json:
     return {"name": name, "config_discovery": source}
 
 
-def _chain(name: str, filters: list[Json], **fields: object) -> Json:
+def _chain(name: str, filters: list[Json], router: Json | None = None, **fields: object) -> Json:
     """Return a filter chain that serves HTTP through these filters and then the router."""
     manager = xds.typed(
         "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix=name,
-        http_filters=[*filters, xds.http_filter("router", "Router", suppress_envoy_headers=True)],
+        http_filters=[*filters, xds.http_filter("router", "Router", suppress_envoy_headers=True, **router or {})],
         # Without these, `/v1/../..` would climb out of a backend's prefix.
         normalize_path=True,
         merge_slashes=True,
@@ -68,7 +69,7 @@ def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None, memory_lim
     The admin interface shows backends' keys, so it is on a socket in that private folder. Only metrics get out.
     """
     admin = {"pipe": {"path": str(folder / ADMIN_SOCKET)}}
-    static: Json = {}
+    static: Json = {"clusters": [holding.poll_cluster(folder)] if role == "gateway" else []}
     if metrics:
         to_admin = {"cluster": "admin", "path_rewrite": "/stats/prometheus"}
         routes = xds.route_configuration(xds.any_host({"match": {"path": "/metrics"}, "route": to_admin}))
@@ -82,11 +83,12 @@ def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None, memory_lim
                 "bypass_overload_manager": True,
             }
         ]
-        static["clusters"] = [{"name": "admin", "load_assignment": assignment}]
+        static["clusters"].append({"name": "admin", "load_assignment": assignment})
     return {
         "node": {"id": role, "cluster": "earmark"},
         "admin": {"address": admin, "ignore_global_conn_limit": True},
         "overload_manager": overload.manager(memory_limit),
+        "layered_runtime": {"layers": [{"name": "admin", "admin_layer": {}}]},
         "static_resources": static,
         "dynamic_resources": {
             "cds_config": _watched(folder / CLUSTERS_FILE),
@@ -95,7 +97,23 @@ def bootstrap(role: ProxyRole, folder: Path, metrics: Address | None, memory_lim
     }
 
 
-def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config) -> Json:
+def poll_listener(folder: Path) -> Json:
+    """Return the listener that a gateway's held requests poll. It answers even while the pod stops or sheds load."""
+    routes = {"route_config_name": "routes", "config_source": _watched(folder / POLL_ROUTES_FILE)}
+    return xds.typed(
+        "config.listener.v3.Listener",
+        name="hold",
+        address=holding.poll_address(folder),
+        drain_type="MODIFY_ONLY",
+        bypass_overload_manager=True,
+        ignore_global_conn_limit=True,
+        filter_chains=[_chain("hold", [holding.poll_filter()], rds=routes, **load_stats.poll_settings())],
+    )
+
+
+def listener(
+    role: ProxyRole, listen: Address, folder: Path, config: xds.Config, memory_limit: int = DEFAULT_MEMORY_LIMIT
+) -> Json:
     """Return the proxy's listener. Its one port takes both TLS and plain HTTP."""
     routes = {"route_config_name": "routes", "config_source": _watched(folder / ROUTES_FILE)}
     if role == "edge":
@@ -112,9 +130,11 @@ def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config)
             _buffer(MAX_BODY_BYTES),
             xds.lua_filter("splice.lua", "refuse.lua", "each_request.lua", "each_reply.lua"),
             _loaded_apart(xds.RATE_FILTER, folder, config),
+            holding.hold_filter(memory_limit),
         ]
         replies = {"mappers": [*_too_many_requests(), *_error_bodies()]}
-        chains = [_chain("proxy", filters, rds=routes, access_log=usage.loggers(), local_reply_config=replies)]
+        loggers, router = [*usage.loggers(), load_stats.unavailable_logger()], load_stats.router_settings()
+        chains = [_chain("proxy", filters, router, rds=routes, access_log=loggers, local_reply_config=replies)]
     if config.tls:
         chains[0] |= {
             "filter_chain_match": {"transport_protocol": "tls"},
@@ -129,6 +149,7 @@ def listener(role: ProxyRole, listen: Address, folder: Path, config: xds.Config)
         "config.listener.v3.Listener",
         name="http",
         address=xds.address(*listen),
+        traffic_direction="INBOUND",  # A drain closes only the inbound listener.
         per_connection_buffer_limit_bytes=_READ_BYTES,
         # Load balancers forget a connection that is silent for minutes, as it is during a long plain reply.
         tcp_keepalive={"keepalive_time": 60, "keepalive_interval": 30},
@@ -142,11 +163,6 @@ def _buffer(limit: int) -> Json:
     return xds.http_filter("buffer", "Buffer", max_request_bytes=limit)
 
 
-def _status(operator: str, code: int) -> Json:
-    value = {"default_value": code, "runtime_key": f"earmark.status_{code}"}
-    return {"status_code_filter": {"comparison": {"op": operator, "value": value}}}
-
-
 def _mapper(when: Json, type: str, **fields: str) -> Json:
     error = {"message": "%LOCAL_REPLY_BODY%", "type": type, "param": None, "code": "%DYNAMIC_METADATA(refusal:code)%"}
     return {"filter": when, "body_format_override": {"json_format": {"error": error | fields}}}
@@ -155,16 +171,16 @@ def _mapper(when: Json, type: str, **fields: str) -> Json:
 def _error_bodies() -> list[Json]:
     """Return the mappers that give Envoy's own error replies the form of OpenAI's."""
     return [
-        _mapper(_status("GE", 500), "server_error"),
-        _mapper(_status("GE", 400), "invalid_request_error"),
+        _mapper(xds.has_status("GE", 500), "server_error"),
+        _mapper(xds.has_status("GE", 400), "invalid_request_error"),
     ]
 
 
 def _too_many_requests() -> list[Json]:
     """Return the mappers for a caller that Lua has found blocked, and for one that finds its bucket empty."""
-    is_blocked = {"and_filter": {"filters": [_status("EQ", 429), xds.has_metadata("refusal", "code")]}}
+    is_blocked = {"and_filter": {"filters": [xds.has_status("EQ", 429), xds.has_metadata("refusal", "code")]}}
     message = "This key has reached its limit of requests per minute."
-    empty_bucket = _mapper(_status("EQ", 429), "rate_limit_error", code="rate_limit_exceeded", message=message)
+    empty_bucket = _mapper(xds.has_status("EQ", 429), "rate_limit_error", code="rate_limit_exceeded", message=message)
     retry_after = xds.header("retry-after", "%DYNAMIC_METADATA(request:body:seconds_per_request)%")
     return [_mapper(is_blocked, "rate_limit_error"), empty_bucket | {"headers_to_add": [retry_after]}]
 

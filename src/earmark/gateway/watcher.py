@@ -17,6 +17,7 @@ from earmark.gateway.edge_routes import edge_config
 from earmark.gateway.envoy import Envoy, running_envoy
 from earmark.gateway.fleet_routes import fleet_config
 from earmark.gateway.listeners import DEFAULT_MEMORY_LIMIT, Address
+from earmark.gateway.load_reporter import LoadReporter
 from earmark.gateway.meter import Meter
 from earmark.gateway.resolver import Resolver, trust_file
 from earmark.kube.apis import CONFIG_MAPS, PODS, SECRETS
@@ -54,18 +55,22 @@ class _Watcher:
         self._blocks = Informer(client, CONFIG_MAPS, namespace, fieldSelector=f"metadata.name={name}")
         self.informers = [self._secrets, self._pods if role == "edge" else self._blocks]
         self._meter = Meter(client, pod) if pod and role == "gateway" else None
+        self._load_reporter = LoadReporter(client, pod) if pod and role == "gateway" else None
+        self.loads: WorkQueue[str] = WorkQueue("loads", first_retry=1, longest_retry=5)
         self.reports: WorkQueue[str] = WorkQueue("reports", longest_retry=5)
         self.queue: WorkQueue[str] = WorkQueue("routes", longest_retry=5)
         self._resolver = Resolver()
         self._is_stale = self._are_blocks_stale = True
         self._table: RouteTable | None = None
         self._digest: str | None = None
+        self._autoscaled: frozenset[str] = frozenset()
         self._config: xds.Config | None = None
         self._addresses: dict[str, list[str]] = {}
         self._maybe_busy: dict[str, str] = {}
         """The Envoy cluster of each replica that an edge has routed to, until it is out of the routes and idle."""
         self._annotations: Json | None = None
         self._annotated_at = 0.0
+        self.loads.add(role)
         self._secrets.on_change(self._changed)
         self._pods.on_change(self._changed)
         self._blocks.on_change(self._blocks_changed)
@@ -74,6 +79,7 @@ class _Watcher:
         if new and new["kind"] == "Secret":
             if table := table_in(new):
                 self._table, self._digest = table, annotations_of(new).get(labels.DIGEST)
+                self._autoscaled = frozenset(route.model for route in table.models if route.max_held)
                 self.reports.add(self._role)
             else:
                 log.warning("the route table does not parse; the last routes serve on")
@@ -115,9 +121,14 @@ class _Watcher:
         has_limits = any(rights.has_limits for rights in self._table.rights.values())
         return _REPORT_SECONDS if has_limits else _UNLIMITED_REPORT_SECONDS
 
+    async def report_load(self, envoy: Envoy) -> float | None:
+        """Report a gateway's requests in flight and waiting. Return the seconds until the next sample."""
+        return await self._load_reporter.report(envoy, self._autoscaled) if self._load_reporter else None
+
     async def update(self, envoy: Envoy) -> float:
         """Load the configuration and note on the pod what it serves. Return the seconds until the next look."""
-        digest = self._digest  # Read first, so that it is never newer than the configuration.
+        # Read first, so that they are never newer than the configuration.
+        digest, autoscaled = self._digest, self._autoscaled
         config = await self.config()
         assert config
         if self._role == "edge":
@@ -126,13 +137,14 @@ class _Watcher:
         busy = await self._busy_replicas(envoy, config)
         answering, unreached = list(config.served), []
         if self._role == "gateway":
+            await envoy.release_serving()
             healthy = set(await envoy.healthy(config.served | config.edges))
             answering = [model for model in config.served if model in healthy]
             unreached = [address for address in config.edges if address not in healthy]
         await self._annotate(
             {
                 labels.TABLE_LOADED: digest,
-                labels.ROUTES_SERVED: " ".join([*answering, *busy]),
+                labels.ROUTES_SERVED: " ".join([*answering, *busy, *sorted(autoscaled.difference(answering))]),
                 labels.EDGES_UNREACHED: " ".join(unreached) or None,
             }
         )
@@ -180,7 +192,10 @@ async def serve(
                 await asyncio.sleep(0.1)
             async with (
                 running_envoy(role, listen, config, workers, metrics, memory_limit=memory_limit) as envoy,
-                processes.background(watcher.queue.run(lambda _: watcher.update(envoy), workers=1)),
+                processes.background(
+                    watcher.queue.run(lambda _: watcher.update(envoy), workers=1),
+                    watcher.loads.run(lambda _: watcher.report_load(envoy), workers=1),
+                ),
             ):
                 await _run_and_drain(role, watcher, envoy)
 

@@ -12,15 +12,19 @@ from earmark.api.base import Json
 
 MODEL_HEADER = "x-earmark-model"
 STREAM_HEADER = "x-earmark-stream"
+RELEASED_HEADER = "x-earmark-released"
 CALLER_HEADER = "x-modelplane-caller"
 NOT_SERVING_HEADER = "x-envoy-immediate-health-check-fail"
 """On an edge's 503, it has the gateway avoid the replica until its next good health check."""
 
 KEYS_FILTER, BUFFER_FILTER = "envoy.filters.http.api_key_auth", "envoy.filters.http.buffer"
 LUA_FILTER, SCAN_FILTER = "envoy.filters.http.lua", "earmark.scan"
-RATE_FILTER = "earmark.rate"
+RATE_FILTER, HOLD_FILTER = "earmark.rate", "earmark.hold"
 
-_UNLIMITED = 1_000_000
+NO_CIRCUIT_BREAKERS = {
+    "thresholds": [dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), 1_000_000)]
+}
+"""The defaults allow three retries at a time, which defeats failover, and 1,024 streams."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,15 @@ class Config:
     """By an edge's address, the cluster that checks whether it answers."""
     filters: dict[str, Json] = field(default_factory=dict)
     """By name, the settings of the filters that Envoy loads apart from the listener."""
+    holding: dict[str, frozenset[str]] = field(default_factory=dict)
+    """The names of the backends of each cluster whose requests are held while none serves. There may be none."""
+    poll_routes: Json | None = None
+    """A gateway's RouteConfiguration for the polls of held requests."""
 
     @cached_property
     def version(self) -> str:
         """A digest of everything in it that Envoy reads."""
-        return digest([self.clusters, self.routes, self.tls, self.otherwise, self.filters])
+        return digest([self.clusters, self.routes, self.tls, self.otherwise, self.filters, self.poll_routes])
 
 
 def digest(content: object) -> str:
@@ -68,11 +76,16 @@ OFF = typed("config.route.v3.FilterConfig", disabled=True)
 """The setting that turns one filter off for a route or a virtual host."""
 
 
-def lua_filter(*scripts: str, preamble: str = "") -> Json:
-    """Return a Lua filter that runs the preamble and then these scripts of this package, joined in order."""
+def lua_source(*scripts: str, preamble: str = "") -> Json:
+    """Return the preamble and then these scripts of this package, joined in order."""
     folder = resources.files(__package__)
     source = "\n".join([preamble, *(folder.joinpath(script).read_text(encoding="utf-8") for script in scripts)])
-    return http_filter("lua", "Lua", default_source_code={"inline_string": source})
+    return {"inline_string": source}
+
+
+def lua_filter(*scripts: str, preamble: str = "") -> Json:
+    """Return a Lua filter that runs the preamble and then these scripts for every request."""
+    return http_filter("lua", "Lua", default_source_code=lua_source(*scripts, preamble=preamble))
 
 
 def duration(milliseconds: int) -> str:
@@ -98,8 +111,6 @@ def cluster(name: str, localities: list[Json], balancing: Json, **fields: object
     """Return an Envoy cluster with the limits, health rules and failover that gateways and edges share."""
     endpoints = (entry["endpoint"] for locality in localities for entry in locality["lb_endpoints"])
     hosts = (endpoint["address"]["socket_address"]["address"] for endpoint in endpoints)
-    # The defaults allow three retries at a time, which defeats failover, and 1,024 streams.
-    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _UNLIMITED)
     ejection = {
         "consecutive_5xx": 5,
         "split_external_local_origin_errors": True,
@@ -114,7 +125,7 @@ def cluster(name: str, localities: list[Json], balancing: Json, **fields: object
         type="STATIC" if all(map(is_address, hosts)) else "STRICT_DNS",
         dns_lookup_family="V4_PREFERRED",
         connect_timeout="2s",
-        circuit_breakers={"thresholds": [limits]},
+        circuit_breakers=NO_CIRCUIT_BREAKERS,
         load_balancing_policy={"policies": [{"typed_extension_config": {"name": "policy", "typed_config": balancing}}]},
         # Unhealthy backends are tried only when there is no other.
         common_lb_config={"healthy_panic_threshold": {"value": 1}, "update_merge_window": "0s"},
@@ -149,6 +160,12 @@ def has_metadata(namespace: str, key: str) -> Json:
     """Return the filter, for a logger or a mapper, that passes the requests on which Lua has set this value."""
     matcher = {"filter": namespace, "path": [{"key": key}], "value": {"present_match": True}}
     return {"metadata_filter": {"matcher": matcher, "match_if_key_not_found": False}}
+
+
+def has_status(operator: str, code: int) -> Json:
+    """Return the filter, for a logger or a mapper, that compares a reply's status with this one."""
+    value = {"default_value": code, "runtime_key": f"earmark.status_{code}"}
+    return {"status_code_filter": {"comparison": {"op": operator, "value": value}}}
 
 
 def reply(match: Json, status: int, body: str | Json) -> Json:

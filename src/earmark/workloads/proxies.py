@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from earmark.api import caller_usage, labels
+from earmark.api import caller_usage, gateway_load, labels
 from earmark.api.base import Json
 from earmark.api.caller_usage import Blocks
 from earmark.api.inference_cluster import InferenceCluster
@@ -78,7 +78,9 @@ def proxy(
         options, cluster, existing_service, is_internal=role == "edge" and not settings.public_edges
     )
     deployment = _deployment(role, settings, options.memory_gib or DEFAULT_MEMORY_GIB)
-    return [_object("v1", "ServiceAccount", role), *_permissions(role), service, _disruption_budget(role), deployment]
+    account = _object("v1", "ServiceAccount", role)
+    loads = [_object("v1", "ConfigMap", role, name=gateway_load.LOADS[1])] if role == "gateway" else []
+    return [account, *_permissions(role), *loads, service, _disruption_budget(role), deployment]
 
 
 def _selector(role: ProxyRole) -> Json:
@@ -112,7 +114,8 @@ def _permissions(role: ProxyRole) -> list[Json]:
         return _bound_role(role, "Role", rules) + _bound_role(role, "ClusterRole", [_rule("pods", "list", "watch")])
     blocks = _rule("configmaps", "list", "watch") | {"resourceNames": [caller_usage.BLOCKS[1]]}
     reports = _rule("configmaps", "patch") | {"resourceNames": [caller_usage.REPORTS[1]]}
-    return _bound_role(role, "Role", [*rules, blocks, reports])
+    loads = _rule("configmaps", "get", "patch") | {"resourceNames": [gateway_load.LOADS[1]]}
+    return _bound_role(role, "Role", [*rules, blocks, reports, loads])
 
 
 def _rule(resource: str, *verbs: str) -> Json:

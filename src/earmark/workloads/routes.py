@@ -8,7 +8,7 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
-from earmark.api.model_service import ModelService, milliseconds
+from earmark.api.model_service import DEFAULT_MAX_HELD_REQUESTS, ModelService, milliseconds
 from earmark.api.route_table import Backend, Entry, ModelRoute, split_address
 from earmark.workloads.engine_pod import served_model
 
@@ -56,14 +56,18 @@ def callers_in(secrets: Iterable[Mapping[str, str]]) -> tuple[dict[str, str], li
     return callers, refused
 
 
-def model_route(service: ModelService, backends: Iterable[tuple[Stored, Backend]]) -> ModelRoute:
+def model_route(
+    service: ModelService, backends: Iterable[tuple[Stored, Backend]], *, is_autoscaled: bool = False
+) -> ModelRoute:
     """Return the service's route over the endpoints. One that several entries match counts for the first only."""
     matched: dict[int, list[Backend]] = {}
     for endpoint, backend in sorted(backends, key=lambda pair: pair[0].name):
         if (index := service.entry_index(endpoint.labels)) is not None:
             model = service.spec.endpoints[index].adapter or backend.model or service.model
-            named = backend if model == backend.model else backend.model_copy(update={"model": model})
-            matched.setdefault(index, []).append(named)
+            renamed = {"model": model, "deployment": backend.deployment_name or None}
+            matched.setdefault(index, []).append(
+                backend if model == backend.model else backend.model_copy(update=renamed)
+            )
     created = service.metadata.creation_timestamp
     return ModelRoute(
         model=service.model,
@@ -73,6 +77,7 @@ def model_route(service: ModelService, backends: Iterable[tuple[Stored, Backend]
         entries=_entries(service, matched),
         paths=service.spec.paths or [],
         include_usage=service.spec.include_usage is not False,
+        max_held=(service.spec.max_held_requests or DEFAULT_MAX_HELD_REQUESTS) if is_autoscaled else 0,
     )
 
 

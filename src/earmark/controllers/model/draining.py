@@ -33,13 +33,18 @@ def why_kept_serving(
 ) -> str | None:
     """Say which gateway a deleted replica goes on taking requests for, or return None if it may be drained.
 
-    That gateway may know of no other replica, so the wait has no end, unless the model or the reservation has.
+    That gateway may know of no other replica, so the wait has no end, unless the model or the reservation has, or
+    the replica is a spare, whose room other work may be waiting for.
     """
     if not _accepting(pods) or _is_on_ending_reservation(store, replica, now):
         return None
     deployment = store.stored(ModelDeployment, (replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")))
-    is_scaled_to_zero = isinstance(deployment, ModelDeployment) and deployment.desired_replicas == 0
-    is_unneeded = deployment is None or deployment.deleting or is_scaled_to_zero
+    # An autoscaled model is still on offer at zero, and a gateway holds its requests only once it has the new routes.
+    is_turned_off = (
+        isinstance(deployment, ModelDeployment) and not deployment.spec.autoscaling and deployment.spec.replicas == 0
+    )
+    is_spare = isinstance(replica, ModelReplica) and replica.is_spare
+    is_unneeded = deployment is None or deployment.deleting or is_turned_off or is_spare
     if is_unneeded and time_since_deletion(store, replica, now) >= UNROUTE_TIME:
         return None
     return why_still_routed(store, connections, replica, services)

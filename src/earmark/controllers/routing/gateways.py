@@ -6,7 +6,8 @@ from earmark.api import labels
 from earmark.api.base import Condition, Json
 from earmark.api.caller_policy import CallerPolicy
 from earmark.api.caller_usage import Blocks
-from earmark.api.core import labels_of
+from earmark.api.core import is_finished, labels_of
+from earmark.api.gateway_load import LOADS
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored, kind_of
@@ -15,6 +16,7 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.api.route_table import DEFAULT_MEMORY_GIB, Backend, ModelRoute, RouteTable, join_address
+from earmark.controllers.routing.autoscaled_services import autoscaled_entries, on_autoscaled_entries
 from earmark.controllers.routing.backends import backends_of, edge_address
 from earmark.controllers.routing.gateway_secrets import read_callers, read_certificates
 from earmark.controllers.routing.rights import rights_by_caller
@@ -74,8 +76,10 @@ class Gateways(Controller):
         store.on([ModelService], lambda service: self._invalidate([service.key]))
         store.on([ModelEndpoint], lambda endpoint: self._invalidate(selections.services_of(endpoint)))
         store.on([ModelReplica], self._replica_changed)
+        on_autoscaled_entries(store, self._invalidate)
         store.secrets.on_object(self._secret_changed)
         connections.on([apis.PODS, apis.SERVICES, apis.DEPLOYMENTS, apis.SECRETS], self._workload_changed)
+        connections.on([apis.CONFIG_MAPS], self._config_map_changed)
 
     def _enqueue_all(self, *, is_urgent: bool = False) -> None:
         routes = 0 if is_urgent else len(self._cached_routes)
@@ -112,6 +116,13 @@ class Gateways(Controller):
 
     def _workload_changed(self, _: str, document: Json) -> None:
         if labels_of(document).get(labels.PROXY) == "gateway":
+            self._enqueue_all()
+
+    def _config_map_changed(self, cluster: str, config_map: Json) -> None:
+        if apis.key_of(config_map) != LOADS:
+            return
+        connection = self.connections.get(cluster)
+        if not connection or connection.get(apis.CONFIG_MAPS, LOADS) is None or _gone_reporters(connection):
             self._enqueue_all()
 
     async def reconcile(self, key: Key) -> float | None:
@@ -174,6 +185,8 @@ class Gateways(Controller):
             table = self._with_routes(gateway, table, last_table)
             await self._apply_proxy(gateway, connection)
             await connection.put_gateway_table(table)
+            if gone := _gone_reporters(connection):
+                await connection.patch(apis.CONFIG_MAPS, LOADS, {"binaryData": dict.fromkeys(gone)})
         except EarmarkError as error:
             return unmet(_GATEWAY_READY, ConditionReason.REFUSED, str(error))
         if callers == {} or certificate_problems:
@@ -219,8 +232,15 @@ class Gateways(Controller):
                 continue
             if service.key not in self._cached_routes:
                 usable = backends_of(self.store, self.selections, service, is_local=self.is_local, known=backends)
-                self._cached_routes[service.key] = model_route(service, usable)
+                is_autoscaled = bool(autoscaled_entries(self.selections, service))
+                self._cached_routes[service.key] = model_route(service, usable, is_autoscaled=is_autoscaled)
             yield self._cached_routes[service.key]
+
+
+def _gone_reporters(connection: Connection) -> set[str]:
+    """Return the names of the pods that have a load report and no longer run."""
+    running = {pod["metadata"]["name"] for pod in connection.proxy_pods("gateway") if not is_finished(pod)}
+    return set((connection.get(apis.CONFIG_MAPS, LOADS) or {}).get("binaryData") or ()) - running
 
 
 def _oldest_first(service: Stored) -> tuple[float, str]:

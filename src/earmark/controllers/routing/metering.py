@@ -2,7 +2,7 @@
 
 from earmark.accounting import callers
 from earmark.accounting.callers import Ledger
-from earmark.api import caller_usage, labels
+from earmark.api import caller_usage, gateway_load, labels
 from earmark.api.base import Json
 from earmark.api.caller_policy import CallerPolicy
 from earmark.api.caller_usage import Blocks, Report
@@ -43,7 +43,7 @@ class Metering(Controller):
         self.queue.add_after(FLEET_KEY, _BATCH_SECONDS)
 
     def _settings_changed(self, _: str, document: Json) -> None:
-        if labels_of(document).get(labels.PROXY) == "gateway":
+        if labels_of(document).get(labels.PROXY) == "gateway" and apis.key_of(document) != gateway_load.LOADS:
             self._enqueue()
 
     async def reconcile(self, key: Key) -> float | None:

@@ -10,6 +10,7 @@ from earmark.api.kinds import only
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_service import ModelService
 from earmark.api.reasons import ConditionReason, Problem
+from earmark.controllers.routing.autoscaled_services import autoscaled_entries, on_autoscaled_entries
 from earmark.controllers.runtime.conditions import met, unmet, with_ready
 from earmark.controllers.runtime.connections import Connections
 from earmark.controllers.runtime.controller import Controller
@@ -46,6 +47,7 @@ class Services(Controller):
         store.on([ModelService], lambda service: self.queue.add(service.key))
         store.on([ModelEndpoint], lambda endpoint: self._enqueue(selections.services_of(endpoint)))
         store.on([InferenceGateway], lambda _: self._enqueue(service.key for service in store.everything(ModelService)))
+        on_autoscaled_entries(store, self._enqueue)
         connections.on([apis.PODS], self._pod_changed)
 
     def _enqueue(self, keys: Iterable[Key]) -> None:
@@ -81,14 +83,22 @@ class Services(Controller):
         carrying = sum(service.model in connection.routes("gateway") for connection in connections if connection)
         endpoints = only(ModelEndpoint, self.selections.endpoints_of(service))
         usable = [endpoint for endpoint in endpoints if endpoint.status.holds("Ready")]
+        matched = {index for endpoint in usable if (index := service.entry_index(endpoint.labels)) is not None}
+        autoscaled = autoscaled_entries(self.selections, service)
         problem = (
             _gateway_problem(gateways, listening)
             or self._share_problem(service, gateways)
-            or _route_problem(service, usable, carrying, len(listening))
+            or _route_problem(usable, matched | autoscaled, carrying, len(listening))
         )
-        routing = unmet("RoutingReady", *problem) if problem else met("RoutingReady", "RoutesAccepted")
+        if problem:
+            routing = with_ready(unmet("RoutingReady", *problem))
+        elif matched:
+            routing = with_ready(met("RoutingReady", "RoutesAccepted"))
+        else:
+            message = "no replica is serving, so gateways hold its requests until autoscaling has started one"
+            routing = [met(type, "HoldingRequests", message) for type in ("RoutingReady", "Ready")]
         fields = {"model": service.model, "routes": {"total": len(gateways), "ready": carrying}}
-        await self.store.report(service, [*with_ready(routing), _entries_matched(service, usable)], fields)
+        await self.store.report(service, [*routing, _entries_matched(service, usable, matched | autoscaled)], fields)
         return None if all(connections) else _UNREACHABLE_POLL_SECONDS
 
     def _share_problem(self, service: ModelService, gateways: list[InferenceGateway]) -> Problem | None:
@@ -102,10 +112,11 @@ class Services(Controller):
         return None
 
 
-def _route_problem(service: ModelService, usable: list[ModelEndpoint], carrying: int, listening: int) -> Problem | None:
-    if not usable:
+def _route_problem(usable: list[ModelEndpoint], matched: set[int], carrying: int, listening: int) -> Problem | None:
+    """Return why requests would fail. `matched` has the entries that have a backend, or would have one started."""
+    if not usable and not matched:
         return Problem(ConditionReason.WAITING_FOR_ROUTES, "no usable ModelEndpoint matches its selectors")
-    if all(service.entry_index(endpoint.labels) is None for endpoint in usable):
+    if not matched:
         return Problem(ConditionReason.ZERO_WEIGHT, "every entry that matches a usable ModelEndpoint has weight 0")
     if carrying < listening:
         message = f"{carrying} of {listening} gateways carry its route and reach a backend"
@@ -113,9 +124,8 @@ def _route_problem(service: ModelService, usable: list[ModelEndpoint], carrying:
     return None
 
 
-def _entries_matched(service: ModelService, usable: list[ModelEndpoint]) -> Condition:
+def _entries_matched(service: ModelService, usable: list[ModelEndpoint], matched: set[int]) -> Condition:
     """Return `EntriesMatched`, which names each entry that should get requests and has nowhere to send them."""
-    matched = {service.entry_index(endpoint.labels) for endpoint in usable}
     problems = []
     for index, entry in enumerate(service.spec.endpoints):
         if entry.weight and index not in matched:
