@@ -127,7 +127,7 @@ async def test_a_stopping_edge_follows_its_pods_and_lists_a_replica_until_its_la
 
 async def test_a_stopping_gateway_follows_its_table(cluster, path):
     def route(name):
-        return ModelRoute(model=f"team/{name}", entries=[path.entry("a")])
+        return ModelRoute(model=f"team/{name}", entries=[path.entry("a")], max_held=1)
 
     await cluster.put_table("gateway", route("chat"))
     async with cluster.running("gateway") as gateway:

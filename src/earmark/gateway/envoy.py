@@ -101,9 +101,13 @@ class Envoy:
         await self._release(await self._serving([name for name, backends in self._holding.items() if backends]))
 
     async def _serving(self, clusters: list[str]) -> set[str]:
-        """Return the clusters that have a healthy backend, or one that is ejected for its errors and tried anyway."""
+        """Return the clusters that have a healthy backend, or one that is ejected for its errors and tried anyway.
+
+        If Envoy does not answer, as it does not while it starts, they are those that last had one.
+        """
         gauges = "membership_healthy", "outlier_detection.ejections_active"
-        return set(await self._above_zero({name: name for name in clusters}, *gauges)) if clusters else set()
+        above_zero = await self._above_zero(*gauges) if clusters else None
+        return (self._released if above_zero is None else above_zero).intersection(clusters)
 
     async def _release(self, clusters: set[str]) -> None:
         if values := holding.runtime_values(clusters, self._released):
@@ -133,20 +137,25 @@ class Envoy:
                 return await response.text()
         return None
 
-    async def _above_zero(self, clusters: Mapping[str, str], *gauges: str) -> list[str]:
+    async def _above_zero(self, *gauges: str) -> set[str] | None:
+        """Return the names of the clusters with any of the gauges above zero, or None if Envoy does not answer."""
+        if not (stats := await self.stats(*(rf"cluster\..*\.{gauge}" for gauge in gauges))):
+            return None
+        names = [name.removeprefix("cluster.") for name, value in stats.items() if value]
+        return {name.removesuffix(f".{gauge}") for name in names for gauge in gauges if name.endswith(f".{gauge}")}
+
+    async def _keys_above_zero(self, clusters: Mapping[str, str], *gauges: str) -> list[str]:
         """Return the keys of the clusters with any of the gauges above zero, or all if Envoy does not answer."""
-        stats = await self.stats(*(rf"cluster\..*\.{gauge}" for gauge in gauges))
-        if not stats:
-            return list(clusters)
-        return [key for key, name in clusters.items() if any(stats.get(f"cluster.{name}.{gauge}") for gauge in gauges)]
+        above_zero = await self._above_zero(*gauges)
+        return [key for key, name in clusters.items() if above_zero is None or name in above_zero]
 
     async def busy(self, clusters: Mapping[str, str]) -> list[str]:
         """Return the keys of the clusters that have requests in flight."""
-        return await self._above_zero(clusters, "upstream_rq_active", "upstream_rq_pending_active")
+        return await self._keys_above_zero(clusters, "upstream_rq_active", "upstream_rq_pending_active")
 
     async def healthy(self, clusters: Mapping[str, str]) -> list[str]:
         """Return the keys of the clusters that have a healthy backend."""
-        return await self._above_zero(clusters, "membership_healthy")
+        return await self._keys_above_zero(clusters, "membership_healthy")
 
     async def drain(self, limit: float = _DRAIN_SECONDS, quiet: float = 0) -> None:
         """Take no more connections, close each open one after its next reply, and wait for the requests in flight.
