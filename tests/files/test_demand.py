@@ -29,7 +29,7 @@ SAVED = {
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
-    "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace("1.5", "1,5"),
+    "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace("1.5", "1,500"),
     "spaces and quotes": CLEAN.replace(",", " , ").replace("team/chat", '"team/chat"'),
     "a title, a comment and blank lines": "Load, by model\n\n" + CLEAN.replace("\n", "\n,,\n# note\n\n"),
     "two exports joined": CLEAN + "\ufeff" + CLEAN,
@@ -74,6 +74,7 @@ def test_forms_of_time(read, noon):
         ('1800020000,team/chat,"1,234"', "concurrency: '1,234' could be 1234 or 1.234"),
         ("1800020000,team/chat,1,5", "column 4: the row has more cells"),
         ("1800020000,team/chat", "concurrency: is empty"),
+        ("#N/A,team/chat,1", "time: '#N/A' is not a time"),
         (",team/chat,1", "time: is empty"),
         *(
             (f"{bad},team/chat,1", f"time: '{bad}' is not a time")

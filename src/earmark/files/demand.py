@@ -15,7 +15,7 @@ from pathlib import Path
 from earmark import options
 from earmark.autoscaling.outcome import Loads
 from earmark.errors import BadInputError
-from earmark.files.documents import MAX_BYTES
+from earmark.files.documents import MAX_BYTES, read_beyond
 from earmark.planner.refusals import first_few
 from earmark.planner.supply.gpus import time_text
 
@@ -51,7 +51,7 @@ def rows_in(path: Path) -> Iterator[Row]:
             if any("\n" in cell and _is_row(_names(re.split(rf"[\n{delimiter}]", cell))) for cell in record):
                 raise BadInputError(f"{place}: a quotation mark is not closed, so the rows after it would be lost")
             cells = [cell.strip() for cell in record]
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == header:
+            if not any(cells) or _is_comment(cells) or _names(cells) == header:
                 continue
             if any(cells[len(header) :]):
                 raise BadInputError(
@@ -60,6 +60,8 @@ def rows_in(path: Path) -> Iterator[Row]:
                 )
             cells += [""] * (len(header) - len(cells))
             time, deployment, concurrency = (cells[position] for position in positions)
+            if delimiter == ";" and _THOUSANDS.fullmatch(concurrency):  # Semicolons go with decimal commas.
+                concurrency = concurrency.replace(",", ".")
             has_rows = True
             yield place, time, deployment, concurrency
     except csv.Error as error:
@@ -106,10 +108,10 @@ def read_loads(rows: Iterable[Row], deployments: Collection[str]) -> Loads:
 def _text_of(path: Path, name: str) -> str:
     try:
         if str(path) == "-":
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+            data = read_beyond(sys.stdin.buffer, MAX_BYTES)
         else:
             with path.open("rb") as stream:
-                data = stream.read(MAX_BYTES + 1)
+                data = read_beyond(stream, MAX_BYTES)
     except OSError as error:
         raise BadInputError(f"{name}: {error.strerror}") from None
     except ValueError as error:  # No file can have this name.
@@ -119,7 +121,7 @@ def _text_of(path: Path, name: str) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise BadInputError(f"{name}: is a workbook or a compressed file; save it as plain CSV")
     # The three columns are ASCII, so a note in another column may be in any code page.
-    return data.decode(json.detect_encoding(data[:4]), errors="replace")
+    return data.decode(json.detect_encoding(bytes(data[:4])), errors="replace")
 
 
 def _too_many_rows(place: str) -> BadInputError:
@@ -155,7 +157,13 @@ def _header(name: str, lines: Iterator[str]) -> tuple[int, str, list[str]]:
     )
 
 
+def _is_comment(cells: list[str]) -> bool:
+    """A row may begin with `#` too, as a spreadsheet's `#N/A` does, and must not be lost."""
+    return cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:]))
+
+
 def _is_row(cells: list[str]) -> bool:
+    """Return whether the cells look like data, with a deployment and a number among them."""
     return any("/" in cell for cell in cells) and any(map(_NUMBER.fullmatch, cells))
 
 

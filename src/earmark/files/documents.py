@@ -138,7 +138,7 @@ def read_single(path: Path) -> Any:
 def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Document]:
     """Return the documents in a stream of YAML or JSON. YAML may have MAX_YAML_BYTES at most, whatever the limit."""
     try:
-        data = _read_beyond(stream, limit)
+        data = read_beyond(stream, limit)
         if (size := len(data)) > limit:
             return _too_large(name, limit)
         text = data.decode(json.detect_encoding(bytes(data[:4])))
@@ -154,7 +154,7 @@ def read_stream(name: str, stream: IO[bytes], limit: int = MAX_BYTES) -> list[Do
     return documents
 
 
-def _read_beyond(stream: IO[bytes], limit: int) -> bytearray:
+def read_beyond(stream: IO[bytes], limit: int) -> bytearray:
     """Read to the end, or to just past the limit. One `read(limit)` would allocate the limit for any stream."""
     data = bytearray()
     while len(data) <= limit and (chunk := stream.read(_CHUNK_BYTES)):
