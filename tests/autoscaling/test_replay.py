@@ -7,11 +7,12 @@ from datetime import timedelta
 import pytest
 
 from earmark.autoscaling.policies import Policy, earmark_policy, hpa_policy, scheduled_policy
-from earmark.autoscaling.replay import replay
+from earmark.autoscaling.replay import TICK, replay
 from earmark.files.manifests import Manifests
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
 from earmark.planner.state.node import Node
+from earmark.planner.timeline import Moment, Playback
 from tests import builders as b
 
 RENTED = [b.machine(price=6), b.cluster("east", b.pool())]
@@ -106,10 +107,9 @@ def test_the_autoscaler_sees_the_longest_of_the_last_five_starts():
 
 def test_a_warm_up_can_be_left_out_and_replicas_can_hold_more_than_their_target():
     outcome = replayed([RENTED, b.autoscaled()], {0: 32, 30.1: 20, 60: 20}, counts({0: 1}))
-    assert outcome.added_cost(since=minute(40)) == pytest.approx(2)
-    assert outcome.delay(since=minute(40)).share == pytest.approx(4 / 20)
+    scored = outcome.part(minute(40), outcome.end)
+    assert (scored.added_cost(), scored.delay().share) == pytest.approx((2, 4 / 20))
     assert outcome.delay(20).delayed == pytest.approx(12 * 30.1 / 60)
-    assert outcome.delay({"team/model": 32}).share == 0
 
 
 def test_no_load_is_no_delay():
@@ -121,6 +121,31 @@ def test_work_moves_onto_a_reservation_that_starts_during_the_replay():
     outcome = replayed([RESERVED, later, b.autoscaled()], {0: 16, 60: 16}, hpa_policy())
     assert costs(outcome) == {0: 6, 30: 0}
     assert outcome.delay().share == 0
+
+
+def test_replicas_stop_serving_when_the_cloud_reclaims_their_block():
+    only_reserved = [b.machine(), b.cluster("east", b.strict("bought"))]
+    block = b.reservation(block=True, reclaimTime=b.stamp(minutes=60))
+    outcome = replayed([only_reserved, block, b.autoscaled()], {0: 16, 120: 16}, earmark_policy())
+    assert [ready for at, ready in changes(outcome).items() if at >= 60] == [0]
+    assert outcome.delay().share == pytest.approx(0.5)
+    assert outcome.states[-1].unplaced[0]["count"] == 1
+
+
+def test_requests_between_two_ticks_start_a_model():
+    outcome = replayed([RENTED, b.autoscaled()], {0: 0, 5.05: 3, 5.15: 0, 8: 0}, earmark_policy())
+    assert costs(outcome) == {0: 0, 5.25: 6}
+
+
+def test_a_plan_at_every_tick_would_change_nothing(monkeypatch):
+    large = [b.machine(gpus=4, price=6), b.cluster("east", b.reserved_first())]
+    fleet = [large, b.reservation(count=1), b.autoscaled(most=20), b.autoscaled("other", least=1, gpus=2)]
+    load = {0: 16, 5: 150, 20: 90, 30: 200, 45: 40, 70: 0}
+    sparing, moments = replayed(fleet, load, earmark_policy()), Playback.moments
+    monkeypatch.setattr(Playback, "moments", lambda self, last: [*moments(self, last), Moment(last.now + TICK, "")])
+    eager = replayed(fleet, load, earmark_policy())
+    assert len(eager.states) > 4 * len(sparing.states)
+    assert (changes(sparing), costs(sparing)) == (changes(eager), costs(eager))
 
 
 def test_a_deployment_without_autoscaling_keeps_its_count():

@@ -29,7 +29,7 @@ def load_at(samples: Samples, time: datetime) -> float:
     return samples[index - 1][1] if index else 0.0
 
 
-def _between(samples: Samples, begin: datetime, end: datetime) -> Samples:
+def between(samples: Samples, begin: datetime, end: datetime) -> Samples:
     """Return the load at the beginning, and each later sample up to the end."""
     later = samples[bisect_right(samples, begin, key=_TIME) : bisect_right(samples, end, key=_TIME)]
     return [(begin, load_at(samples, begin)), *later]
@@ -70,7 +70,7 @@ class Delay(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished replay. A figure covers all of it, or the part from `since`, which leaves out a warm-up."""
+    """A finished replay. To leave out a warm-up, take the figures of a `part`."""
 
     start: datetime
     end: datetime
@@ -87,12 +87,12 @@ class Outcome:
         states = [self.states[first - 1]._replace(time=start), *self.states[first:last]]
         return replace(self, start=start, end=end, states=states)
 
-    def periods(self, since: datetime | None = None) -> Iterator[tuple[FleetAt, datetime, datetime]]:
+    def periods(self) -> Iterator[tuple[FleetAt, datetime, datetime]]:
         """Yield each state that lasted for some time, with its beginning and its end."""
         ends = [*(state.time for state in self.states[1:]), self.end]
         for state, end in zip(self.states, ends, strict=True):
-            if (begin := max(state.time, since or self.start)) < end:
-                yield state, begin, end
+            if state.time < end:
+                yield state, state.time, end
 
     def shares_of_time(self) -> list[tuple[FleetAt, float]]:
         """Return each state that lasted, with its share of the time. A replay that lasts no time has one state."""
@@ -101,28 +101,25 @@ class Outcome:
 
     def peak_of(self, name: str) -> float:
         """Return a deployment's highest load."""
-        return max(load for _, load in _between(self.loads.get(name, ()), self.start, self.end))
+        return max(load for _, load in between(self.loads.get(name, ()), self.start, self.end))
 
-    def added_cost(self, since: datetime | None = None) -> float:
+    def added_cost(self) -> float:
         """Return the dollars that the nodes added to the bill."""
-        return sum(state.hourly_cost * ((end - begin) / _HOUR) for state, begin, end in self.periods(since))
+        return sum(state.hourly_cost * ((end - begin) / _HOUR) for state, begin, end in self.periods())
 
-    def delay_of(self, name: str, capacity: float | None = None, since: datetime | None = None) -> Delay:
+    def delay_of(self, name: str, capacity: float | None = None) -> Delay:
         """Return one deployment's delay, if each replica holds `capacity` requests, or by default its target."""
         samples, each = self.loads.get(name, ()), capacity or self.targets[name]
         total = delayed = 0.0
-        for state, begin, end in self.periods(since):
+        for state, begin, end in self.periods():
             held = state.counts[name].ready * each
-            for (time, load), (until, _) in pairwise([*_between(samples, begin, end), (end, 0)]):
+            for (time, load), (until, _) in pairwise([*between(samples, begin, end), (end, 0)]):
                 hours = (until - time) / _HOUR
                 total += load * hours
                 delayed += max(0, load - held) * hours
         return Delay(total, delayed)
 
-    def delay(self, capacity: float | Mapping[str, float] | None = None, since: datetime | None = None) -> Delay:
-        """Return the delay of all deployments together. `capacity` may be given for each."""
-        delays = [
-            self.delay_of(name, capacity.get(name) if isinstance(capacity, Mapping) else capacity, since)
-            for name in sorted(self.loads)
-        ]
+    def delay(self, capacity: float | None = None) -> Delay:
+        """Return the delay of all deployments together."""
+        delays = [self.delay_of(name, capacity) for name in sorted(self.loads)]
         return Delay(sum(delay.load for delay in delays), sum(delay.delayed for delay in delays))

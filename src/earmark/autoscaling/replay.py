@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from earmark.api.autoscaling import Autoscaling
 from earmark.autoscaling.decision import Capacity
-from earmark.autoscaling.outcome import Counts, FleetAt, Loads, Outcome, load_at, span_of
+from earmark.autoscaling.outcome import Counts, FleetAt, Loads, Outcome, Samples, between, load_at, span_of
 from earmark.autoscaling.policies import Policy
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.output.report import unplaced
@@ -21,6 +21,7 @@ from earmark.planner.timeline import Playback, StartTimes, carried_out
 TICK = timedelta(seconds=15)
 """The time between an autoscaler's decisions."""
 DEFAULT_START_TIMES = StartTimes(new_node=timedelta(minutes=10), running_node=timedelta(minutes=3))
+DEFAULT_TARGET: int = Autoscaling.model_fields["target_concurrency"].default
 
 _SHORTEST_START = timedelta(seconds=1)
 """A replica has to become ready later than the plan that made it."""
@@ -67,7 +68,8 @@ def replay(
 
 
 def _target_of(demand: Demand) -> int:
-    return (demand.source.spec.autoscaling or Autoscaling(max_replicas=1)).target_concurrency
+    autoscaling = demand.source.spec.autoscaling
+    return autoscaling.target_concurrency if autoscaling else DEFAULT_TARGET
 
 
 def _start_times(demand: Demand, new_node: timedelta | None, running_node: timedelta | None) -> StartTimes:
@@ -76,6 +78,11 @@ def _start_times(demand: Demand, new_node: timedelta | None, running_node: timed
     new_node = usual.new_node if new_node is None else new_node
     running_node = min(usual.running_node, new_node) if running_node is None else running_node
     return StartTimes(new_node, max(running_node, _SHORTEST_START))
+
+
+def _reading(samples: Samples, now: datetime) -> float:
+    """Return the load that a tick sees. As at a gateway, requests that came and went since the last are not missed."""
+    return load_at(samples, now) or max((load for _, load in between(samples, now - TICK, now)[1:]), default=0.0)
 
 
 class _Scalers:
@@ -93,7 +100,7 @@ class _Scalers:
 
     def counts(self, now: datetime) -> dict[tuple[str, str], int]:
         """Ask each scaler for its count."""
-        return {key: scale(now, load_at(samples, now), *self._seen[key]) for key, scale, samples in self._scalers}
+        return {key: scale(now, _reading(samples, now), *self._seen[key]) for key, scale, samples in self._scalers}
 
     def changes(self, now: datetime) -> dict[tuple[str, str], int]:
         """Ask each scaler for its count, and return those that are new."""

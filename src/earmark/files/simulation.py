@@ -12,7 +12,7 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.autoscaling import report
 from earmark.autoscaling.outcome import Loads, Outcome, span_of
 from earmark.autoscaling.policies import earmark_policy, hpa_policy
-from earmark.autoscaling.replay import replay
+from earmark.autoscaling.replay import DEFAULT_TARGET, replay
 from earmark.errors import BadInputError
 from earmark.files.cluster_pods import read_pods
 from earmark.files.demand import Row, read_loads
@@ -114,7 +114,7 @@ def _about_deployments(
     deployments: dict[str, ModelDeployment], recorded: Loads, options: ReplayOptions
 ) -> Iterator[str]:
     autoscaled = {name for name, deployment in deployments.items() if deployment.spec.autoscaling}
-    held = "" if options.capacity else ", and each replica is taken to hold the default targetConcurrency of 16"
+    held = "" if options.capacity else f", and without a capacity each replica holds {DEFAULT_TARGET} requests"
     for names, what in (
         (recorded.keys() - deployments.keys(), "invalid, so the demand is left out"),
         (autoscaled - recorded.keys(), "autoscaled but in no row of the demand, so replayed with no load"),
