@@ -186,11 +186,11 @@ class SpareReplicas:
             without_room: set[object] = set()
             while queue and most_new > 0:
                 deployment = deployments[position := heapq.heappop(queue)[-1]]
-                demand = deployment.demand
-                kind = demand.engines, demand.constraints, demand.expected_start, deployment.kept_off
+                demand, masks = deployment.demand, self._simulator.masks(deployment)
+                kind = demand.engines, masks
                 if kind in without_room or len(deployment.spares) >= demand.most_spares:
                     continue
-                if spot := find(deployment, self._simulator.masks(deployment)):
+                if spot := find(deployment, masks):
                     self._rollout.add_spare(deployment, spot.cluster, spot.assignments)
                     heapq.heappush(queue, self._entry(deployment, position))
                     most_new -= 1
