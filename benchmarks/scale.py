@@ -1,12 +1,14 @@
 """A large fleet on a real API server: how fast one change is placed, the controller at rest, and a change of leader.
 
 etcd, the control plane's API server and both controllers are real. The workload clusters and the cloud are simulated.
+With --autoscaled, the deployments follow a steady, noisy load, and it measures what that costs the controller.
 Exits 1 if a target is missed.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import random
 import resource
 import statistics
@@ -20,6 +22,7 @@ import psutil
 import uvloop
 
 from benchmarks.clusters import Clusters
+from benchmarks.steady_load import TARGET, SteadyLoad
 from benchmarks.synthetic import TEAMS, Synthetic
 from earmark import http_server, processes
 from earmark.api import labels
@@ -46,6 +49,8 @@ from tests.remote_cloud import serving_cloud
 
 SETTLE_SECONDS = 60
 """Shorter than the default, so that moves which save money run among the changes, and end sooner after them."""
+_TAKEOVER_SECONDS = 120
+"""Long enough for the lease to pass, and for the new leader to call a missing report a problem."""
 
 
 def say(text):
@@ -53,9 +58,14 @@ def say(text):
 
 
 class Run:
-    def __init__(self, clusters, folder):
+    def __init__(self, clusters, folder, autoscaled=0):
         self.fleet, self.folder = Synthetic(1, clusters), folder
         self.fleet.needs = [(need, 5) for need, _ in (self.fleet.needs * 2)[: 20 * clusters]]
+        self.load = None
+        if autoscaled:
+            needs = [need for need, _ in itertools.islice(itertools.cycle(self.fleet.needs), autoscaled)]
+            self.load = SteadyLoad([(need.team, f"model-{n}") for n, need in enumerate(needs)])
+            self.fleet.needs = list(zip(needs, self.load.replicas, strict=True))
         self.extra, self.placed = dict.fromkeys(range(len(self.fleet.needs)), 0), {}
 
     def purchases(self):
@@ -98,6 +108,8 @@ class Run:
         documents = [*map(b.namespace, TEAMS), *self.fleet.manifests(), b.gateway(cluster="cluster-0")]
         documents += [b.service(f"model-{n}", need.team) for n, (need, _) in enumerate(self.fleet.needs)]
         for each in (each for each in documents if ("namespace" in each["metadata"]) == models):
+            if self.load and each["kind"] == "ModelDeployment":
+                each["spec"]["autoscaling"] = {"maxReplicas": 4, "targetConcurrency": TARGET}
             await self.client.apply({key: value for key, value in each.items() if key != "status"})
 
     async def controller(self, name):
@@ -156,11 +168,16 @@ class Run:
         return (await self.client.get(apis.LEASES, LEASE))["spec"]["holderIdentity"]
 
 
+async def total(port, metric):
+    """Return the sum of a controller's series that begin with these words."""
+    async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as response:
+        lines = (await response.text()).splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"earmark_{metric}"))
+
+
 async def is_warm(port, clusters):
     with contextlib.suppress(aiohttp.ClientError):
-        async with aiohttp.request("GET", f"http://127.0.0.1:{port}/metrics") as response:
-            lines = (await response.text()).splitlines()
-            return sum(e.startswith("earmark_cluster_reachable") and e.endswith(" 1.0") for e in lines) == clusters
+        return await total(port, "cluster_reachable") == clusters
     return False
 
 
@@ -169,14 +186,56 @@ def peak_mib(process):
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-async def measure(run, args):
+async def start(run):
+    """Bring the fleet up, and return its leader with the port of its metrics."""
     await run.declare(models=False)
     preparer, _ = await run.controller("first")
     await run.until_quiet(10)
     preparer.terminate()  # So that the models are planned together, and no move follows.
     await run.declare(models=True)
-    started, (leader, _) = time.monotonic(), await run.controller("leader")
+    started, (leader, port) = time.monotonic(), await run.controller("leader")
     say(f"all ready: {await run.until_ready()} in {time.monotonic() - started:.0f} s")
+    return leader, port
+
+
+async def measure_steady_load(run, args):
+    async def counters():
+        loops = [await total(port, f'reconcile_seconds_total{{loop="{loop}"}}') for loop in ("Loads", "Autoscaler")]
+        return sum(leader.cpu_times()[:2]), sum(loops), await run.writes(), run.load.reports
+
+    async with processes.background(run.load.keep_reporting(run.clusters, "cluster-0")):
+        leader, port = await start(run)
+        await run.until_quiet(SETTLE_SECONDS + 30)
+        needed, spares = [await total(port, f"deployment_{kind}_replicas") for kind in ("needed", "spare")]
+        say(f"settled with {needed:.0f} needed replicas and {spares:.0f} spares")
+        before = await counters()
+        await asyncio.sleep(args.rest)
+        cpu, in_loops, writes, reports = (now - then for now, then in zip(await counters(), before, strict=True))
+        seen = await total(port, "deployment_requests_in_flight") / run.load.means.sum()
+        say(
+            f"at a steady load for {args.rest} s: {writes:.0f} writes by the controller, {reports} by the gateway's pod"
+        )
+        say(f"{cpu / args.rest:.1%} of a core, and {in_loops / args.rest:.1%} of the time in Loads and Autoscaler")
+        say(f"its gauges add up to {seen:.1%} of the mean load; peak memory {peak_mib(leader):.0f} MiB")
+        standby, port = await warm_standby(run, args.clusters)
+        before = await run.writes()
+        leader.kill()
+        await asyncio.sleep(_TAKEOVER_SECONDS)
+        kept, later_writes = await total(port, "deployment_needed_replicas"), await run.writes() - before
+        say(f"{_TAKEOVER_SECONDS} s after killing the leader: {kept:.0f} needed replicas, {later_writes:.0f} writes")
+        standby.kill()
+    return not writes and 0.95 < seen < 1.05 and needed == kept == sum(run.load.replicas)
+
+
+async def warm_standby(run, clusters):
+    standby, port = await run.controller("standby")
+    while not await is_warm(port, clusters):
+        await asyncio.sleep(1)
+    return standby, port
+
+
+async def measure(run, args):
+    leader, _ = await start(run)
     await run.until_quiet(10)
     rng, times = random.Random(1), []
     for index in rng.choices(sorted(run.extra), k=args.changes):
@@ -198,9 +257,7 @@ async def measure(run, args):
         peak_mib(leader),
     )
     say(f"at rest for {args.rest} s: {busy:.1%} of a core, {writes:.0f} writes; peak memory {memory:.0f} MiB")
-    standby, port = await run.controller("standby")
-    while not await is_warm(port, args.clusters):
-        await asyncio.sleep(1)
+    standby, _ = await warm_standby(run, args.clusters)
     holder = await run.lease_holder()
     leader.kill()
     takeover = await run.scale_one(0)
@@ -219,13 +276,14 @@ async def main():
     parser.add_argument("--clusters", type=int, default=100, help="each with 20 deployments of 5 replicas")
     parser.add_argument("--changes", type=int, default=400)
     parser.add_argument("--rest", type=int, default=60, help="seconds")
+    parser.add_argument("--autoscaled", type=int, default=0, help="so many deployments in all, of 1 or 2 replicas")
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     interpreter.tune()
     with tempfile.TemporaryDirectory() as folder:
         say(f"logs are in {folder}")
-        async with Run(args.clusters, Path(folder)).running() as run:
-            return await measure(run, args)
+        async with Run(args.clusters, Path(folder), args.autoscaled).running() as run:
+            return await (measure_steady_load if args.autoscaled else measure)(run, args)
 
 
 if __name__ == "__main__":
