@@ -218,11 +218,12 @@ async def measure_steady_load(run, args):
         say(f"{cpu / args.rest:.1%} of a core, and {in_loops / args.rest:.1%} of the time in Loads and Autoscaler")
         say(f"its gauges add up to {seen:.1%} of the mean load; peak memory {peak_mib(leader):.0f} MiB")
         standby, port = await warm_standby(run, args.clusters)
-        before = await run.writes()
+        before = await run.writes() - run.clusters.writes
         leader.kill()
         await asyncio.sleep(_TAKEOVER_SECONDS)
-        kept, later_writes = await total(port, "deployment_needed_replicas"), await run.writes() - before
-        say(f"{_TAKEOVER_SECONDS} s after killing the leader: {kept:.0f} needed replicas, {later_writes:.0f} writes")
+        kept = await total(port, "deployment_needed_replicas")
+        later = await run.writes() - run.clusters.writes - before
+        say(f"{_TAKEOVER_SECONDS} s after killing the leader: {kept:.0f} needed, {later:.0f} control plane writes")
         standby.kill()
     return not writes and 0.95 < seen < 1.05 and needed == kept == sum(run.load.replicas)
 

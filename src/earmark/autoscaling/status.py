@@ -23,15 +23,16 @@ _UNTIL_OTHER_REASON = timedelta(minutes=10)
 _NO_SIGNAL = ConditionReason.LOAD_UNKNOWN, ConditionReason.NOT_ROUTED
 
 
-def explained(decision: Decision, load: Load) -> tuple[str, str]:
+def explained(decision: Decision, load: Load, *, has_risen: bool) -> tuple[str, str]:
     """Return the reason and the message for a decision, with what only the controller knows about the load."""
+    why_risen = f"{decision.message} " if has_risen else ""
     if not load.is_routed:
-        return ConditionReason.NOT_ROUTED.value, (
+        return ConditionReason.NOT_ROUTED.value, why_risen + (
             "No InferenceGateway offers a ModelService that leads to it, so it gets no requests and goes to "
             f"minReplicas after {UNROUTED_MINUTES}m and scaleDownAfter. Add the service or the gateway."
         )
     if load.unknown:
-        message = f"The count can rise but not fall, because {load.unknown}."
+        message = f"{why_risen}The count can rise but not fall, because {load.unknown}."
         return ConditionReason.LOAD_UNKNOWN.value, message
     if decision.reason is ScalingReason.LOAD_UNKNOWN:
         return WATCHING_LOAD, decision.message

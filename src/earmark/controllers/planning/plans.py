@@ -125,7 +125,8 @@ class Planning(Controller):
             self._want_plan(is_urgent=True)
             return
         before = planned.demand.replicas if last_count is None else last_count
-        if (count := self._counts.get(key, before)) != before:
+        is_first_count = last_count is None and key in self._counts
+        if (count := self._counts.get(key, before)) != before or is_first_count:
             self._want_plan(is_urgent=count > before)
         elif planned.demand.start_time != current.status.start_time:
             self._changes += 1

@@ -124,7 +124,7 @@ class Autoscaler(Controller):
         before = stored.replicas if stored else planned.demand.replicas
         capacity = Capacity(spec.bounded(before), planned.demand.expected_start, len(planned.spares))
         decision = decide(spec, tracked.history, capacity, now)
-        reason, message = explained(decision, load)
+        reason, message = explained(decision, load, has_risen=decision.replicas > before)
         recent = tracked.history.recent
         is_near_maximum = recent.mean + recent.noise > spec.max_replicas * spec.target_concurrency
         is_reason_due = not stored or tracked.reasons.is_due(
@@ -139,18 +139,13 @@ class Autoscaler(Controller):
                 await self._write(deployment, _with_history(stored, tracked.history))
             tracked.saved_at = now
         if decision.replicas != before:
-            log.info(
-                "scaled namespace=%s name=%s from=%d to=%d reason=%s",
-                *deployment.key,
-                before,
-                decision.replicas,
-                reason,
-            )
-            direction = "ScaledUp" if decision.replicas > before else "ScaledDown"
-            await self._send_event(
-                deployment, "Normal", direction, f"{change_text(before, decision.replicas)}. {message}"
-            )
+            await self._announce(deployment, before, decision.replicas, message)
         return decision.replicas
+
+    async def _announce(self, deployment: ModelDeployment, before: int, after: int, why: str) -> None:
+        log.info("count changed namespace=%s name=%s from=%d to=%d", *deployment.key, before, after)
+        reason = "ScaledUp" if after > before else "ScaledDown"
+        await self._send_event(deployment, "Normal", reason, f"{change_text(before, after)}. {why}")
 
     async def _write(self, deployment: ModelDeployment, status: Json | None) -> None:
         patch = {"metadata": {"uid": deployment.uid}, "status": {"autoscaling": status}}
