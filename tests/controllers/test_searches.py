@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from earmark.api import labels
+from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.controllers.planning import plans
 from earmark.controllers.planning.plans import Planning
@@ -180,3 +181,28 @@ def test_in_a_large_fleet_no_search_begins_until_changes_have_paused(replicas, d
     schedule.observe("inputs", 0)
     schedule.changed(SimpleNamespace(snapshot=SimpleNamespace(replicas=range(replicas))), 100)
     assert (schedule.due_at, schedule.is_overdue(180)) == (due_at, True)
+
+
+async def test_counts_that_keep_rising_neither_starve_the_search_nor_keep_the_others_paused(world, monkeypatch):
+    paused, plan = [], plans.plan
+
+    def plan_for_a_second(*arguments, **options):
+        paused.append(not world.context.may_work.is_set())
+        result = plan(*arguments, **options)
+        world.clock.advance(seconds=1)
+        return result
+
+    async def rise(replicas):
+        await world.set_status(ModelDeployment, ("team", "rising"), {"autoscaling": {"replicas": replicas}})
+        await world.plan()
+
+    await start(world, b.autoscaled("rising", needs=0, gpus=64))
+    await buy_a_reservation(world, seconds=1)
+    monkeypatch.setattr(plans, "plan", plan_for_a_second)
+    monkeypatch.setattr(plans, "_LONGEST_PAUSE_SECONDS", 100)
+    for replicas in range(1, 7):
+        await rise(replicas)
+    assert (paused, moves(world)) == ([True, False, False, False, False, True], 0)
+    world.clock.advance(minutes=3)
+    await rise(7)
+    assert moves(world) == 3
