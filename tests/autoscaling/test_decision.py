@@ -22,11 +22,12 @@ class Scaler:
     def __init__(self, replicas=0, start=600, saved=None, **spec):
         self.spec = Autoscaling.model_validate({"minReplicas": 0, "maxReplicas": 1000} | spec)
         self.history, self.replicas, self.start = LoadHistory(saved), replicas, timedelta(seconds=start)
+        self.spares = 0
 
     def at(self, time, load, is_complete=True):
         now = MIDNIGHT + timedelta(seconds=time)
         self.history.record(now, load, is_complete=is_complete)
-        self.decision = decide(self.spec, self.history, Capacity(self.replicas, self.start), now)
+        self.decision = decide(self.spec, self.history, Capacity(self.replicas, self.start, self.spares), now)
         self.replicas = self.decision.replicas
         return self.replicas
 
@@ -141,6 +142,30 @@ def test_replicas_are_ahead_of_a_lasting_ramp(stair):
         assert 0 <= counts[time] * 16 - load_at(time + 600) <= 16
     assert list(counts.values()) == sorted(counts.values())
     assert scaler.decision.reason is ScalingReason.RISING_LOAD
+
+
+def test_a_load_that_keeps_swinging_has_room_for_its_usual_rise_until_it_stops():
+    scaler = Scaler()
+    counts = scaler.play(lambda time: 160 + 48 * (time // 600 % 2), 0, 3 * HOUR - 700)
+    assert min(count for time, count in counts.items() if time >= HOUR) == 13
+    assert scaler.decision.reason is ScalingReason.SWINGING_LOAD
+    counts = scaler.play(lambda _: 160, 3 * HOUR - 690, 5 * HOUR)
+    assert {count for time, count in counts.items() if time >= 3 * HOUR - 600} == {10}
+
+
+def test_two_spikes_are_not_a_swing():
+    counts = Scaler().play(lambda time: 800 if time // 600 in (12, 14) else 160, 0, 4 * HOUR)
+    assert {count for time, count in counts.items() if time >= 15 * 600 + 300} == {10}
+
+
+def test_a_forecast_that_spares_meet_claims_nothing_until_they_go():
+    scaler = Scaler()
+    scaler.play(office_hours(16, 160), 0, 2 * DAY, 120)
+    scaler.spares = 9
+    assert scaler.at(2 * DAY + 9 * HOUR - 600, 16) == 1
+    assert scaler.at(2 * DAY + 9 * HOUR - 590, 32) == 2
+    scaler.spares = 7
+    assert scaler.at(2 * DAY + 9 * HOUR - 580, 32) == 10
 
 
 @pytest.mark.parametrize("night", [0, 16, 48])

@@ -5,8 +5,9 @@ import struct
 import zlib
 from array import array
 
-SLOT_SECONDS = 600
-SLOTS_A_DAY = 144
+from earmark.autoscaling.recent_load import SLOT_SECONDS
+
+SLOTS_A_DAY = 24 * 3600 // SLOT_SECONDS
 DAYS = 4
 
 _MOST_SLOTS = DAYS * SLOTS_A_DAY + 4

@@ -6,10 +6,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from earmark.api.autoscaling import Autoscaling
-from earmark.autoscaling.daily_load import SLOT_SECONDS
-from earmark.autoscaling.forecast import earlier_rise, growth
+from earmark.autoscaling.forecast import earlier_rise, growth, swing
 from earmark.autoscaling.history import LoadHistory
-from earmark.autoscaling.recent_load import MINUTE
+from earmark.autoscaling.recent_load import MINUTE, SLOT_SECONDS
 from earmark.planner.refusals import plural
 
 
@@ -18,6 +17,7 @@ class ScalingReason(StrEnum):
 
     LOAD = "Load"
     RISING_LOAD = "RisingLoad"
+    SWINGING_LOAD = "SwingingLoad"
     EARLIER_DAYS = "EarlierDays"
     RECENT_PEAK = "RecentPeak"
     LOAD_UNKNOWN = "LoadUnknown"
@@ -58,23 +58,29 @@ def decide(spec: Autoscaling, history: LoadHistory, capacity: Capacity, now: dat
     def replicas_for(requests: float) -> int:
         return math.ceil(round(requests / target, 9)) or int(requests > 0)
 
-    def with_trend(requests: float, within: float) -> int:
-        return replicas_for(requests + min(growth(recent, start, within), load))
-
-    def by_earlier_days(requests: float, back: float, ahead: float) -> int:
-        return replicas_for(earlier_rise(history.daily, time - back, time + ahead + MINUTE, requests, target))
-
-    for_peak, for_trend, for_days = replicas_for(peak), with_trend(load, 0), by_earlier_days(load, 0, start)
-    count = max(int(peak > 0), for_trend, for_days)
-    if count < capacity.replicas:
-        for_trend = with_trend(peak, hold)
-        # A replica that would have to be started again within one start time is kept.
-        for_days = max(for_days, by_earlier_days(peak, min(hold, SLOT_SECONDS), 2 * start))
-        count = max(count, min(capacity.replicas, max(for_trend, for_days)))
+    def forecasts(requests: float, back: float, ahead: float) -> dict[ScalingReason, int]:
+        """Return each forecast's count. The one that comes first is given as the reason, if two agree."""
+        earlier = earlier_rise(history.daily, time - min(back, SLOT_SECONDS), time + ahead + MINUTE, requests, target)
+        return {
+            ScalingReason.EARLIER_DAYS: replicas_for(earlier),
+            ScalingReason.RISING_LOAD: replicas_for(requests + min(growth(recent, start, back), load)),
+            ScalingReason.SWINGING_LOAD: for_swing,
+        }
 
     # A gateway reports means, whose peak is near enough to the load for noise to cross a boundary both ways.
-    for_noise = min(capacity.replicas, replicas_for(peak + recent.spread(hold)))
-    count, for_peak = max(count, for_noise), max(for_peak, for_noise)
+    for_peak = max(replicas_for(peak), min(replicas_for(peak + recent.spread(hold)), capacity.replicas))
+    for_load = max(replicas_for(load), int(peak > 0))
+    for_swing = replicas_for(load + min(swing(recent, start), load / 2))
+    expected = forecasts(load, 0, start)
+    for_forecast = max(expected.values())
+    if for_forecast <= capacity.replicas + capacity.spares:
+        # Spares already meet it. Left as spares, they can still give way to another model's real load.
+        for_forecast = min(for_forecast, capacity.replicas)
+    count = max(for_load, for_forecast, min(for_peak, capacity.replicas))
+    if count < capacity.replicas:
+        # A replica that would have to be started again within one start time is kept.
+        expected = forecasts(peak, hold, 2 * start)
+        count = max(count, min(max(expected.values()), capacity.replicas))
 
     replicas = spec.bounded(count)
     if replicas < spec.bounded(capacity.replicas) and not history.is_known(now, delay):
@@ -87,7 +93,7 @@ def decide(spec: Autoscaling, history: LoadHistory, capacity: Capacity, now: dat
         is_past = replicas > replicas_for(load + recent.noise)
         reason = ScalingReason.RECENT_PEAK if is_past else ScalingReason.LOAD
     else:
-        reason = ScalingReason.EARLIER_DAYS if for_days >= replicas else ScalingReason.RISING_LOAD
+        reason = max(expected, key=expected.__getitem__)
     return Decision(replicas, reason, _message(spec, replicas, reason, start))
 
 
@@ -106,6 +112,8 @@ def _message(spec: Autoscaling, replicas: int, reason: ScalingReason, start: flo
         case ScalingReason.RISING_LOAD:
             ahead = plural(math.ceil(start / MINUTE), "minute")
             return f"The load keeps rising. Its trend gives {requests} within a start of {ahead}, for {each}."
+        case ScalingReason.SWINGING_LOAD:
+            return f"The load keeps going up and down. Its usual rise would give {requests}, for {each}."
         case ScalingReason.EARLIER_DAYS:
             return f"On earlier days the load rose at about this time, and there were {requests}, for {each}."
         case ScalingReason.LOAD_UNKNOWN:

@@ -1,11 +1,17 @@
 """The load to expect when a replica that is started now would serve. Times and durations are in seconds."""
 
-from earmark.autoscaling.daily_load import DAYS, SLOT_SECONDS, SLOTS_A_DAY, DailyLoad
-from earmark.autoscaling.recent_load import MINUTE, RecentLoad
+import math
+from itertools import pairwise
+
+from earmark.autoscaling.daily_load import DAYS, SLOTS_A_DAY, DailyLoad
+from earmark.autoscaling.recent_load import MINUTE, SLOT_SECONDS, RecentLoad
 
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 2, 30
 """In minutes."""
-_LEAST_GROWTH = 0.01
+_LEAST_CHANGE = 0.01
+_LEAST_TURNS = 3
+_USUAL_RANK = 4
+"""A quarter of the changes in two hours are larger than the one of this rank."""
 _LASTING_SLOTS = 3
 
 
@@ -18,11 +24,29 @@ def growth(recent: RecentLoad, start_time: float, within: float = 0) -> float:
     period = min(max(round(start_time / MINUTE), _SHORTEST_PERIOD), _LONGEST_PERIOD)
     means, rise = recent.minute_means, 0.0
     for end in range(max(len(means) - min(int(within // MINUTE), period), 4 * period), len(means) + 1):
-        first, second, third, last = (sum(means[i : i + period]) for i in range(end - 4 * period, end, period))
-        rise = max(rise, min(second - first, third - second, last - third) / period)
-    if rise <= max(recent.noise / 8, recent.latest * _LEAST_GROWTH):
+        third, last = sum(means[end - 2 * period : end - period]), sum(means[end - period : end])
+        if last > third:
+            first, second = (sum(means[i : i + period]) for i in (end - 4 * period, end - 3 * period))
+            rise = max(rise, min(second - first, third - second, last - third) / period)
+    return rise * start_time / (period * MINUTE) if rise and rise > _chance_change(recent) else 0.0
+
+
+def swing(recent: RecentLoad, start_time: float) -> float:
+    """Return how far a load that keeps going up and down may well rise in one start time, or 0 for any other load.
+
+    That is the upper quartile of its changes from one slot to the next. A step, a ramp or a spike or two turns too
+    seldom to count, and a load that has stood still for a whole slot has stopped swinging.
+    """
+    changes, least = recent.slot_changes, _chance_change(recent)
+    turns = sum(one * following < 0 and min(abs(one), abs(following)) > least for one, following in pairwise(changes))
+    if turns < _LEAST_TURNS or set(recent.minute_means[-SLOT_SECONDS // MINUTE :]) == {recent.latest}:
         return 0.0
-    return rise * start_time / (period * MINUTE)
+    return sorted(map(abs, changes))[-_USUAL_RANK] * math.sqrt(start_time / SLOT_SECONDS)
+
+
+def _chance_change(recent: RecentLoad) -> float:
+    """Return the largest difference between the means of two periods that says nothing about the load."""
+    return max(recent.noise / 8, recent.latest * _LEAST_CHANGE)
 
 
 def earlier_rise(daily: DailyLoad, start: float, end: float, load: float, one_replica: float) -> float:

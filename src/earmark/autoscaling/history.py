@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from earmark.autoscaling.daily_load import SLOT_SECONDS, DailyLoad
-from earmark.autoscaling.recent_load import RecentLoad
+from earmark.autoscaling.daily_load import DailyLoad
+from earmark.autoscaling.recent_load import SLOT_SECONDS, RecentLoad
 
 LONGEST_GAP = timedelta(minutes=2)
 """Records that are further apart than this, either way, leave the load between them unknown."""

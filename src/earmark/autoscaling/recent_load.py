@@ -6,9 +6,11 @@ from bisect import bisect_right
 from collections import deque
 
 MINUTE = 60
+SLOT_SECONDS = 600
 
 _MOST_PEAKS = 128
 _MINUTES_KEPT = 150
+_SLOTS_KEPT = 12
 _NOISE_MINUTES = 5
 _DIGITS = 6
 """Means are rounded to this, so that the mean of a steady load is that load."""
@@ -44,6 +46,8 @@ class RecentLoad:
         self.time, self.latest = time, load
         self.minute_means = array("d")
         """Of the minutes that have ended, the latest last."""
+        self.slot_changes = deque[float](maxlen=_SLOTS_KEPT)
+        """How the mean changed from each ten-minute slot to the next, over the last two hours."""
         self._peaks = Peaks()
         self._request_seconds = self._seconds = 0.0
         """The sums of the minute that is under way."""
@@ -65,6 +69,9 @@ class RecentLoad:
             self._request_seconds = self._seconds = 0.0
             self._rises.append(0.0)
             self._falls.append(0.0)
+            means, slot = self.minute_means, SLOT_SECONDS // MINUTE
+            if time % SLOT_SECONDS == 0 and len(means) >= 2 * slot:
+                self.slot_changes.append((sum(means[-slot:]) - sum(means[-2 * slot : -slot])) / slot)
 
     def change(self, load: float) -> None:
         if load != self.latest:

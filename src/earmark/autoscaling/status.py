@@ -108,5 +108,10 @@ class ReasonTimer:
 
 def _alike(reason: str) -> str:
     """Return one reason for those between which noise alone chooses."""
-    is_of_recent_load = reason in (ScalingReason.RECENT_PEAK, ScalingReason.RISING_LOAD, ScalingReason.MIN_REPLICAS)
+    is_of_recent_load = reason in (
+        ScalingReason.RECENT_PEAK,
+        ScalingReason.RISING_LOAD,
+        ScalingReason.SWINGING_LOAD,
+        ScalingReason.MIN_REPLICAS,
+    )
     return ScalingReason.LOAD if is_of_recent_load else reason
