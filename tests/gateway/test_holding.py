@@ -6,9 +6,11 @@ from collections import Counter
 
 import pytest
 
-from earmark.api.route_table import Entry, Rights
+from earmark.api.route_table import Entry, ModelRoute, Rights, RouteTable
 from earmark.gateway import listeners, load_stats
+from earmark.gateway.fleet_routes import fleet_config
 from earmark.gateway.load_stats import Series
+from earmark.processes import background
 from tests.driving import until
 from tests.gateway.path import CHAT, refuses, running_path
 
@@ -144,12 +146,47 @@ async def test_past_the_cap_the_caller_is_told_to_try_again_until_another_hangs_
     first.cancel()
     await holds(path, 1)
     third = start(path)
-    while (await reading(path)).active[WAITING] < 2:
-        third = start(path) if third.done() else third
-        await asyncio.sleep(0.1)
+    await holds(path, 2)
+    assert error_of(await send(path)) == (503, "10", "too_many_held_requests")
     await route(path, path.entry("a"))
     assert [status for status, _, _ in await asyncio.gather(second, third)] == [200, 200]
     assert len(path.engines["a"].seen) == 2
+    await route(path, max_held=1)
+    replies, held = await asyncio.wait([start(path), start(path)], return_when=asyncio.FIRST_COMPLETED)
+    assert error_of(replies.pop().result()) == (503, "10", "too_many_held_requests")
+    await holds(path, 1)
+    held.pop().cancel()
+
+
+async def test_large_bodies_leave_room_for_other_services_and_namespaces(tmp_path):
+    async with running_path(tmp_path, memory_limit=2**28) as path:
+        models = [ModelRoute(model=model, max_held=500) for model in ("team/chat", "team/code", "other/chat")]
+        await path.gateway.load(fleet_config(RouteTable(models=models)))
+        counts, requests = Counter(), []
+        for route in models:
+            series, body = Series(route.model, None), json.dumps({"model": route.model, "prompt": "x" * 2**22})
+            while True:
+                requests.append(start(path, body))
+                while not requests[-1].done() and (await reading(path)).active.get(series, 0) <= counts[route.model]:
+                    await asyncio.sleep(0.02)
+                if requests[-1].done():
+                    break
+                counts[route.model] += 1
+            assert error_of(requests[-1].result()) == (503, "10", "too_many_held_requests")
+        assert counts == {"team/chat": 5, "team/code": 1, "other/chat": 3}
+        for request in requests:
+            request.cancel()
+
+
+async def test_nothing_is_held_while_replicas_are_added_and_removed_or_autoscaling_is_turned_on(path):
+    async def call():
+        while True:
+            assert (await send(path))[0] == 200
+
+    async with background(call()):
+        for names in ("a", "ab", "abc", "bc", "c"):
+            await route(path, path.entry(names))
+    assert WAITING not in (await reading(path)).totals
 
 
 async def test_no_timeout_of_a_reply_runs_while_its_request_is_held(tmp_path, monkeypatch):
@@ -170,7 +207,7 @@ async def test_a_stopping_gateway_goes_on_holding(path):
     draining = asyncio.create_task(path.gateway.drain(limit=600, quiet=0))
     await until(lambda: refuses(path.gateway_port), bool)
     polls = (await reading(path)).totals[WAITING]
-    await until(lambda: reading(path), lambda read: read.totals[WAITING] > polls + 4)
+    await until(lambda: reading(path), lambda read: read.totals[WAITING] > polls + 1)
     await route(path, path.entry("a"))
     assert (await held)[0] == 200
     await asyncio.wait_for(draining, 60)

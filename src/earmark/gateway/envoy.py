@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from asyncio.subprocess import Process
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -123,11 +123,14 @@ class Envoy:
 
     async def stats(self, *names: str) -> dict[str, object]:
         """Return the statistics whose names match these patterns, or none if Envoy does not answer."""
-        params = {"format": "json", "filter": f"^({'|'.join(names)})$"}
+        return await self._read_stats(names) or {}
+
+    async def _read_stats(self, names: Iterable[str], **options: str) -> dict[str, object] | None:
+        params = {"format": "json", "filter": f"^({'|'.join(names)})$"} | options
         with contextlib.suppress(aiohttp.ClientError):
             async with self.admin.get("/stats", params=params) as response:
                 return {stat["name"]: stat["value"] for stat in (await response.json())["stats"] if "name" in stat}
-        return {}
+        return None
 
     async def metrics(self, prefix: str) -> str | None:
         """Return the statistics with this prefix in Prometheus's format, or None if Envoy does not answer."""
@@ -139,7 +142,9 @@ class Envoy:
 
     async def _above_zero(self, *gauges: str) -> set[str] | None:
         """Return the names of the clusters with any of the gauges above zero, or None if Envoy does not answer."""
-        if not (stats := await self.stats(*(rf"cluster\..*\.{gauge}" for gauge in gauges))):
+        # These options spare Envoy from matching the names of most of its statistics.
+        stats = await self._read_stats((rf"cluster\..*\.{gauge}" for gauge in gauges), type="Gauges", usedonly="")
+        if stats is None:
             return None
         names = [name.removeprefix("cluster.") for name, value in stats.items() if value]
         return {name.removesuffix(f".{gauge}") for name in names for gauge in gauges if name.endswith(f".{gauge}")}

@@ -15,8 +15,7 @@ from earmark.gateway import xds
 POLL_CLUSTER = "hold"
 
 _POLL_SOCKET = "hold.sock"
-_POLL_INTERVAL = "0.4s"
-"""It must be well under a second, since hold.lua stops counting a request that has not polled for that long."""
+_POLL_INTERVAL = "1s"
 _SCRIPT = "hold"
 _DELAY_FILTER = "envoy.filters.http.fault"
 _MEMORY_SHARE = 0.25
@@ -39,9 +38,38 @@ def _while_held(cluster: str) -> Json:
 def hold_filter(memory_limit: int) -> Json:
     """Return the filter that holds requests. It runs no Lua for a request unless its route asks for that."""
     preamble = f'local POLL_CLUSTER, ROOM_BYTES = "{POLL_CLUSTER}", {int(memory_limit * _MEMORY_SHARE)}'
-    source = xds.lua_source("splice.lua", "refuse.lua", "held_counts.lua", "hold.lua", preamble=preamble)
+    source = xds.lua_source("splice.lua", "refuse.lua", "hold.lua", preamble=preamble)
     settings = xds.http_filter("lua", "Lua", source_codes={_SCRIPT: source}, stat_prefix="hold")
     return settings | {"name": xds.HOLD_FILTER}
+
+
+def _totals(service: str) -> dict[str, str]:
+    """Return the names of the totals that a held request counts in. One is of requests, and the others of memory."""
+    return {
+        "requests": f"requests_{xds.digest(service)}",
+        "service": f"memory_{xds.digest(service)}",
+        "namespace": f"memory_{xds.digest(service.partition('/')[0])}",
+        "all": "memory",
+    }
+
+
+def hang_up_logger() -> Json:
+    """Return the logger that takes a request out of hold.lua's totals if it ends while it is held.
+
+    A logger names a counter PREFIX.NAME.TAG.VALUE, and these spell the names of that filter's own counters.
+    """
+    counters = [
+        {
+            "stat": {
+                "name": "lua",
+                "tags": [{"name": "hold", "value_format": f"ended_%DYNAMIC_METADATA(held:now:totals:{total})%"}],
+            }
+        }
+        | ({"value_fixed": 1} if total == "requests" else {"value_format": "%DYNAMIC_METADATA(held:now:units)%"})
+        for total in _totals("")
+    ]
+    config = xds.typed("extensions.access_loggers.stats.v3.Config", stat_prefix="http.proxy", counters=counters)
+    return {"name": "hang-ups", "filter": xds.has_metadata("held", "now", "units"), "typed_config": config}
 
 
 def hold_route(model: ModelRoute, prefix: str, cluster: str, *, has_backends: bool) -> Json:
@@ -55,8 +83,7 @@ def hold_route(model: ModelRoute, prefix: str, cluster: str, *, has_backends: bo
     ]
     context = {
         "host": xds.digest(cluster),
-        "service": xds.digest(model.model),
-        "namespace": xds.digest(model.model.partition("/")[0]),
+        "totals": _totals(model.model),
         "most_held": model.max_held,
         "timeout_ms": model.request_timeout_ms,
     }

@@ -133,7 +133,8 @@ def listener(
             holding.hold_filter(memory_limit),
         ]
         replies = {"mappers": [*_too_many_requests(), *_error_bodies()]}
-        loggers, router = [*usage.loggers(), load_stats.unavailable_logger()], load_stats.router_settings()
+        loggers = [*usage.loggers(), load_stats.unavailable_logger(), holding.hang_up_logger()]
+        router = load_stats.router_settings()
         chains = [_chain("proxy", filters, router, rds=routes, access_log=loggers, local_reply_config=replies)]
     if config.tls:
         chains[0] |= {

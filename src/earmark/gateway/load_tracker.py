@@ -41,7 +41,7 @@ class _Samples:
         self._values.append(value)
         self._since_jump += 1
         self.quiet = 0 if value or had_request else self.quiet + 1
-        if self.reported is None:
+        if self.reported is None or self.has_ended:
             return True
         latest = self._latest(_CONFIRMING)
         # Independent callers make a Poisson count, which is seldom four standard deviations from its mean.
@@ -64,9 +64,8 @@ class _Samples:
 
     @property
     def has_ended(self) -> bool:
-        """Whether to leave it out. One that has requests only now and then stays, or each would cause two writes."""
-        was_busy = self._is_waiting or (self.reported or 0) >= 1
-        return self.quiet >= (_QUIET if was_busy else _RENEW_EVERY / SAMPLE_SECONDS)
+        """Whether to leave it out. That is not at once, or each of a few scattered requests would cause two writes."""
+        return self.quiet >= (_QUIET if self._is_waiting else _RENEW_EVERY / SAMPLE_SECONDS)
 
 
 class LoadTracker:

@@ -29,6 +29,8 @@ from earmark.kube.queue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WAITING_SECONDS, _RESTING_SECONDS = 0.5, 3.0
+_HOLDING_SECONDS = 1.0
+"""How soon a gateway looks again for an autoscaled model whose last backend has failed, to hold its requests."""
 _REPORT_SECONDS, _UNLIMITED_REPORT_SECONDS, _LAST_REPORT_SECONDS = 1.0, 30.0, 10.0
 """How often use is reported while some caller has a limit and while none has, and how long the last report may take."""
 _ANNOTATE_AGAIN_SECONDS = 30.0
@@ -150,7 +152,7 @@ class _Watcher:
         )
         if busy or len(answering) < len(config.served):
             return _WAITING_SECONDS
-        return _RESTING_SECONDS
+        return _HOLDING_SECONDS if any(config.holding.values()) else _RESTING_SECONDS
 
     async def _busy_replicas(self, envoy: Envoy, config: xds.Config) -> list[str]:
         """Return the replicas that get no new request and still have some in flight.

@@ -156,9 +156,9 @@ def header(name: str, value: str) -> Json:
     return {"header": {"key": name, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
 
 
-def has_metadata(namespace: str, key: str) -> Json:
+def has_metadata(namespace: str, *path: str) -> Json:
     """Return the filter, for a logger or a mapper, that passes the requests on which Lua has set this value."""
-    matcher = {"filter": namespace, "path": [{"key": key}], "value": {"present_match": True}}
+    matcher = {"filter": namespace, "path": [{"key": key} for key in path], "value": {"present_match": True}}
     return {"metadata_filter": {"matcher": matcher, "match_if_key_not_found": False}}
 
 

@@ -15,6 +15,7 @@ _NAME_BYTES = 240 * _KIB
 # What the resident memory of an Envoy with two workers grows by, rounded up.
 _PER_ROUTE, _PER_BACKEND, _PER_TLS_HOST = 12 * _KIB, 32 * _KIB, 300 * _KIB
 _PER_CLUSTER, _PER_REWRITING_CLUSTER = 110 * _KIB, 420 * _KIB
+_PER_HOLDING_ROUTE = 16 * _KIB
 
 
 class Size(NamedTuple):
@@ -90,6 +91,7 @@ def _memory_bytes(route: ModelRoute) -> int:
     tls_hosts = {backend.host for backend in backends if backend.outside and backend.outside.tls}
     return (
         _PER_ROUTE
+        + (_PER_HOLDING_ROUTE if route.max_held else 0)
         + clusters * (_PER_CLUSTER if one_name(route.entries) else _PER_REWRITING_CLUSTER)
         + len(tls_hosts) * _PER_TLS_HOST
         + len(backends) * _PER_BACKEND
