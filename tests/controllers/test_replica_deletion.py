@@ -132,6 +132,16 @@ async def test_a_model_that_is_not_wanted_waits_thirty_seconds_for_a_gateway(wor
     assert await stage_after(world, *serving, seconds=1) == "draining"
 
 
+@pytest.mark.parametrize(("spare", "stage"), [(None, "accepting"), ("true", "draining")])
+async def test_an_autoscaled_models_last_replica_serves_until_gateways_hold_unless_it_is_a_spare(
+    world, serving, spare, stage
+):
+    await world.apply(b.autoscaled())
+    await world.patch(ModelReplica, serving[0], {"metadata": {"annotations": {labels.SPARE: spare}}})
+    await delete(world, serving[0])
+    assert await stage_after(world, *serving, seconds=30) == stage
+
+
 async def test_the_wait_for_a_gateway_ends_five_minutes_before_a_reservation_takes_the_node(world, serving):
     await world.apply(b.reservation(reclaimTime=world.clock.stamp(hours=1)))
     await world.set_status(ModelReplica, serving[0], {"reservation": "bought"})

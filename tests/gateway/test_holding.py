@@ -84,6 +84,23 @@ async def test_a_replica_is_waited_for_until_it_passes_its_health_check(path):
     assert Counter(status for status, _, _ in await asyncio.gather(*held)) == {200: 200}
 
 
+async def test_an_ejected_replica_is_tried_for_as_long_as_it_has_a_pod(path):
+    async def is_held():
+        await path.gateway.release_serving()
+        request = start(path)
+        while not request.done() and not (await reading(path)).active.get(WAITING):
+            await asyncio.sleep(0.02)
+        return request.cancel()
+
+    path.engines["b"].status = 500
+    await route(path, path.entry("b"))
+    await path.tally(5)
+    await until(lambda: path.gateway.healthy({"chat": "team/chat"}), lambda healthy: not healthy)
+    assert not await is_held()
+    await path.serve()
+    await until(is_held, bool)
+
+
 async def test_no_request_fails_as_the_last_replica_comes_and_goes(path):
     statuses, may_end = Counter(), asyncio.Event()
 

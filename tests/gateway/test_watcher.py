@@ -9,10 +9,11 @@ import pytest
 from earmark.api import labels
 from earmark.api.core import annotations_of
 from earmark.api.gateway_load import LOADS, ServiceLoad, load_reports_in
-from earmark.api.route_table import Entry, ModelRoute, RouteTable
+from earmark.api.route_table import Entry, ModelRoute, RouteTable, proxy_name
 from earmark.gateway import watcher
 from earmark.kube import apis
 from earmark.kube.client import Client
+from earmark.local.accounts import acting_as
 from earmark.local.kubernetes import Site, running_api_server, running_etcd
 from earmark.processes import LOOPBACK, background, cancel, free_port
 from earmark.workloads import proxies
@@ -27,7 +28,7 @@ class Cluster:
     """An API server that holds a proxy's pod."""
 
     def __init__(self, client):
-        self.client, self.port = client, free_port()
+        self.client, self.config, self.port = client, client.config, free_port()
 
     async def add_pod(self, key, **metadata):
         await self.client.apply(apis.NAMESPACES.new(("", key[0])))
@@ -47,7 +48,7 @@ class Cluster:
         await self.client.apply(proxies.route_table(role, RouteTable(identity=identity(role), models=list(models))))
 
     def serve(self, role):
-        return watcher.serve(role, self.client.config, (LOOPBACK, self.port), None, POD[1], workers=1)
+        return watcher.serve(role, self.config, (LOOPBACK, self.port), None, POD[1], workers=1)
 
     @contextlib.asynccontextmanager
     async def running(self, role):
@@ -147,7 +148,9 @@ async def test_a_gateway_reports_a_request_as_waiting_and_then_in_flight(cluster
     async def report():
         return load_reports_in(await cluster.client.get(apis.CONFIG_MAPS, LOADS)).get(POD[1])
 
-    await cluster.client.apply(apis.CONFIG_MAPS.new(LOADS))
+    for document in proxies.proxy("gateway", proxies.ProxySettings("any")):
+        await cluster.client.apply(document)
+    cluster.config = await acting_as(cluster.client, (POD[0], proxy_name("gateway")))
     await cluster.put_table("gateway", ModelRoute(model="team/chat", max_held=1))
     path.engines["a"].may_answer.clear()
     async with cluster.running("gateway"), aiohttp.ClientSession(f"http://{LOOPBACK}:{cluster.port}") as session:

@@ -8,7 +8,6 @@ import time
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from urllib.parse import urlencode
 
 import aiohttp
 import orjson
@@ -33,7 +32,6 @@ from earmark.gateway.listeners import (
     poll_listener,
 )
 
-_FORM = {"content-type": "application/x-www-form-urlencoded"}
 _LOAD_SECONDS = 30
 _OLD_LISTENER_SECONDS = 3600
 """How long streams may run on after a certificate has changed."""
@@ -76,11 +74,7 @@ class Envoy:
         if config.version == self._loaded:
             return
         self._loaded = None
-        # A cluster that loses all of its backends must hold first, and one that begins to hold may be serving.
-        replaced = {name for name, old in self._holding.items() if old.isdisjoint(config.holding.get(name, ()))}
-        added = [name for name, backends in config.holding.items() if backends and name not in self._holding]
-        await self._release(self._released - (replaced & config.holding.keys()) | await self._serving(added))
-        self._holding = config.holding
+        await self._prepare_holding(config.holding)
         wanted: dict[str, object] = {
             **(self._write(config) or {}),
             "cluster_manager.warming_clusters": 0,
@@ -96,27 +90,36 @@ class Envoy:
                     await asyncio.sleep(0.02)
         raise EarmarkError("Envoy did not take the configuration; its log says why")
 
+    async def _prepare_holding(self, clusters: Mapping[str, frozenset[str]]) -> None:
+        """Hold requests for the clusters that are about to lose all their backends, so that none finds them gone.
+
+        A cluster that is about to begin holding may be serving, and is then released ahead of its new routes.
+        """
+        before = self._holding
+        replaced = {name for name, backends in clusters.items() if backends.isdisjoint(before.get(name, ()))}
+        added = [name for name, backends in clusters.items() if backends and name not in before]
+        await self._release((self._released - replaced) | await self._serving(added))
+        self._holding = clusters
+
     async def release_serving(self) -> None:
         """Let requests through to the clusters that have a backend which serves, and hold those for the others."""
         await self._release(await self._serving([name for name, backends in self._holding.items() if backends]))
 
     async def _serving(self, clusters: list[str]) -> set[str]:
-        """Return the clusters that have a healthy backend, or one that is ejected for its errors and tried anyway.
+        """Return the clusters that have a healthy backend.
 
+        An ejected replica counts while it passes its health check, since it is tried when there is no other.
         If Envoy does not answer, as it does not while it starts, they are those that last had one.
         """
-        gauges = "membership_healthy", "outlier_detection.ejections_active"
+        gauges = "membership_healthy", "health_check.healthy"
         above_zero = await self._above_zero(*gauges) if clusters else None
         return (self._released if above_zero is None else above_zero).intersection(clusters)
 
     async def _release(self, clusters: set[str]) -> None:
         if values := holding.runtime_values(clusters, self._released):
             try:
-                (
-                    await self.admin.post(
-                        "/runtime_modify", data=urlencode(values), headers=_FORM, raise_for_status=True
-                    )
-                ).release()
+                async with self.admin.post("/runtime_modify", data=values) as response:
+                    response.raise_for_status()
             except aiohttp.ClientError as error:
                 raise EarmarkError(f"Envoy did not take the list of models that serve: {error}") from None
             self._released = clusters
