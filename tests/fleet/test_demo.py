@@ -1,6 +1,7 @@
 """The demo, the official client against it, and the local fleet's own life."""
 
 import json
+import re
 import signal
 import socket
 import ssl
@@ -143,3 +144,21 @@ def test_no_orphan_is_left_and_state_survives(fleet, client, how):
     eventually(lambda: not status(fleet)["waiting"], pause=2)
     assert placements(fleet) == before
     assert "Paris" in client.chat.completions.create(**QUESTION).choices[0].message.content
+
+
+def test_the_autoscaling_demo_and_the_plain_one_run_after_each_other(fleet, demo):
+    assert "demo --autoscale" in demo
+    steps = (
+        "0 needed, 0 serving",
+        "The gateway holds it",
+        "Paris",
+        "3 needed, 3 serving; placed: 2 reserved, 1 on-demand",
+        "2 needed, 2 serving; placed: 2 reserved\n",
+        "0 needed, 0 serving",
+        " requests, 0 failed.",
+    )
+    printed = fleet.run("demo", "--autoscale").stdout
+    assert re.search(".*".join(map(re.escape, steps)), printed, re.DOTALL), printed
+    again = fleet.run("demo").stdout
+    assert "Paris" in again
+    assert "2 reserved, 1 on-demand" in again

@@ -61,11 +61,16 @@ def earmark(_: Annotated[bool, Option("--version", callback=_show_version, is_ea
 
 
 @app.command(rich_help_panel=_LOCAL)
-def demo(binaries: Binaries = None) -> None:
+def demo(
+    binaries: Binaries = None,
+    autoscale: Annotated[
+        bool, Option("--autoscale", help="Start at zero replicas, and follow a load that rises and ends.")
+    ] = False,
+) -> None:
     """Serve a real model from a simulated reservation."""
     from earmark.cli import demo
 
-    demo.run(binaries)
+    demo.run(binaries, autoscale=autoscale)
 
 
 @app.command(rich_help_panel=_LOCAL)

@@ -144,8 +144,13 @@ def _group_row(group: Json) -> list[object]:
     ]
 
 
+def capacity_text(model: Json) -> str:
+    """Return how many of a model's replicas are on each type of capacity."""
+    return ", ".join(f"{count} {capacity_type}" for capacity_type, count in model["capacityTypes"].items())
+
+
 def _model_row(model: Json) -> list[object]:
-    replicas = ", ".join(f"{count} {capacity_type}" for capacity_type, count in model["capacityTypes"].items())
+    replicas = capacity_text(model)
     name, ready = f"{model['namespace']}/{model['name']}", f"{model['ready']} of {model['desired'] + model['spare']}"
     if autoscaling := model["autoscaling"]:
         return [name, ready, model["desired"], model["spare"], replicas, autoscaling["message"]]
