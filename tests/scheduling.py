@@ -5,6 +5,8 @@ from xdist.scheduler import LoadFileScheduling
 # A long file that starts late would run on alone at the end. Files that are not listed follow in their usual order.
 LONGEST_FIRST = (
     "tests/faults/",
+    "tests/fleet/test_autoscaling.py",
+    "tests/fleet/test_demo.py",
     "tests/fleet/test_moves.py",
     "tests/fleet/test_interruptions.py",
     "tests/fleet/test_pods.py",

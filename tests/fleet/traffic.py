@@ -1,4 +1,4 @@
-"""Streamed requests through the local fleet's gateway, of which none may fail."""
+"""Requests through the local fleet's gateway, of which none may fail."""
 
 import contextlib
 import threading
@@ -9,31 +9,42 @@ import openai
 WORDS = 200
 
 
-@contextlib.contextmanager
-def traffic(fleet, model="team/model"):
-    """Streams of four seconds each, which is longer than any step of a move."""
-    url, answers, done = fleet.get("ig/public")["status"]["endpoints"]["openAI"], [], threading.Event()
+def client_of(fleet):
+    url = fleet.get("ig/public")["status"]["endpoints"]["openAI"]
+    return openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
 
-    def call():
-        with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+
+def long_stream(client, model):
+    """A stream from the stand-in engine that lasts four seconds, which is longer than any step of a move."""
+    chunks = client.chat.completions.create(stream=True, model=model, messages=[], extra_body={"min_tokens": WORDS})
+    answer = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert len(answer.split()) == WORDS, answer
+    return answer
+
+
+@contextlib.contextmanager
+def traffic(fleet, model="team/model", callers=4, ask=long_stream):
+    """Keep callers asking while the block runs, and give it their answers. `ask` raises if an answer is wrong."""
+    answers, failures, done = [], [], threading.Event()
+
+    def call(client):
+        with client:
             while not done.is_set():
                 try:
-                    request = {"model": model, "messages": [], "extra_body": {"min_tokens": WORDS}}
-                    chunks = client.chat.completions.create(stream=True, **request)
-                    answers.append("".join(each.choices[0].delta.content for each in chunks))
+                    answers.append(ask(client, model))
                 except Exception as error:
-                    answers.append(repr(error))
+                    failures.append(repr(error))
                     time.sleep(0.2)
 
-    callers = [threading.Timer(number, call) for number in range(4)]
-    for each in callers:
-        each.start()
+    threads = [threading.Timer(number, call, [client_of(fleet)]) for number in range(callers)]
+    for thread in threads:
+        thread.start()
     try:
         yield answers
     finally:
         done.set()
-        for each in callers:
-            each.join()
+        for thread in threads:
+            thread.join()
+    sent = len(answers) + len(failures)
+    assert not failures, f"{len(failures)} of {sent} requests to {model} failed, first with: {failures[0]}"
     assert answers
-    failed = [each for each in answers if len(each.split()) != WORDS]
-    assert not failed, f"{len(failed)} of {len(answers)} requests to {model} failed, first with: {failed[0]}"
