@@ -177,6 +177,12 @@ def test_replicas_are_ready_for_a_daily_step_from_the_second_day(night):
         assert counts[day + 17 * HOUR + 300] == night / 16
 
 
+def test_noise_does_not_make_today_look_quieter_than_earlier_days():
+    chance, mean_at = random.Random(1), office_hours(24, 160)
+    counts = Scaler().play(lambda time: mean_at(time) + chance.randint(-6, 6), 0, 2 * DAY + 9 * HOUR, 60)
+    assert min(counts[day + 9 * HOUR - 600] for day in (DAY, 2 * DAY)) >= 10
+
+
 def test_replicas_are_ready_for_a_daily_curve():
     def load_at(time):
         return round(max(-320 * math.cos(2 * math.pi * time / DAY), 0))

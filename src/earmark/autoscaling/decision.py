@@ -60,7 +60,9 @@ def decide(spec: Autoscaling, history: LoadHistory, capacity: Capacity, now: dat
 
     def forecasts(requests: float, back: float, ahead: float) -> dict[ScalingReason, int]:
         """Return each forecast's count. The one that comes first is given as the reason, if two agree."""
-        earlier = earlier_rise(history.daily, time - min(back, SLOT_SECONDS), time + ahead + MINUTE, requests, target)
+        # Earlier days are known by their busiest minutes, so today's load is taken with some of its noise too.
+        today = requests + recent.noise / 2
+        earlier = earlier_rise(history.daily, time - min(back, SLOT_SECONDS), time + ahead + MINUTE, today, target)
         return {
             ScalingReason.EARLIER_DAYS: replicas_for(earlier),
             ScalingReason.RISING_LOAD: replicas_for(requests + min(growth(recent, start, back), load)),
