@@ -3,6 +3,7 @@
 import pytest
 
 from earmark.accounting import usage
+from earmark.accounting.observed import waiting
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
@@ -74,6 +75,15 @@ async def test_spare_slots_are_not_used_in_a_status_the_totals_or_a_plan_even_af
     (planned,) = report(plan)["reservations"]
     assert [planned[count] for count in ("used", "spare", "idle", "slots")] == [1, 2, 1, 4]
     assert not plan.removed
+
+
+async def test_a_replica_that_drains_is_not_said_to_wait_for_a_controller(world):
+    await world.start(RENTED)
+    replica = world.store.all(ModelReplica)[0]
+    await world.store.add_finalizer(replica)
+    await world.store.delete(replica)
+    await world.sync()
+    assert [row["reason"] for row in waiting(world.store.all(ModelReplica))] == ["Deleting"]
 
 
 async def test_totals_that_cannot_be_read_are_not_overwritten(world):

@@ -13,6 +13,7 @@ from earmark.api.kinds import Stored, Unreadable, kind_of, only, parse
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import short_id
+from earmark.api.reasons import ConditionReason
 from earmark.planner.refusals import plural
 from earmark.planner.supply.gpus import gpus_of_node, reservation_facts, reservation_note
 from earmark.planner.supply.pricing import node_price, paying_reservation, reservation_use
@@ -144,7 +145,10 @@ def _problems(stored: Stored) -> Iterator[tuple[str, str]]:
         return
     ready = stored.status.condition("Ready")
     if ready is None or ready.observed_generation != stored.generation:
-        yield "Pending", "no controller has acted on it yet"
+        if isinstance(stored, ModelReplica):  # One that drains as usual writes no status.
+            yield ConditionReason.DELETING, "it goes once its requests in flight have ended"
+        else:
+            yield "Pending", "no controller has acted on it yet"
     elif not ready.holds:
         yield ready.reason, ready.message
     for condition in stored.status.conditions:
