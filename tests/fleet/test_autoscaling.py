@@ -16,7 +16,6 @@ from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
-from earmark.autoscaling.decision import ScalingReason
 from earmark.local.weights import DEMO_REPOSITORY
 from tests import builders as b
 from tests.driving import as_list, becomes, condition, eventually, until
@@ -218,12 +217,13 @@ async def test_a_restart_of_the_controller_drops_no_replica_with_load_or_without
                     assert uids().items() > before.items()
         assert statuses.keys() == {(200, True)}
 
-        async def reason():
-            return world.parsed(ModelDeployment)[0].status.autoscaling.reason
+        async def decision_after_an_edit():
+            """An edit that a running controller sees has it write its decision, even if the count is the same."""
+            deployment["spec"]["autoscaling"]["targetConcurrency"] += 1
+            await world.apply(deployment)
+            return world.parsed(ModelDeployment)[0].status.autoscaling
 
-        before = uids()
-        deployment["spec"]["autoscaling"]["targetConcurrency"] = 100
-        await world.apply(deployment)
+        before, stored = uids(), await decision_after_an_edit()
         async with world.controller():
-            await until(reason, lambda found: found == ScalingReason.LOAD_UNKNOWN)
-            assert (world.parsed(ModelDeployment)[0].desired_replicas, uids()) == (3, before)
+            decided = await until(decision_after_an_edit, lambda found: found != stored, pause=1)
+            assert (decided.replicas, uids()) == (3, before)
