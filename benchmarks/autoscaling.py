@@ -88,46 +88,60 @@ class Experiment:
         return bound(self.reported, self.scenario.new_node, price)
 
 
-def swept(name, run, settings):
-    """Print and return what each setting gives."""
-    points = []
-    for setting in settings:
-        points.append(point := run(*setting))
-        print(f"  {name} {setting}: ${point.cost:,.0f}, {point.delayed_share:.3%} delayed", flush=True)
-    return points
+def swept(name, run, targets, *settings):
+    """Print and return what each target gives with the same other settings. Those points make one curve."""
+    curve = []
+    for target in targets:
+        curve.append(point := run(target, *settings))
+        print(f"  {name} {(target, *settings)}: ${point.cost:,.0f}, {point.delayed_share:.3%} delayed", flush=True)
+    return curve
 
 
-def frontier(points):
-    """Return the points that no other beats on both counts, the cheapest first."""
-    best = []
-    for point in sorted(points):
-        if not best or point.delayed_share < best[-1].delayed_share:
-            best.append(point)
-    return best
+def cost_at(curves, share):
+    """Return the least cost of a delayed share on any curve, between its two nearest points. NaN if none reaches it."""
+    return _least(
+        np.interp(math.log(share), logs[::-1], costs[::-1], math.nan, math.nan) for costs, logs in _axes(curves)
+    )
 
 
-def cost_at(points, share):
-    """Return the cost for a delayed share, between the two nearest settings. It is NaN outside the sweep."""
-    costs, logs = _axes(points)
-    return float(np.interp(math.log(share), logs[::-1], costs[::-1], math.nan, math.nan))
+def share_at(curves, cost):
+    return math.exp(_least(np.interp(cost, costs, logs, math.nan, math.nan) for costs, logs in _axes(curves)))
 
 
-def share_at(points, cost):
-    return math.exp(np.interp(cost, *_axes(points), math.nan, math.nan))
+def _least(values):
+    return min((float(value) for value in values if not math.isnan(value)), default=math.nan)
 
 
-def _axes(points):
-    best = [point for point in frontier(points) if point.delayed_share]
-    return [point.cost for point in best] or [math.nan], [math.log(point.delayed_share) for point in best] or [math.nan]
+def _axes(curves):
+    """Yield each curve's costs, rising, and the logarithms of its delayed shares, falling."""
+    for curve in curves:
+        costs, logs = [], []
+        for cost, share in sorted(curve):
+            if share and (not logs or math.log(share) < logs[-1]):
+                costs.append(cost)
+                logs.append(math.log(share))
+        if costs:
+            yield costs, logs
+
+
+def chart(series):
+    """Draw the points of each policy that none of its other curves beats."""
+    lines = {}
+    for name in filter(series.__contains__, (BOUND, HPA, FIXED, EARMARK, NO_SPARES)):
+        curves = series[name]
+        points = sorted(point for curve in curves for point in curve)
+        lines[name] = [(100 * share, cost) for cost, share in points if share and cost <= cost_at(curves, share) + 0.01]
+    return trade_off_chart("Added cost of a week, in dollars", "Demand that is delayed", lines)
 
 
 def compared(series):
     """Print each policy's cost at equal delay, and return whether Earmark meets both targets throughout."""
     verdicts = []
     for share in COMPARED_SHARES:
-        costs = {name: cost_at(points, share) for name, points in series.items()}
+        costs = {name: cost_at(curves, share) for name, curves in series.items()}
         saving, delay = 1 - costs[EARMARK] / costs[HPA], share_at(series[EARMARK], costs[HPA]) / share
-        print(f"At {share:.2%} delayed: " + "; ".join(f"{name} ${cost:,.0f}" for name, cost in costs.items()))
+        reached = (f"{name} ${cost:,.0f}" for name, cost in costs.items() if not math.isnan(cost))
+        print(f"At {share:.2%} delayed: {'; '.join(reached)}")
         if math.isnan(saving + delay):
             print("  The sweeps do not reach this share.")
             continue
@@ -149,19 +163,16 @@ def main():
     if not (path := args.folder / "servegen_per_minute.csv").is_file():
         parser.error(f"{args.folder} is not a folder with {path.name}")
     experiment = Experiment(read_loads(path), SCENARIOS[args.scenario], (args.week - 1) * WEEK, args.week * WEEK)
-    ours = [(target, delay) for delay in args.delays for target in args.targets]
-    sweeps = {
-        BOUND: (experiment.bound, [(price,) for price in PRICES_OF_DELAY]),
-        HPA: (experiment.hpa, [(target, window) for window in args.windows for target in args.targets]),
-        EARMARK: (experiment.earmark, ours),
+    series = {
+        BOUND: [swept(BOUND, experiment.bound, PRICES_OF_DELAY)],
+        HPA: [swept(HPA, experiment.hpa, args.targets, window) for window in args.windows],
+        EARMARK: [swept(EARMARK, experiment.earmark, args.targets, delay) for delay in args.delays],
     }
     if args.scenario == "main":
-        sweeps[NO_SPARES] = experiment.earmark, [(*setting, "None") for setting in ours]
-        sweeps[FIXED] = experiment.fixed, [(target,) for target in FIXED_TARGETS]
-    series = {name: swept(name, *sweep) for name, sweep in sweeps.items()}
+        series[NO_SPARES] = [swept(NO_SPARES, experiment.earmark, args.targets, delay, "None") for delay in args.delays]
+        series[FIXED] = [swept(FIXED, experiment.fixed, FIXED_TARGETS)]
     if args.chart:
-        lines = {name: [(100 * share, cost) for cost, share in frontier(points)] for name, points in series.items()}
-        args.chart.write_text(trade_off_chart("Added cost of a week, in dollars", "Demand that is delayed", lines))
+        args.chart.write_text(chart(series))
     return not compared(series)
 
 

@@ -18,9 +18,9 @@ def test_no_policy_beats_the_bound():
 
 
 def test_policies_are_compared_by_their_best_settings():
-    points = [Point(100, 0.04), Point(300, 0.01), Point(250, 0.05)]
-    assert (cost_at(points, 0.02), share_at(points, 200)) == pytest.approx((200, 0.02))
-    assert np.isnan(cost_at(points, 0.001))
+    curves = [[Point(100, 0.04), Point(300, 0.01)], [Point(190, 0.03), Point(290, 0.015)]]
+    assert (cost_at(curves, 0.02), share_at(curves, 200)) == pytest.approx((200, 0.02))
+    assert np.isnan(cost_at(curves, 0.001))
 
 
 def test_gaps_in_the_data_are_filled(tmp_path):
