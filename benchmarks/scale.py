@@ -164,6 +164,10 @@ class Run:
         await self.client.apply(document)
         return await waiter - started
 
+    def replica_uids(self):
+        stored = (replica["metadata"] for replica in self.seen[ModelReplica].objects.values())
+        return {metadata["uid"] for metadata in stored if "deletionTimestamp" not in metadata}
+
     async def lease_holder(self):
         return (await self.client.get(apis.LEASES, LEASE))["spec"]["holderIdentity"]
 
@@ -218,14 +222,16 @@ async def measure_steady_load(run, args):
         say(f"{cpu / args.rest:.1%} of a core, and {in_loops / args.rest:.1%} of the time in Loads and Autoscaler")
         say(f"its gauges add up to {seen:.1%} of the mean load; peak memory {peak_mib(leader):.0f} MiB")
         standby, port = await warm_standby(run, args.clusters)
-        before = await run.writes() - run.clusters.writes
+        before, replicas = await run.writes() - run.clusters.writes, run.replica_uids()
         leader.kill()
         await asyncio.sleep(_TAKEOVER_SECONDS)
         kept = await total(port, "deployment_needed_replicas")
         later = await run.writes() - run.clusters.writes - before
-        say(f"{_TAKEOVER_SECONDS} s after killing the leader: {kept:.0f} needed, {later:.0f} control plane writes")
+        dropped = len(replicas - run.replica_uids())
+        say(f"{_TAKEOVER_SECONDS} s after killing the leader: {kept:.0f} needed replicas, {dropped} dropped")
+        say(f"the new leader made {later:.0f} writes to the control plane")
         standby.kill()
-    return not writes and 0.95 < seen < 1.05 and needed == kept == sum(run.load.replicas)
+    return not (writes or dropped) and 0.95 < seen < 1.05 and needed == kept == sum(run.load.replicas)
 
 
 async def warm_standby(run, clusters):
