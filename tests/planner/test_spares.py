@@ -191,11 +191,16 @@ def test_a_starting_replica_is_not_given_up_for_a_spare_that_starts_later():
     assert first < names(fleet.plan(save=False))
 
 
-def test_a_new_template_gets_spares_only_after_its_rollout():
+def test_spares_serve_through_a_rollout_and_are_then_replaced_on_their_own_nodes():
     fleet = settled(platform(slots=6), b.autoscaled(needs=2))
+    old, machines = names(fleet.plan()), set(fleet.machines)
     result = fleet.apply(b.autoscaled(needs=2, image="vllm/vllm-openai:next")).plan()
-    assert (needed(result), spares(result)) == ({"model": 3}, {})
-    assert spares(fleet.carry_out().settle()) == {"model": 4}
+    assert (needed(result), spares(result), len(names(result) - old)) == ({"model": 3}, {"model": 3}, 1)
+    for _ in range(4):
+        result = fleet.carry_out().plan()
+        assert {node["name"] for node in result["nodes"]} == machines
+    assert spares(result) == {"model": 4}
+    assert {replica.revision for replica in fleet.last.replicas} == {fleet.last.snapshot.demands[0].revision}
 
 
 def test_spares_stay_while_their_pool_cannot_be_read():
@@ -268,7 +273,8 @@ def test_spares_never_add_cost_or_keep_work_out_and_the_fleet_comes_to_rest(seed
     }
     for step in range(8):
         for name in rng.sample(list(shapes), 2):
-            fleet.apply(b.autoscaled(name, needs=rng.randint(0, 4), **shapes[name]))
+            image = rng.choice((b.STAND_IN,) * 3 + ("vllm/vllm-openai:next",))
+            fleet.apply(b.autoscaled(name, needs=rng.randint(0, 4), image=image, **shapes[name]))
         fleet.plan(save=rng.random() < 0.5)
         if rng.random() < 0.7:
             fleet.carry_out().settle()

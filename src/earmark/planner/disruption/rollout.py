@@ -246,7 +246,6 @@ class Rollout:
                 is_ready(old),
                 self._waits_for_gateways(deployment, old),
                 old in deployment.outdated,
-                not old.spare,
                 -clusters[old.cluster],
             ),
             default=None,

@@ -37,6 +37,8 @@ class SpareReplicas:
         self._shares = SpareShares(simulator.deployments)
         self._left_alone: dict[DeploymentState, list[Replica]] = {}
         """The spares in node groups of which too little is known. They keep their room."""
+        self._outdated: set[Replica] = set()
+        """The spares of an older template. They stay until the needed replicas are current, and are then replaced."""
 
     # The first step
 
@@ -56,10 +58,14 @@ class SpareReplicas:
                 for node in self._state.nodes_of([replica]):
                     node.worth_to_spares = max(node.worth_to_spares, 1 / self._shares.rank(deployment, number))
                 self._rollout.remove(deployment, replica)
+            outdated = sorted((replica for replica in deployment.outdated if replica.spare), key=self._best_first)
+            for replica in outdated[::-1][: max(0, -deployment.missing)]:
+                self._rollout.remove(deployment, replica, Refusal(Reason.SCALED_DOWN))
+                self._outdated.add(replica)
 
     def _with_spares(self) -> Iterator[DeploymentState]:
         for deployment in self._simulator.deployments.values():
-            if deployment.missing < 0 and any(replica.spare for replica in deployment.staying):
+            if deployment.missing < 0 and any(replica.spare for replica in deployment.existing):
                 yield deployment
 
     def _best_first(self, replica: Replica) -> tuple[object, ...]:
@@ -139,7 +145,9 @@ class SpareReplicas:
         for _, deployment, replica in sorted(ranked, key=lambda entry: entry[0]):
             if len(deployment.spares) >= deployment.demand.most_spares:
                 continue
-            if not offerings_in(self._state, replica.assignments) & ~in_clouds and self._put_back(replica):
+            if replica in self._outdated and not (deployment.outdated or deployment.demand.problem):
+                removed[replica] = Refusal(Reason.OLDER_TEMPLATE)
+            elif not offerings_in(self._state, replica.assignments) & ~in_clouds and self._put_back(replica):
                 deployment.spares.append(replica)
                 del removed[replica]
             elif replica.spare:
