@@ -159,7 +159,7 @@ def _autoscaling_condition(deployment: ModelDeployment) -> Condition | None:
 def _scaled_to_zero(spares: int) -> list[Condition]:
     """Return the conditions, with `Ready`, of an autoscaled deployment that needs no replica."""
     then = f"it keeps {plural(spares, 'spare')}" if spares else "a request waits at the gateway while a replica starts"
-    return [*_readiness(0, [], [], None), met("Ready", "ScaledToZero", f"It is scaled to zero; {then}.")]
+    return [*_readiness(0, [], [], None), met("Ready", "ScaledToZero", f"Its load needs no replica; {then}.")]
 
 
 def _readiness(
