@@ -168,6 +168,16 @@ def test_a_spare_gives_way_to_another_teams_deployment(fleet, with_a_spare):
     fleet.kubectl("-n", "other", "delete", "md/model")
 
 
+def test_a_spare_gives_its_slot_to_another_cluster(fleet, with_a_spare):
+    fleet.apply(b.cluster("second", b.reserved_first(zones=["us-east-1a"]), labels={"team": "other"}))
+    fleet.until("ic/second", type="BackendReady")
+    fleet.apply(b.deployment(namespace="other", on={"team": "other"}))
+    serving(fleet, "other", reserved=1)
+    serving(fleet, reserved=1)
+    fleet.kubectl("-n", "other", "delete", "md/model")
+    fleet.kubectl("delete", "ic/second")
+
+
 def test_a_spare_gives_way_to_a_pending_gpu_pod(fleet, with_a_spare):
     devices = {"requests": [{"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}]}
     template = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate"}
