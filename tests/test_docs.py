@@ -55,7 +55,9 @@ def test_every_metric_is_listed():
     assert [name for name in names if f"`{name.removeprefix('earmark_')}`" not in page] == []
 
 
-@pytest.mark.parametrize(("page", "commands"), [("docs/time.md", 3), ("docs/simulate.md", 2), ("docs/autoscaling.md", 1), ("README.md", 1)])
+@pytest.mark.parametrize(
+    ("page", "commands"), [("docs/time.md", 3), ("docs/simulate.md", 2), ("docs/autoscaling.md", 1), ("README.md", 1)]
+)
 def test_the_commands_print_what_the_page_shows(page, commands):
     shown = re.findall(r"```console\n\$ earmark (.*?)\n(.*?)```", PAGES[ROOT / page], re.DOTALL)
     assert len(shown) == commands

@@ -108,6 +108,12 @@ class Unreadable:
 Stored = Resource | Unreadable
 
 
+def is_endpoint_of_replica(stored: Stored) -> bool:
+    """Return whether the object is a ModelEndpoint that a replica owns, and so not one that a team wrote."""
+    owners = stored.metadata.owner_references if isinstance(stored, ModelEndpoint) else ()
+    return any(owner.get("kind") == ModelReplica.__name__ for owner in owners)
+
+
 def is_owned_by(child: Stored, owner: Stored) -> bool:
     """Return whether one of the child's owner references has the owner's uid."""
     if isinstance(child, Unreadable):

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
-from earmark.api.kinds import Stored, Unreadable, kind_of, only
+from earmark.api.kinds import Stored, Unreadable, is_endpoint_of_replica, kind_of, only
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
@@ -108,7 +108,7 @@ class Snapshots:
         for stored in new:
             if kind_of(stored) is ModelReplica:
                 self._replicas[id(stored)] = replica_of(cast(ModelReplica | Unreadable, stored))
-            if type(stored) not in (ModelReplica, ModelDeployment) and not _is_endpoint_of_replica(stored):
+            if type(stored) not in (ModelReplica, ModelDeployment) and not is_endpoint_of_replica(stored):
                 self._others[id(stored)] = stored
         by_type: dict[type, list[Any]] = {}
         for stored in self._others.values():
@@ -159,11 +159,6 @@ class Snapshots:
             reference = deployment.spec.template.spec.model_cache_ref
             cache = by_key.get((deployment.namespace, reference.name)) if reference else None
             self._demands[id(deployment)] = unchecked_demand_of(deployment, cache, what_if=self._what_if)
-
-
-def _is_endpoint_of_replica(stored: Stored) -> bool:
-    owners = stored.metadata.owner_references if isinstance(stored, ModelEndpoint) else ()
-    return any(owner.get("kind") == ModelReplica.__name__ for owner in owners)
 
 
 def _shapes_supply(stored: Stored) -> bool:

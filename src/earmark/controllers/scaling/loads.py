@@ -9,10 +9,9 @@ from earmark.api.core import labels_of
 from earmark.api.gateway_load import LOADS, LoadReport
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.inference_gateway import InferenceGateway
-from earmark.api.kinds import Stored, Unreadable, kind_of
+from earmark.api.kinds import Stored, Unreadable, is_endpoint_of_replica, kind_of
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
-from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.reasons import ConditionReason
 from earmark.autoscaling.load import UNROUTED_MINUTES, Availability, Entry, Load, requests_by_deployment
@@ -88,7 +87,7 @@ class Loads(Controller):
             self._forget_routes(stored.namespace)
 
     def _endpoint_changed(self, endpoint: Stored) -> None:
-        if _is_outside(endpoint):
+        if not is_endpoint_of_replica(endpoint):
             self._forget_routes(endpoint.namespace)
 
     def _forget_routes(self, namespace: str) -> None:
@@ -142,7 +141,8 @@ class Loads(Controller):
         outside = [
             service.entry_index(endpoint.labels)
             for endpoint in self.selections.endpoints_of(service)
-            if isinstance(endpoint, ModelEndpoint) and _is_outside(endpoint) and endpoint.status.holds("Ready")
+            if isinstance(endpoint, ModelEndpoint) and endpoint.status.holds("Ready")
+            if not is_endpoint_of_replica(endpoint)
         ]
         return [
             Entry(
@@ -195,8 +195,3 @@ class Loads(Controller):
                 if planned and planned.demand.replicas and (not planned.kept or planned.is_held_by_backoff):
                     stuck.add(key)
         return Availability(serving, autoscaled - stuck, stuck)
-
-
-def _is_outside(endpoint: Stored) -> bool:
-    owners = endpoint.metadata.owner_references if isinstance(endpoint, ModelEndpoint) else ()
-    return not any(owner.get("kind") == ModelReplica.__name__ for owner in owners)

@@ -170,12 +170,13 @@ class SpareReplicas:
 
     def _may_hold_spares(self, node: Node) -> bool:
         """Return whether other work keeps a node, or it can be kept for nothing. An outdated one is let go."""
+        if node.phase is not NodePhase.OPEN:
+            return False
+        if node.is_planned:
+            return True
         group = node.group
-        if node.phase is not NodePhase.OPEN or node.is_planned:
-            return node.phase is NodePhase.OPEN
-        if not (group.reservation_id and node.reservation and group.offering) or self._state.is_at_limit(
-            group.offering
-        ):
+        is_reserved = group.reservation_id and node.reservation
+        if not (is_reserved and group.offering) or self._state.is_at_limit(group.offering):
             return False
         budgets = self._simulator.budgets.nodes
         if node.outdated and not budgets.refusal(group.cluster, node.outdated.reason, [node]):
