@@ -130,6 +130,8 @@ def test_the_values_of_the_loop_label():
         "Endpoints",
         "Gateways",
         "Services",
+        "Loads",
+        "Autoscaler",
         "Metering",
         "CallerPolicies",
         "Accounting",

@@ -175,7 +175,7 @@ def test_a_spare_gives_its_slot_to_another_cluster(fleet, with_a_spare):
     serving(fleet, "other", reserved=1)
     serving(fleet, reserved=1)
     fleet.kubectl("-n", "other", "delete", "md/model")
-    fleet.kubectl("delete", "ic/second")
+    fleet.kubectl("delete", "ic/second")  # The spare may have come back there, and must not hold this up.
 
 
 def test_a_spare_gives_way_to_a_pending_gpu_pod(fleet, with_a_spare):

@@ -210,6 +210,14 @@ def test_spares_stay_while_their_pool_cannot_be_read():
     assert (names(result := fleet.plan()), spares(result)) == (before, {"model": 3})
 
 
+@pytest.mark.parametrize("key", [("InferenceCluster", "east"), ("CapacityReservation", "bought")])
+def test_no_deletion_waits_for_a_spare(key):
+    fleet = settled(platform(), b.autoscaled(needs=1))
+    fleet.objects[key]["metadata"]["deletionTimestamp"] = b.stamp()
+    result = fleet.plan()
+    assert (needed(result), spares(result), len(result["nodes"])) == ({"model": 1}, {}, 1)
+
+
 def test_spares_go_when_they_are_turned_off():
     fleet = settled(platform(), b.autoscaled(needs=1))
     assert len(fleet.apply(b.autoscaled(needs=1, autoscaling=NO_SPARES)).plan()["replicas"]) == 1

@@ -25,7 +25,7 @@ MOST_NEW_SPARES = 32
 
 _CLEARLY_MORE_NEEDED = 1.25
 """A spare gives way to another only if its rank is this many times higher, or each change of load would restart one."""
-_GAVE_WAY = Refusal(Reason.SPARE_GAVE_WAY, "its room is needed, or no longer paid for")
+_GAVE_WAY = Refusal(Reason.SPARE_GAVE_WAY, "its room is needed, is being given up, or is no longer paid for")
 _GAVE_WAY_TO_A_SPARE = Refusal(Reason.SPARE_GAVE_WAY, "a deployment with fewer spares for its load needs the room")
 
 
@@ -51,7 +51,7 @@ class SpareReplicas:
             spares = sorted((replica for replica in deployment.staying if replica.spare), key=self._best_first)
             wanted = self._wanted(deployment, spares, may_save=not is_room_sought)
             for number, replica in enumerate((replica for replica in spares if replica not in wanted), start=1):
-                if number <= deployment.demand.most_spares and not is_movable(self._state, replica):
+                if number <= deployment.demand.most_spares and self._is_left_alone(replica):
                     deployment.staying.remove(replica)
                     self._left_alone.setdefault(deployment, []).append(replica)
                     continue
@@ -67,6 +67,10 @@ class SpareReplicas:
         for deployment in self._simulator.deployments.values():
             if deployment.missing < 0 and any(replica.spare for replica in deployment.existing):
                 yield deployment
+
+    def _is_left_alone(self, replica: Replica) -> bool:
+        cluster = self._state.supply.clusters.get(replica.cluster)
+        return not (is_movable(self._state, replica) or (cluster and cluster.deleting))
 
     def _best_first(self, replica: Replica) -> tuple[object, ...]:
         return not self._state.is_routed(replica), not replica.ready, self._is_rented(replica), replica.index
@@ -132,9 +136,17 @@ class SpareReplicas:
         supply = self._state.supply
         return sum(mask for name, mask in supply.by_cluster.items() if supply.clusters[name].spec.cluster.cloud)
 
+    def _being_deleted(self) -> int:
+        """Return the offerings of the clusters and reservations whose deletion would wait for a spare."""
+        mask = 0
+        for offerings, refusal in self._state.closures():
+            if refusal.reason in (Reason.CLUSTER_BEING_DELETED, Reason.RESERVATION_BEING_DELETED):
+                mask |= offerings
+        return mask
+
     def _put_back_all(self) -> None:
         """Take back the removal of each replica that was scaled down, the most needed first, where it may stay."""
-        removed, ranked, in_clouds = self._rollout.removed, [], self._in_clouds()
+        removed, ranked, allowed = self._rollout.removed, [], self._in_clouds() & ~self._being_deleted()
         for deployment in self._shares.deployments:
             deployment.spares += self._left_alone.get(deployment, ())
             surplus = [
@@ -147,7 +159,7 @@ class SpareReplicas:
                 continue
             if replica in self._outdated and not (deployment.outdated or deployment.demand.problem):
                 removed[replica] = Refusal(Reason.OLDER_TEMPLATE)
-            elif not offerings_in(self._state, replica.assignments) & ~in_clouds and self._put_back(replica):
+            elif not offerings_in(self._state, replica.assignments) & ~allowed and self._put_back(replica):
                 deployment.spares.append(replica)
                 del removed[replica]
             elif replica.spare:
