@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.state.deployments import DeploymentState
-from earmark.planner.supply.reservations import stamp
 
 
 def why_this_count(plan: Plan, deployment: DeploymentState) -> Iterator[str]:
@@ -19,8 +18,7 @@ def why_this_count(plan: Plan, deployment: DeploymentState) -> Iterator[str]:
     elif status.replicas != demand.replicas:
         yield f"{needs}. The autoscaler last asked for {status.replicas}."
     else:
-        since = f", since {stamp(status.changed_at)}" if status.changed_at else ""
-        yield f"{needs}{since}. {status.message}".rstrip()
+        yield f"{needs}. {status.message}".rstrip()
     yield f"It has {plural(len(deployment.spares), 'spare replica')}: {_why_no_more_spares(plan, deployment)}."
 
 
