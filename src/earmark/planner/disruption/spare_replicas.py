@@ -114,9 +114,10 @@ class SpareReplicas:
         for node in list(self._nodes_wanted_for_other_work()):
             if node.phase is NodePhase.OPEN:
                 state.set_phase(node, NodePhase.CLOSED)
-        self._put_back_all()
+        allowed = self._in_clouds() & ~self._being_deleted()
+        self._put_back_all(allowed)
         withheld, state.withheld = state.withheld, state.supply.everything & ~self._reserved_of_known_size()
-        with state.open_only(self._in_clouds()):
+        with state.open_only(allowed):
             self._add_new(may_displace=may_displace, most_new=most_new)
         state.withheld = withheld
 
@@ -144,9 +145,9 @@ class SpareReplicas:
                 mask |= offerings
         return mask
 
-    def _put_back_all(self) -> None:
-        """Take back the removal of each replica that was scaled down, the most needed first, where it may stay."""
-        removed, ranked, allowed = self._rollout.removed, [], self._in_clouds() & ~self._being_deleted()
+    def _put_back_all(self, allowed: int) -> None:
+        """Take back the removal of each replica that was scaled down, the most needed first, on these offerings."""
+        removed, ranked = self._rollout.removed, []
         for deployment in self._shares.deployments:
             deployment.spares += self._left_alone.get(deployment, ())
             surplus = [

@@ -40,12 +40,13 @@ def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | 
     replicas = [only] if only else sorted(deployment.kept, key=lambda replica: replica.index)
     needed = [replica for replica in deployment.kept if replica not in plan.spares]
     reserved = sum(_is_reserved(plan, replica) for replica in needed)
+    autoscaling = demand.source.spec.autoscaling
     explained: dict[object, list[Json]] = {}
     return {
         "summary": f"{len(needed)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity.",
         "replicas": [_explain_replica(plan, deployment, replica, explained) for replica in replicas],
         "unplaced": None if only or not unplaced else {"count": unplaced.replicas, "reason": unplaced.message},
-    } | ({"details": list(why_this_count(plan, deployment))} if demand.source.spec.autoscaling else {})
+    } | ({"details": list(why_this_count(plan, deployment, autoscaling))} if autoscaling else {})
 
 
 def _is_reserved(plan: Plan, replica: Replica) -> bool:

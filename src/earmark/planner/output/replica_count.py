@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
+from earmark.api.autoscaling import Autoscaling
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import plural
 from earmark.planner.state.deployments import DeploymentState
 
 
-def why_this_count(plan: Plan, deployment: DeploymentState) -> Iterator[str]:
+def why_this_count(plan: Plan, deployment: DeploymentState, spec: Autoscaling) -> Iterator[str]:
     """Yield a sentence about the replicas that it needs, and one about its spares."""
     demand = deployment.demand
-    if (spec := demand.source.spec.autoscaling) is None:
-        return
     needs = f"It needs {plural(demand.replicas, 'replica')}, of {spec.min_replicas} to {spec.max_replicas} allowed"
     if (status := demand.source.status.autoscaling) is None:
         yield f"{needs}. No load has been measured yet; `earmark simulate` shows how it would follow one."
@@ -19,12 +18,12 @@ def why_this_count(plan: Plan, deployment: DeploymentState) -> Iterator[str]:
         yield f"{needs}. The autoscaler last asked for {status.replicas}."
     else:
         yield f"{needs}. {status.message}".rstrip()
-    yield f"It has {plural(len(deployment.spares), 'spare replica')}: {_why_no_more_spares(plan, deployment)}."
+    yield f"It has {plural(len(deployment.spares), 'spare replica')}: {_why_no_more_spares(plan, deployment, spec)}."
 
 
-def _why_no_more_spares(plan: Plan, deployment: DeploymentState) -> str:
+def _why_no_more_spares(plan: Plan, deployment: DeploymentState, spec: Autoscaling) -> str:
     demand, clusters = deployment.demand, plan.snapshot.supply.clusters.values()
-    if demand.source.spec.autoscaling and demand.source.spec.autoscaling.spare == "None":
+    if spec.spare == "None":
         return "autoscaling.spare is None"
     if len(deployment.spares) >= demand.most_spares:
         return "it is at maxReplicas"
