@@ -74,13 +74,39 @@ def test_a_block_appears_fills_is_extended_and_ends(fleet):
 def test_a_new_image_and_a_drained_cluster(fleet):
     fleet.buy(bought := tagged("west", "west", 1))
     serve(fleet, {("west", "reserved"): 1})
+    try:
+        with traffic(fleet) as answers:
+            fleet.apply(b.deployment(image="engine:new"))
+            eventually(lambda: answers and "engine:new" in answers[-1] and where(fleet) == {("west", "reserved"): 1})
+            fleet.apply(WEST | {"spec": WEST["spec"] | {"taints": [{"key": "bye", "effect": "NoExecute"}]}})
+            eventually(lambda: where(fleet) == {("east", "on-demand"): 1})
+    finally:
+        fleet.buy(ended(bought))
+        fleet.apply(WEST)
+
+
+def test_a_replica_whose_edge_fails_its_probes_and_answers_requests_stays_until_it_is_replaced(fleet):
+    fleet.buy(bought := tagged("probed", "west", 1))
+    serve(fleet, {("west", "reserved"): 1})
+    (old,) = fleet.items("modelreplicas", "-A")
+    in_system = "--context=west", "-n", "modelplane-system"
+    (edge,) = fleet.items(*in_system, "pods", "-l", "earmark.dev/proxy=edge")
+
+    def report_edge(ready):
+        patch = json.dumps({"status": {"conditions": [{"type": "Ready", "status": ready}]}})
+        fleet.kubectl(*in_system, "patch", "pod", edge["metadata"]["name"], "--subresource=status", "-p", patch)
+
     with traffic(fleet) as answers:
-        fleet.apply(b.deployment(image="engine:new"))
-        eventually(lambda: answers and "engine:new" in answers[-1] and where(fleet) == {("west", "reserved"): 1})
-        fleet.apply(WEST | {"spec": WEST["spec"] | {"taints": [{"key": "bye", "effect": "NoExecute"}]}})
-        eventually(lambda: where(fleet) == {("east", "on-demand"): 1})
-    fleet.buy(ended(bought))
-    fleet.apply(WEST)
+        report_edge("False")
+        try:
+            fleet.until("-n", "team", f"mr/{old['metadata']['name']}", reason="WaitingForRouting")
+            fleet.apply(b.deployment(image="engine:probed"))
+            eventually(lambda: answers and "engine:probed" in answers[-1])
+        finally:
+            fleet.buy(ended(bought))
+            fleet.until(f"capacityreservation/{bought['id']}", reason="Expired")
+            report_edge("True")
+    eventually(lambda: where(fleet) == {("east", "on-demand"): 1})
 
 
 def test_a_move_waits_while_the_gateways_api_server_is_paused(fleet):

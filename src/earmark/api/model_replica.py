@@ -21,6 +21,7 @@ from earmark.api.base import (
     Time,
 )
 from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEngines, Toleration, engine_rules
+from earmark.api.reasons import ConditionReason
 
 
 class DeviceClaim(Model):
@@ -95,6 +96,13 @@ class ModelReplicaStatus(Status):
     disruption_budgets: dict[str, int] = Field({}, description="What each PodDisruptionBudget over its pods allows.")
     start_failure: StartFailure | None = None
     start: Start | None = Field(None, description="Absent if a failure, an outage or a cache's download held it up.")
+
+    @property
+    def is_in_routes(self) -> bool:
+        """Whether every gateway was given a route to the replica, and it has kept its endpoint since."""
+        serving = self.condition("ModelServing")
+        has_endpoint = serving is not None and (serving.holds or serving.reason == ConditionReason.WAITING_FOR_ROUTING)
+        return has_endpoint and self.holds("ModelRouted")
 
     @property
     def has_served(self) -> bool:

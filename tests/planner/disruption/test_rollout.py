@@ -99,6 +99,52 @@ def test_a_move_ends_only_when_every_gateway_has_the_new_replica(before, change)
     assert len(moving.then(started=True, now=later).plan.removed) == len(moving.plan.written)
 
 
+def unready(plan, serving="Serving"):
+    """A plan's replicas, which were routed and are no longer ready. `serving` is the reason of their `ModelServing`."""
+    conditions = [
+        {"type": "Ready", "status": "False"},
+        {"type": "ModelServing", "status": str(serving == "Serving"), "reason": serving},
+        {"type": "ModelRouted", "status": "True"},
+    ]
+    return [each | {"status": {"conditions": conditions}} for each in plan.state() if each["kind"] == "ModelReplica"]
+
+
+@pytest.mark.parametrize("serving", ["Serving", "WaitingForRouting"], ids=["one copy is down", "its edge is unready"])
+@pytest.mark.parametrize(
+    "change",
+    [b.deployment(image="engine:new"), b.reservation(count=2, block=True, endTime=b.stamp(minutes=50))],
+    ids=["a new template", "a drain window"],
+)
+def test_an_unready_replica_that_still_gets_requests_stays_until_its_replacement_serves(change, serving):
+    before = running(SMALL, EAST, BLOCK, b.deployment())
+    old = unready(before, serving)
+    moving = before.then(old, change)
+    assert (len(moving.plan.written), moving.plan.removed) == (1, {})
+    assert moving.then(old).plan.removed == {}
+    assert [replica.name for replica in moving.then(old, started=True).plan.removed] == [old[0]["metadata"]["name"]]
+
+
+def test_a_replica_that_has_stopped_serving_is_replaced_at_once():
+    before = running(SMALL, EAST, b.deployment())
+    after = before.then(unready(before, "ModelStarting"), b.deployment(image="engine:new"))
+    assert (len(after.plan.written), len(after.plan.removed)) == (1, 1)
+
+
+@pytest.mark.parametrize("capacity", ["Any", "RequireReserved"], ids=["beside them", "in their place"])
+@pytest.mark.parametrize("unwell", [1, 3])
+def test_unready_replicas_that_still_get_requests_are_replaced_first_and_one_at_a_time(unwell, capacity):
+    step = running(SMALL, EAST, b.reservation(count=3), b.deployment(replicas=3, capacity=capacity))
+    old = {each["metadata"]["name"]: each for each in unready(step)[-unwell:]}
+    step = step.then(list(old.values()), b.deployment(replicas=3, capacity=capacity, image="engine:new"))
+    gone = []
+    while len(gone) < 3:
+        assert len(step.plan.written) <= 1 >= len(step.plan.removed)
+        assert step.plan.written or step.plan.removed
+        gone += [replica.name for replica in step.plan.removed]
+        step = step.then([each for name, each in old.items() if name not in gone], started=True)
+    assert set(gone[:unwell]) == old.keys()
+
+
 @pytest.mark.parametrize(("minutes_left", "removed"), [(6, 0), (5, 2)])
 def test_only_the_end_of_a_reservation_overrides_the_wait_for_a_gateway(minutes_left, removed):
     ending = b.reservation(count=2, block=True, reclaimTime=b.stamp(minutes=20))

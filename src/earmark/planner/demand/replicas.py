@@ -59,6 +59,8 @@ class Replica:
     """Each PodDisruptionBudget over its pods as CLUSTER/NAMESPACE/NAME, and the disruptions that it allows."""
     unrouted: str | None = None
     """Why some gateway has no route to it yet, although it serves. Until all do, it takes the place of no other."""
+    impaired: bool = False
+    """It is not ready and gateways still send it requests, as when one copy is down or its cluster did not answer."""
     has_served: bool = False
     start_failure: StartFailure | None = None
     moved_at: tuple[datetime, ...] = ()
@@ -113,6 +115,8 @@ def replica_of(stored: ModelReplica | Unreadable) -> Replica:
     replica.has_served, replica.start_failure = stored.status.has_served, stored.status.start_failure
     if (ready := stored.status.condition("Ready")) and ready.holds:
         replica.ready, replica.ready_since = True, ready.last_transition_time
+    else:
+        replica.impaired = stored.status.is_in_routes
     if (routed := stored.status.condition("ModelRouted")) and not routed.holds:
         replica.unrouted = routed.message or routed.reason
     if labels.REPLACES in annotations and (reason := annotations.get(labels.MOVE_REASON)) in get_args(MoveReason):

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Move, Replica
@@ -206,14 +207,19 @@ class Rollout:
         for choose in (self._least_needed, self._first_replaced):
             while replica := choose(deployment):
                 count_unrouted = not self._waits_for_gateways(deployment, replica)
-                if self._state.is_ready(replica) and not self._has_serving_to_spare(deployment, count_unrouted):
+                if self._serves(deployment, replica) and not self._has_serving_to_spare(deployment, count_unrouted):
                     break
                 self.remove(deployment, replica)
         return len(deployment.kept) != before
 
+    def _serves(self, deployment: DeploymentState, replica: Replica) -> bool:
+        """Return whether a replica counts as serving. An impaired one does only while it is to be replaced."""
+        return self._state.is_ready(replica) or (replica.impaired and replica not in deployment.staying)
+
     def _has_serving_to_spare(self, deployment: DeploymentState, count_unrouted: bool = False) -> bool:
-        is_serving = self._state.is_ready if count_unrouted else self._state.is_routed
-        return sum(map(is_serving, deployment.kept)) > deployment.demand.replicas
+        serving = (replica for replica in deployment.kept if self._serves(deployment, replica))
+        routed = (replica for replica in serving if replica.impaired or self._state.is_routed(replica))
+        return sum(1 for _ in (serving if count_unrouted else routed)) > deployment.demand.replicas
 
     def _waits_for_gateways(self, deployment: DeploymentState, old: Replica) -> bool:
         """Return whether a replica stays until every gateway has another.
@@ -223,7 +229,7 @@ class Rollout:
         disruption = deployment.leaving.get(old)
         if disruption and disruption.forced and any(node.group.is_ending for node in self._state.nodes_of([old])):
             return False
-        return self._state.is_routed(old)
+        return old.impaired or self._state.is_routed(old)
 
     def _first_replaced(self, deployment: DeploymentState) -> Replica | None:
         """Choose the next to go of the leaving and outdated replicas, while the deployment has too many."""
@@ -232,17 +238,19 @@ class Rollout:
             return None
 
         def takes_over(new: Replica, old: Replica) -> bool:
-            return is_routed(new) if is_routed(old) else is_ready(new)
+            return is_routed(new) if old.impaired or is_routed(old) else is_ready(new)
 
         clusters = Counter(replica.cluster for replica in deployment.kept)
         still_needed = {
             old
             for old, new in deployment.replacements.items()
-            if new in deployment.staying and is_ready(old) and not (takes_over(new, old) and old.may_be_disrupted)
+            if new in deployment.staying and self._serves(deployment, old)
+            if not (takes_over(new, old) and old.may_be_disrupted)
         }
         return min(
             (old for old in (*deployment.leaving, *deployment.outdated) if old not in still_needed),
             key=lambda old: (
+                self._serves(deployment, old),
                 is_ready(old),
                 self._waits_for_gateways(deployment, old),
                 old in deployment.outdated,
@@ -285,19 +293,19 @@ class Rollout:
 
         The new replica starts beside the old one if there is room for both, and otherwise takes its place.
         """
-        demand, is_ready = deployment.demand, self._state.is_ready
-        replaceable = sorted(self._replaceable(deployment), key=is_ready)
+        demand, serves = deployment.demand, partial(self._serves, deployment)
+        replaceable = sorted(self._replaceable(deployment), key=lambda old: (serves(old), self._state.is_ready(old)))
         if not replaceable or len(deployment.staying) >= demand.replicas:
             return False
         surge = -deployment.missing
-        if deployment.outdated and is_ready(replaceable[0]) and surge >= 0:
+        if deployment.outdated and serves(replaceable[0]) and surge >= 0:
             if max(self._starting(deployment), surge) >= self._settings.at_once(demand.replicas):
                 return False
             if spot := self._spot_instead_of(deployment, deployment.outdated[: surge + 1]):
                 self.add(deployment, spot.cluster, spot.assignments)
                 return True
         if not self._may_stop_serving(deployment):
-            replaceable = [old for old in replaceable if not is_ready(old)]
+            replaceable = [old for old in replaceable if not serves(old)]
         return any(map(self.replace_in_place, self._sets_to_stop(replaceable)))
 
     def _replaceable(self, deployment: DeploymentState) -> list[Replica]:
@@ -348,7 +356,7 @@ class Rollout:
         deployment = self._deployments.get(replica.deployment_key)
         if deployment is None or replica not in self._replaceable(deployment):
             return False
-        return not self._state.is_ready(replica) or self._may_stop_serving(deployment)
+        return not self._serves(deployment, replica) or self._may_stop_serving(deployment)
 
     def replace_in_place(self, old_replicas: list[Replica], reason: Refusal | None = None) -> bool:
         """Stop these replicas and place a replacement for each, if every one of them then fits."""
@@ -368,7 +376,7 @@ class Rollout:
             deployment = self._deployments[old.deployment_key]
             self.record_removal(deployment, old, reason)
             new = self.add(deployment, spot.cluster, spot.assignments)
-            new.move = Move(old.name, "NoSpareCapacity") if old.ready else None
+            new.move = Move(old.name, "NoSpareCapacity") if old.ready or old.impaired else None
         return True
 
     def _spot_instead_of(
