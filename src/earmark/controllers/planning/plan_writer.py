@@ -108,8 +108,10 @@ class PlanWriter:
                 if group.stored:
                     await self.store.delete(group.stored)
             case DeleteReplica(replica):
-                if stored := self.store.stored(ModelReplica, (replica.namespace, replica.name)):
+                if stored := self.store.stored(ModelReplica, replica.key):
                     await self.store.delete(stored)
+                    reason = result.removed[replica].reason.value
+                    log.info("replica removed namespace=%s name=%s reason=%r", *replica.key, reason)
             case RecordBackoffs(key):
                 await self._write_backoffs(result.deployments[key].demand)
 
