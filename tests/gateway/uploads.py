@@ -9,7 +9,8 @@ from tests.gateway.path import CHAT
 
 async def begin_upload(path, length, content_type="application/json"):
     reader, writer = await asyncio.open_connection(LOOPBACK, path.gateway_port)
-    path.stack.callback(writer.transport.abort)
+    # The callback holds the writer itself, since one that is garbage-collected closes its connection.
+    path.stack.callback(lambda: writer.transport.abort())
     head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-type: {content_type}\r\ncontent-length: {length}"
     writer.write(f"{head}\r\n\r\n".encode())
     return reader, writer
