@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -40,6 +41,16 @@ def pytest_xdist_make_scheduler(config, log):
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         items.sort(key=scheduling.start_order)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Show the end of the fleet's log with a failure, since the fleet's files are removed after its tests."""
+    report = yield
+    if report.failed and call.when == "call" and isinstance(fleet := item.funcargs.get("fleet"), LocalFleet):
+        with contextlib.suppress(FileNotFoundError):
+            report.sections.append(("The fleet's log", "\n".join(fleet.log().splitlines()[-40:])))
+    return report
 
 
 @pytest.fixture(scope="session")

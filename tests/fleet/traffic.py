@@ -33,7 +33,7 @@ def traffic(fleet, model="team/model", callers=4, ask=long_stream):
                 try:
                     answers.append(ask(client, model))
                 except Exception as error:
-                    failures.append(repr(error))
+                    failures.append(f"{error!r} at {time.strftime('%H:%M:%S')}")
                     time.sleep(0.2)
 
     threads = [threading.Timer(number, call, [client_of(fleet)]) for number in range(callers)]
