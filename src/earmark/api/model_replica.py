@@ -7,6 +7,7 @@ from pydantic import Field
 from earmark.api import labels
 from earmark.api.base import (
     Column,
+    Condition,
     Count,
     Keyed,
     Model,
@@ -86,6 +87,11 @@ class Start(Observed):
     seconds: Count
 
 
+def keeps_endpoint(serving: Condition) -> bool:
+    """Return whether a replica with this `ModelServing` keeps its ModelEndpoint: it serves, or lacks only its edge."""
+    return serving.holds or serving.reason == ConditionReason.WAITING_FOR_ROUTING
+
+
 class ModelReplicaStatus(Status):
     """The observed state of the replica's pods."""
 
@@ -101,8 +107,7 @@ class ModelReplicaStatus(Status):
     def is_in_routes(self) -> bool:
         """Whether every gateway was given a route to the replica, and it has kept its endpoint since."""
         serving = self.condition("ModelServing")
-        has_endpoint = serving is not None and (serving.holds or serving.reason == ConditionReason.WAITING_FOR_ROUTING)
-        return has_endpoint and self.holds("ModelRouted")
+        return serving is not None and keeps_endpoint(serving) and self.holds("ModelRouted")
 
     @property
     def has_served(self) -> bool:

@@ -12,7 +12,7 @@ from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.kinds import Stored, Unreadable, is_owned_by
 from earmark.api.model_cache import ModelCache
 from earmark.api.model_endpoint import ModelEndpoint
-from earmark.api.model_replica import ModelReplica
+from earmark.api.model_replica import ModelReplica, keeps_endpoint
 from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
 from earmark.api.reasons import ConditionReason
@@ -260,7 +260,7 @@ class Replicas(Controller):
         endpoint = self.store.stored(ModelEndpoint, replica.key)
         if endpoint and not is_owned_by(endpoint, replica):
             return
-        if serving.holds or (endpoint and serving.reason == ConditionReason.WAITING_FOR_ROUTING):
+        if serving.holds or (endpoint and keeps_endpoint(serving)):
             wanted = endpoint_of(replica, cluster)
             current = self.store.document(endpoint) if endpoint else None
             if not current or labels_of(current) != labels_of(wanted) or current["spec"] != wanted["spec"]:
