@@ -97,9 +97,8 @@ def engine(name="main", pods=1, copies=1, **each):
 
 def deployment(name="model", replicas=1, namespace="team", engines=None, spec=None, on=None, **options):
     """Options are those of `engine`, or fields of `placement`. `on` is a cluster selector."""
-    placement = {
-        key: options.pop(key) for key in ("capacity", "reservation", "minClusters", "priority") if key in options
-    }
+    fields = ("capacity", "reservation", "minClusters", "priority", "preemptionPolicy")
+    placement = {key: options.pop(key) for key in fields if key in options}
     template = {"engines": engines or [engine(**options)], "placement": placement} | (spec or {})
     template |= {"clusterSelector": {"matchLabels": on}} if on else {}
     return manifest("ModelDeployment", name, {"replicas": replicas, "template": {"spec": template}}, namespace)
@@ -170,6 +169,13 @@ def choosing(name="any", most=100, requirements=None, **fields):
 
 def overlay(name="overlay", **spec):
     return manifest("NodeOverlay", name, spec, group="earmark.dev")
+
+
+def quota(name="team", guaranteed=None, namespaces=None, **spec):
+    """A quota for the namespace of the same name. `guaranteed` is GPUs by reservation."""
+    guarantees = [{"reservation": reservation, "gpus": gpus} for reservation, gpus in (guaranteed or {}).items()]
+    spec = {"namespaces": namespaces or [name]} | ({"guaranteed": guarantees} if guarantees else {}) | spec
+    return manifest("CapacityQuota", name, spec, group="earmark.dev")
 
 
 def pod(name="pod", cpu=1, memory="1Gi", namespace="team", labels=None, annotations=None, extended=None, **spec):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from earmark.accounting.fleet_view import FleetView, Node, Reservation
 from earmark.api.base import Json
-from earmark.planner.supply.gpus import time_text
+from earmark.planner.supply.gpus import node_shares, time_text
 
 _GROUP_FIELDS = "pool", "instanceType", "zone", "capacityType", "reservation"
 
@@ -54,15 +54,8 @@ def _sum_known(amounts: Iterable[float | None]) -> float:
 
 
 def _shares(node: Node, holders: _Holders) -> dict[str, float]:
-    """Return each namespace's share of the node, by GPUs. A node without GPUs is split evenly among those on it.
-
-    Spares have no part in this, so the shares are the same with them as without.
-    """
-    held = holders.needed.get(node.name, Counter())
-    if not node.gpus:
-        return {namespace: 1 / len(held) for namespace in held}
-    whole = max(node.gpus, held.total())
-    return {namespace: gpus / whole for namespace, gpus in held.items()}
+    """Return each namespace's share of the node, which is the same with spares as without."""
+    return node_shares(node.gpus, holders.needed.get(node.name, {}))
 
 
 def _spare_share(node: Node, holders: _Holders) -> float:

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from earmark.api.base import Json, Resource
 from earmark.api.caller_policy import CallerPolicy
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
@@ -35,6 +36,7 @@ KINDS: tuple[type[Resource], ...] = (
     NodeOverlay,
     NodeGroup,
     CallerPolicy,
+    CapacityQuota,
 )
 
 M = TypeVar("M", bound=BaseModel)

@@ -45,6 +45,8 @@ RECLAIMED = "earmark.dev/reclaimed"
 """On a node that the end of its reservation takes away."""
 RESTRICTED = "earmark.dev/restricted"
 """Taint: the node's reservation has an access list."""
+HELD = "earmark.dev/held"
+"""Taint: work is leaving the node, and its GPUs are held for the work that waits for them."""
 
 RUNTIME_POLICY = "earmark.dev/runtime-policy"
 FROM_CATALOGUE = "earmark.dev/from-catalogue"

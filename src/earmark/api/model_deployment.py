@@ -27,6 +27,7 @@ from earmark.api.engines import DeviceSelector, EngineBase, MemberBase, ServedEn
 from earmark.api.model_replica import Start
 from earmark.api.rules import label_rules
 
+Priority = Annotated[int, Field(ge=-(2**31), le=2**31 - 1)]
 CapacityPolicy = Literal["Any", "RequireOnDemand", "RequireReserved"]
 
 STARTS_KEPT = 5
@@ -69,7 +70,10 @@ class Placement(Model):
     )
     reservation: Name | None = Field(None, description="Run on this CapacityReservation only.")
     min_clusters: int = Field(1, ge=1, le=1000, description="Spread over this many clusters, even at a higher cost.")
-    priority: int = Field(0, ge=-(2**31), le=2**31 - 1, description="Higher is placed first.")
+    priority: Priority = Field(0, description="Higher is placed first.")
+    preemption_policy: Literal["Never", "PreemptLowerPriority"] | None = Field(
+        None, description="PreemptLowerPriority stops lower-priority work if no move makes room. Absent means Never."
+    )
 
 
 class TemplateSpec(ServedEngines):

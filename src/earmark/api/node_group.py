@@ -19,6 +19,21 @@ class GroupReservation(Model):
     reclaimed: bool | None = Field(None, description="Its end takes the nodes away.")
 
 
+EvictionReason = Literal["Reclaimed", "Backfill", "Preempted"]
+
+
+class Eviction(Model):
+    """A replica or an ordinary pod that has to leave one of the group's nodes, because other work needs its GPUs."""
+
+    kind: Literal["ModelReplica", "Pod"]
+    namespace: Name
+    name: Name
+    node: Name = Field(description="The plan's name for the node.")
+    reason: EvictionReason = Field(description="A guarantee's owner, a model, or work of a higher priority waits.")
+    deadline: Time = Field(description="It is stopped then, whatever objects.")
+    is_due: bool | None = Field(None, description="A pod is to be evicted now. A replica is removed by the planner.")
+
+
 class NodeGroupSpec(Model):
     """The offering that the group's nodes are launched from, and the nodes that the plan wants."""
 
@@ -46,6 +61,7 @@ class NodeGroupSpec(Model):
     nodes: Annotated[list[Name], Field(max_length=MAX_POOL_NODES), Keyed()] = Field(
         [], description="The plan's name for each node. Dropping a name removes that node and no other."
     )
+    evictions: list[Eviction] | None = None
 
     @property
     def rented_as(self) -> CapacityType:

@@ -78,6 +78,8 @@ class Plan:
     node_budgets: NodeBudgets | None = None
     left_to_others: dict[str, dict[Pod, Problem]] = field(default_factory=dict)
     """By cluster: the pending pods that are not Earmark's to provide a node for."""
+    evicted: dict[str, dict[Pod, Refusal]] = field(default_factory=dict)
+    """By cluster: the running pods that are evicted now, for other work. In a what-if each is pending again."""
 
     @property
     def replicas(self) -> list[Replica]:

@@ -66,6 +66,13 @@ class Reason(StrEnum):
     NO_ROOM_TOGETHER = "room for each engine but not for all together"
     HAS_ROOM = "has room now"
 
+    # A quota keeps the work waiting.
+    QUOTA_GPU_LIMIT = "quota's GPU limit reached"
+    QUOTA_COST_LIMIT = "quota's cost limit reached"
+    QUOTA_PRICE_UNKNOWN = "price unknown under a cost limit"
+    NOT_LENT = "guaranteed and not lent"
+    BEING_FREED = "GPUs being freed for it"
+
     # Running work has to leave.
     GROUP_BEING_DELETED = "node group being deleted"
     NO_LONGER_OFFERED = "no longer offered"
@@ -81,6 +88,9 @@ class Reason(StrEnum):
     MAKING_ROOM = "making room for work that waits or is dearer"
     DISPLACED = "making room for work that must move"
     PREEMPTED = "preempted"
+    RECLAIMED = "borrowed GPUs taken back"
+    BACKFILL_GAVE_WAY = "backfill gave way to a model"
+    TO_GUARANTEED = "moving to its team's guaranteed GPUs"
     BEING_REPLACED = "being replaced"
     NODE_DRIFTED = "node drifted"
     NODE_EXPIRED = "node expired"

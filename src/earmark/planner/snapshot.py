@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, cast
 
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.inference_class import InferenceClass
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, is_endpoint_of_replica, kind_of, only
@@ -25,9 +26,10 @@ from earmark.planner.demand.shared_volumes import with_shared_volumes
 from earmark.planner.settings import Settings
 from earmark.planner.supply.history import launch_history
 from earmark.planner.supply.observed_nodes import Sighting, observations_of, sightings
+from earmark.planner.supply.quotas import Quotas
 from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
 
-FLEET_KINDS = (*SUPPLY_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup)
+FLEET_KINDS = (*SUPPLY_KINDS, ModelDeployment, ModelReplica, ModelCache, NodeGroup, CapacityQuota)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Snapshot:
     """Held so that they stay compiled, and keep their answers."""
     launched_when_read: Mapping[str | None, int] | None = None
     """Our machines in each reservation when its status was read, if the node groups have been played forward since."""
+    quotas: Quotas = field(default_factory=Quotas)
 
     def at(self, now: datetime) -> "Snapshot":
         """Return the snapshot without the pods' protections that have ended by this time."""
@@ -91,6 +94,8 @@ class Snapshots:
         self._replicas: dict[int, Replica] = {}
         self._others: dict[int, Stored] = {}
         self._selectors: tuple[Selector, ...] = ()
+        self._quotas: tuple[object, Quotas] = None, Quotas()
+        """What the quotas were digested from, and the result."""
 
     def take(
         self, objects: Iterable[Stored], populations: Mapping[str, ClusterPods] | None = None, daemons: Daemons = ()
@@ -134,7 +139,8 @@ class Snapshots:
         self._digest_deployments(self._objects.values() if has_cache_changed else new, by_type.get(ModelCache, []))
         shares = SelectorShares(self._supply.device_counts)
         demands, replicas = shares.admit_models(list(self._demands.values()), list(self._replicas.values()))
-        demands = with_running_counts(demands, replicas)
+        quotas = self._digest_quotas(by_type.get(CapacityQuota, []))
+        demands = quotas.within_ceilings(with_running_counts(demands, replicas))
         cluster_pods = shares.admit_pods(
             {name: with_shared_volumes(pods) for name, pods in (populations or {}).items()}
         )
@@ -151,7 +157,13 @@ class Snapshots:
             to_the_end=self._what_if,
             endpoint_keys=frozenset(other.key for other in self._others.values() if kind_of(other) is ModelEndpoint),
             selectors=self._selectors,
+            quotas=quotas,
         )
+
+    def _digest_quotas(self, objects: list[CapacityQuota]) -> Quotas:
+        if (inputs := (self._supply, {quota.name: quota.spec for quota in objects})) != self._quotas[0]:
+            self._quotas = inputs, Quotas(objects, self._supply)
+        return self._quotas[1]
 
     def _digest_deployments(self, objects: Iterable[Stored], caches: list[ModelCache]) -> None:
         by_key = {cache.key: cache for cache in caches}

@@ -25,6 +25,7 @@ _IGNORED_TAINTS = (
     "node.kubernetes.io/network-unavailable",
     "node.kubernetes.io/unschedulable",
     labels.RESTRICTED,
+    labels.HELD,
 )
 """These go once a node has started, or the planner models them in another way."""
 _STATUS_FIELDS = ("phase", "conditions", "nominatedNodeName", "startTime", "resize", "resourceClaimStatuses")

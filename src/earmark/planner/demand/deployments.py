@@ -60,6 +60,10 @@ class Demand:
             return 0
         return autoscaling.max_replicas - self.replicas
 
+    @property
+    def preempts(self) -> bool:
+        return self.source.spec.template.spec.placement.preemption_policy == "PreemptLowerPriority"
+
     def scaled_to(self, replicas: int) -> "Demand":
         """Return the same demand for another number of replicas."""
         min_clusters = self.source.spec.template.spec.placement.min_clusters

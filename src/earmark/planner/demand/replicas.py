@@ -10,7 +10,9 @@ from earmark.api.kinds import InvalidError, Unreadable, parse
 from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaEngine, StartFailure
 from earmark.planner.demand.shapes import EngineShape, PodShape, Request, engine_shapes
 
-MoveReason = Literal["Cheaper", "MakingRoom", "Displaced", "NoSpareCapacity", "Drifted", "Expired"]
+MoveReason = Literal[
+    "Cheaper", "MakingRoom", "Displaced", "NoSpareCapacity", "Drifted", "Expired", "Reclaimed", "Guaranteed"
+]
 """These words are stored in annotations."""
 REPLACING = ("Drifted", "Expired")
 """The reasons of the moves that empty an outdated node."""

@@ -11,8 +11,8 @@ from earmark.planner.plan import Plan
 from earmark.planner.state.build import launched_in_reservations
 from earmark.planner.state.group_manifest import node_group
 from earmark.planner.state.node import Group, Node
-from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, reservation_facts, reservation_note
-from earmark.planner.supply.machines import Fit
+from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, gpus_on_machine, reservation_facts, reservation_note
+from earmark.planner.supply.offerings import NO_MACHINE
 from earmark.planner.supply.pricing import reservation_use
 
 
@@ -88,11 +88,8 @@ def _pods_of(plan: Plan, replica: Replica) -> Iterator[Json]:
     for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
         group = plan.state.groups.get(assignment.group or "")
         for node, pod in zip(assignment.nodes, engine.pods * engine.copies, strict=False):
-            if group and isinstance(fit := group.machine.fit(pod), Fit):
-                met = zip(pod.requests, fit.devices, strict=True)
-                yield {"node": node, "gpus": sum(request.devices for request, device in met if device.is_gpu)}
-            else:
-                yield {"node": node, "gpus": gpus_of_pod(plan.snapshot.supply, pod)}
+            gpus = gpus_on_machine(plan.snapshot.supply, group.machine if group else NO_MACHINE, pod)
+            yield {"node": node, "gpus": gpus}
 
 
 def _nominated_pods(plan: Plan) -> Iterator[Json]:

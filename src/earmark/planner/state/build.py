@@ -48,7 +48,7 @@ def build_state(
     _close_surplus(groups, draining_nodes, replaced)
     _add_pods(snapshot, groups)
     closed = _closed_offerings(supply, groups, phases, ceilings)
-    return FleetState(supply, {group.name: group for group in groups}, ceilings, closed, limits)
+    return FleetState(supply, {group.name: group for group in groups}, ceilings, closed, limits, snapshot.quotas)
 
 
 def _group(supply: Supply, stored: NodeGroup, phases: Phases, now: datetime) -> Group:

@@ -68,6 +68,13 @@ class DeploymentState:
         return {old: new for old, disruption in self.leaving.items() if (new := disruption.replacements.get(old))}
 
     @property
+    def replaced(self) -> list[Replica]:
+        """The leaving and outdated replicas for which a new one has been placed."""
+        by_choice = self.replacements
+        others = [old for old in (*self.leaving, *self.outdated) if old not in by_choice]
+        return [*by_choice, *others[: max(0, len(others) + len(self.staying) - self.demand.replicas)]]
+
+    @property
     def clusters(self) -> Counter[str]:
         """How many replicas it will have on each cluster once the leaving ones have gone."""
         return Counter(replica.cluster for replica in (*self.staying, *self.outdated))

@@ -15,6 +15,8 @@ MOVE_REASONS: dict[MoveReason, Refusal] = {
     "NoSpareCapacity": Refusal(Reason.BEING_REPLACED),
     "Drifted": Refusal(Reason.NODE_DRIFTED),
     "Expired": Refusal(Reason.NODE_EXPIRED),
+    "Reclaimed": Refusal(Reason.RECLAIMED),
+    "Guaranteed": Refusal(Reason.TO_GUARANTEED),
 }
 """From the word that is stored on a replacement to the reason that users see."""
 

@@ -13,9 +13,12 @@ from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.refusals import Reason, Refusal, plural
 from earmark.planner.state.launch_limits import LaunchLimits
 from earmark.planner.state.node import Group, Node, NodePhase, Occupant, groups_by_cluster
+from earmark.planner.state.quota_rules import QuotaRules
+from earmark.planner.state.usage import Usage
 from earmark.planner.supply.machines import Amounts, holds
 from earmark.planner.supply.masks import MaskUnion
 from earmark.planner.supply.offerings import Offering, Pool
+from earmark.planner.supply.quotas import Quotas
 from earmark.planner.supply.supply import Supply
 
 Change = tuple[Node, bool, NodePhase, Amounts, tuple[Replica, ...], tuple[Pod, ...]]
@@ -35,10 +38,15 @@ class FleetState:
         ceilings: dict[str, float],
         closed: list[tuple[int, Refusal]],
         launch_limits: LaunchLimits | None = None,
+        quotas: Quotas | None = None,
     ) -> None:
         """The `ceilings` are the most nodes that each reservation's groups may have."""
         self.supply, self.groups, self.ceilings = supply, groups, ceilings
         self.launch_limits = launch_limits or LaunchLimits()
+        self.quotas = quotas or Quotas()
+        self.usage = Usage(supply, self.quotas, groups, ceilings)
+        self.quota_rules = QuotaRules(supply, self.usage)
+        self._has_quotas = bool(quotas)
         self.groups_by_cluster = groups_by_cluster(groups.values())
         self.cost = 0.0
         self.pool_nodes: Counter[Pool] = Counter()
@@ -92,6 +100,7 @@ class FleetState:
                 self._count_as_kept(group, kept)
                 self._changed_rooms[group] = 0
         self.warm = self.occupied
+        self.usage.changed.update(self.nodes() if self._has_quotas else ())
 
     # Questions
 
@@ -422,6 +431,8 @@ class FleetState:
         group, old_phase = node.group, node.phase
         was_planned = node.name in group.nodes
         before = node, was_planned, old_phase, node.free, node.replicas, node.pods
+        if self._has_quotas and (replicas is not node.replicas or pods is not node.pods or planned != was_planned):
+            self.usage.changed.add(node)
         node.replicas, node.pods = replicas, pods
         if free is node.free and phase is old_phase and planned == was_planned:
             return before

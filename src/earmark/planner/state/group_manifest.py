@@ -16,6 +16,9 @@ def node_group(group: Group) -> Json:
     nodes = kept + sorted(group.nodes.keys() - kept, key=lambda name: (len(name), name))
     metadata = {"name": group.name, "labels": {labels.CLUSTER: spec["clusterName"], labels.POOL: spec["poolName"]}}
     spec |= {"size": len(nodes), "nodes": nodes}
+    spec.pop("evictions", None)
+    if group.evictions:
+        spec["evictions"] = [eviction.dump() for eviction in group.evictions]
     return {"apiVersion": NodeGroup.names.api_version, "kind": "NodeGroup", "metadata": metadata, "spec": spec}
 
 

@@ -59,7 +59,18 @@ def load_replicas(
     for deployment in deployments.values():  # By now a replica that is moving counts once.
         if deployment.demand.min_clusters > 1:
             _spread_over_clusters(state, deployment)
+    for deployment in deployments.values() if state.quotas else ():
+        count_replacements(state, deployment)
+    state.quota_rules.start()
     return deployments, sorted(orphans, key=attrgetter("key"))
+
+
+def count_replacements(state: FleetState, deployment: DeploymentState) -> None:
+    """Have the quotas count each of a deployment's replicas and its replacement once. Call it after every change."""
+    if state.quotas and (deployment.leaving or deployment.outdated):
+        replaced = set(deployment.replaced)
+        for old in (*deployment.leaving, *deployment.outdated):
+            state.usage.set_replaced(old, state.nodes_of([old]), old in replaced)
 
 
 def is_movable(state: FleetState, replica: Replica) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from earmark.api.node_group import NodeGroup, NodeStatus, Outdated
+from earmark.api.node_group import Eviction, NodeGroup, NodeStatus, Outdated
 from earmark.planner.demand.cluster_pods import ClusterNode, Pod
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.refusals import Refusal
@@ -114,6 +114,8 @@ class Group:
         self.backed_off: Refusal | None = None
         """A launch has failed, so it gets no new node for a while."""
         self.has_outdated_nodes = False
+        self.evictions: list[Eviction] = []
+        """The work that this plan wants off its nodes, for other work that waits."""
         self._given_up: list[tuple[bool, float, int, str]] = []
         self._next_number = 0
 

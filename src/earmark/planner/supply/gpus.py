@@ -1,12 +1,13 @@
-"""How many GPUs a node has and a pod takes, and what reports say of a reservation. Placing uses none of this."""
+"""How many GPUs a node has and a pod takes, and what reports say of a reservation."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
 from earmark.api import labels, quantity
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.planner.demand.shapes import PodShape
-from earmark.planner.supply.machines import is_gpu_resource
+from earmark.planner.supply.machines import Fit, Machine, is_gpu_resource
 from earmark.planner.supply.reservations import drains_at, phase_of
 from earmark.planner.supply.supply import Supply
 
@@ -26,6 +27,21 @@ def gpus_of_pod(supply: Supply, pod: PodShape) -> int:
     """Return the GPUs that a pod claims or requests as a resource. Its claims must name their device classes."""
     claimed = sum(request.devices for request in pod.requests if request.device_class in supply.gpu_classes)
     return claimed + sum(amount for name, amount in pod.resources if is_gpu_resource(name)) // 1000
+
+
+def gpus_on_machine(supply: Supply, machine: Machine, pod: PodShape) -> int:
+    """Return the GPUs that a replica's pod takes of a machine, whose devices decide which of its requests are GPUs."""
+    if not isinstance(fit := machine.fit(pod), Fit):
+        return gpus_of_pod(supply, pod)
+    return sum(request.devices for request, device in zip(pod.requests, fit.devices, strict=True) if device.is_gpu)
+
+
+def node_shares(gpus: int, held: Mapping[str, int]) -> dict[str, float]:
+    """Return each namespace's share of a node, by the GPUs that it holds. A node without GPUs is split evenly."""
+    if not gpus:
+        return {namespace: 1 / len(held) for namespace in held}
+    whole = max(gpus, sum(held.values()))
+    return {namespace: its_gpus / whole for namespace, its_gpus in held.items()}
 
 
 def reservation_facts(supply: Supply, reservation: CapacityReservation, drain_lead: timedelta) -> Json:

@@ -114,6 +114,11 @@ class Supply:
     def by_identity(self) -> dict[tuple[str | None, ...], Offering]:
         return {offering.identity: offering for offering in self.offerings}
 
+    @cached_property
+    def unpriced(self) -> int:
+        """The offerings whose price nobody has stated."""
+        return self.masks(lambda offering: offering.price is None).get(True, 0)
+
     def _describe(self, offerings: list[Offering]) -> None:
         """Give each offering its cost and its access list."""
         namespaces = {
