@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from earmark.planner.demand.deployments import unsupported
 from earmark.planner.forecast import Stranded
+from earmark.planner.output.quota_problems import quota_warnings
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import counted, plural
 from earmark.planner.state.node import by_cluster
@@ -16,6 +17,7 @@ def warnings(plan: Plan, ending: list[Stranded]) -> Iterator[str]:
     yield from _about_pools(plan)
     yield from _about_reservations(plan)
     yield from (f"{'/'.join(replicas.deployment)}: {replicas}" for replicas in ending)
+    yield from quota_warnings(plan)
     yield from _about_outdated_nodes(plan)
     yield from _about_overlays(plan)
     yield from _about_deployments(plan)
