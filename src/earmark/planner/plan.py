@@ -1,7 +1,7 @@
 """The whole decision, step by step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -20,12 +20,13 @@ from earmark.planner.disruption.outdated_nodes import Waiting, replace_outdated_
 from earmark.planner.disruption.pod_consolidation import consolidate_pods
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.search_limit import SearchLimit
+from earmark.planner.disruption.sharing import Sharing
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.spare_replicas import MOST_NEW_SPARES, SpareReplicas
 from earmark.planner.refusals import Refusal
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
-from earmark.planner.scheduling.replicas.unplaced import why_unplaced
+from earmark.planner.scheduling.replicas.unplaced import why_unplaced, why_waiting
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
 from earmark.planner.state.deployments import Deployments, DeploymentState
@@ -210,7 +211,7 @@ def plan(
         orphans=orphans,
         written=rollout.written,
         removed=rollout.removed,
-        unplaced=_unplaced(state, rollout.unsettled),
+        unplaced=_unplaced(state, rollout, deployments.values() if state.quotas else rollout.unsettled),
         nominated={cluster: scheduler.nodes.nominations() for cluster, scheduler in schedulers.items()},
         unschedulable=unschedulable,
         look_ahead=rollout.look_ahead,
@@ -233,9 +234,14 @@ def _freeing_if_given_up(between_steps: Callable[[], None], groups: dict[str, Gr
 
 
 def _place_replicas(simulator: Simulator, handover: Handover, *, save: bool, to_the_end: bool) -> bool:
-    """Place the missing replicas, and make room for those that need it. Returns whether a what-if moved work."""
+    """Place the missing replicas, and make room for those that need it. Returns whether to do that again."""
     rollout = simulator.rollout
     handover.release()
+    if simulator.state.quotas:
+        sharing = Sharing(simulator.state, rollout)
+        rollout.divide_limits()
+        sharing.place_owners(waiting := sharing.waiting())
+        sharing.place_borrowers(waiting)
     rollout.advance()
     while simulator.let_time_pass():
         rollout.advance()
@@ -248,6 +254,10 @@ def _place_replicas(simulator: Simulator, handover: Handover, *, save: bool, to_
             return True
         rollout.advance()
         handover.run(displace=False, save=False)
+    if simulator.state.quotas and (save or to_the_end):
+        without_room = (each for each in rollout.unsettled if each.to_place > 0)
+        helped = set() if to_the_end else handover.making_room_for
+        return rollout.gpu_limits.pass_over(each for each in without_room if each not in helped)
     return False
 
 
@@ -320,27 +330,27 @@ def _has_something_to_remember(state: FleetState, group: Group, now: datetime) -
     return bool(group.frozen or has_failed or has_failed_pods)
 
 
-def _unplaced(state: FleetState, deployments: list[DeploymentState]) -> dict[tuple[str, str], Unplaced]:
+def _unplaced(
+    state: FleetState, rollout: Rollout, deployments: Iterable[DeploymentState]
+) -> dict[tuple[str, str], Unplaced]:
     """Explain each deployment's missing replicas. Deployments that are alike share one explanation."""
     unplaced: dict[tuple[str, str], Unplaced] = {}
-    explained: dict[object, Unplaced] = {}
+    explained: dict[object, Problem] = {}
     for deployment in deployments:
-        demand, missing = deployment.demand, deployment.missing
-        if missing <= 0:
+        demand, missing, over_limit = deployment.demand, max(0, deployment.missing), deployment.over_limit
+        if not (missing or over_limit):
             continue
-        own_spread = demand.key if demand.min_clusters > 1 else None
-        kind = (
-            demand.constraints,
-            demand.engines,
-            demand.problem,
-            demand.backoffs,
-            missing,
-            own_spread,
-            deployment.kept_off,
-        )
-        if kind not in explained:
-            explained[kind] = Unplaced(
-                missing, *why_unplaced(state, demand, deployment.clusters, missing, deployment.kept_off)
-            )
-        unplaced[demand.key] = explained[kind]
+        awaited = deployment.awaited[:missing]
+        sentences = why_waiting(state, awaited, over_limit, rollout.gpus_of(deployment), demand.key[0])
+        reason = ConditionReason.QUOTA_LIMIT_REACHED if over_limit else ConditionReason.WAITING_FOR_GPUS
+        if count := missing - len(awaited):
+            closed = rollout.admission.closed_to(demand, rollout.masks(deployment))
+            deployment.refused = tuple(dict.fromkeys((*closed, *deployment.refused)))
+            kept_off = deployment.kept_off + deployment.refused
+            own_spread = demand.key if demand.min_clusters > 1 else None
+            kind = demand.constraints, demand.engines, demand.problem, demand.backoffs, count, own_spread, kept_off
+            if kind not in explained:
+                explained[kind] = why_unplaced(state, demand, deployment.clusters, count, kept_off)
+            reason, sentences = explained[kind].reason, [explained[kind].message, *sentences]
+        unplaced[demand.key] = Unplaced(missing + over_limit, reason, " ".join(sentences))
     return unplaced

@@ -65,6 +65,7 @@ class Handover:
         self._lead = handover_lead(simulator.deployments, simulator.settings)
         self._held: dict[Node, None] = {}
         self._held_for_pods: list[Node] = []
+        self.making_room_for: set[DeploymentState] = set()
 
     def run(self, *, displace: bool, save: bool) -> bool:
         """Hold room for the replicas that will soon move, and return whether any work was displaced.
@@ -86,6 +87,7 @@ class Handover:
         of_pods = list(self._find_room_for_pods(pods, displace=displace))
         state.undo(mark)
         state.open = open_now
+        self.making_room_for |= {displacement.need.deployment for displacement in displacements if displacement.need}
 
         outcomes = list(map(self._preempt, displacements))
         displacements += (_displacement_for(room, must_move=pod.leaves is not None) for pod, room in of_pods)

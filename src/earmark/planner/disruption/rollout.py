@@ -8,7 +8,9 @@ from functools import partial
 
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, Move, Replica
+from earmark.planner.disruption.admission import Admission, Arrival, without
 from earmark.planner.disruption.claims import around_claims, place_lasting_first
+from earmark.planner.disruption.gpu_limits import GpuLimits
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.replicas.attempt import PendingReplicas, barred
 from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
@@ -16,7 +18,7 @@ from earmark.planner.settings import Settings
 from earmark.planner.state.backoffs import offerings_of
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.fleet_state import FleetState
-from earmark.planner.state.load_replicas import is_movable
+from earmark.planner.state.load_replicas import count_replacements, is_movable
 from earmark.planner.state.look_ahead import LookAhead, open_after
 from earmark.planner.state.node import Occupant
 from earmark.planner.state.replica_names import ReplicaNames
@@ -36,7 +38,10 @@ class Rollout:
         """New replicas, and those given nodes."""
         self.removed: dict[Replica, Refusal] = {}
         self.unsettled: list[DeploymentState] = []
+        self.admission = Admission(state)
+        self.gpu_limits = GpuLimits(state, deployments, self.gpus_of)
         self._names = names
+        self._gpus: dict[DeploymentState, int] = {}
         self._masks: dict[object, tuple[int, tuple[int, ...]]] = {}
         """For deployments that are alike: the offerings that were open when `masks` was asked, and its answer."""
 
@@ -44,14 +49,33 @@ class Rollout:
         """Give up idle nodes, find nodes for stored replicas that have none, and remove what is no longer needed."""
         self.unsettled = [deployment for deployment in self._deployments.values() if not deployment.is_settled]
         self._state.remove_idle_nodes()
+        if self._state.quotas:  # The limits must count the replicas that run on nodes which were not given.
+            for deployment in self.unsettled:
+                self._reassign(deployment)
+            self.divide_limits()
         for deployment in self.unsettled:
             self._reassign(deployment)
             self._retire(deployment)
 
     def advance(self) -> None:
         """Place missing replicas and replace old ones, until nothing more can happen before some replica is ready."""
+        for deployment in self.unsettled:
+            deployment.refused = ()
         while self._one_round():
             self.unsettled = [deployment for deployment in self.unsettled if not deployment.is_settled]
+
+    def divide_limits(self) -> None:
+        """Bring the deployments' shares of their teams' limits on GPUs up to date."""
+        if changed := self.gpu_limits.divide():
+            self.unsettled = list(dict.fromkeys((*self.unsettled, *changed)))
+
+    def gpus_of(self, deployment: DeploymentState) -> int:
+        """Return the GPUs of one new replica, or zero if the deployment can have none."""
+        if deployment not in self._gpus:
+            demand, masks = deployment.demand, self.masks(deployment)
+            is_possible = all(masks) and not demand.problem
+            self._gpus[deployment] = self.admission.gpus_of(demand.engines, masks) if is_possible else 0
+        return self._gpus[deployment]
 
     def is_new(self, occupant: Occupant) -> bool:
         """Return whether this plan made a replica, which therefore runs nowhere yet."""
@@ -67,13 +91,9 @@ class Rollout:
         state = self._state
         state.remove_idle_nodes()
         state.keep_minimums(reserved_only=True)
+        self.divide_limits()
         queue = {pending: deployment for deployment in self.unsettled if (pending := self.pending(deployment))}
-        all_placed = place_lasting_first(state, self.look_ahead, list(queue))
-        # Those on reservations get the lowest indexes.
-        all_placed.sort(key=lambda placed: state.groups[placed.assignments[0].group or ""].reservation_id is None)
-        for placed in around_claims(self._state, self.look_ahead, all_placed, queue):
-            self.add(queue[placed.pending], placed.cluster, placed.assignments)
-        changed = bool(all_placed)
+        changed = self._place_within_quotas(queue) if state.quotas else self._place(queue)
         for deployment in self.unsettled:
             if deployment.leaving or deployment.outdated:
                 changed |= self._retire(deployment)
@@ -81,6 +101,48 @@ class Rollout:
                     self._retire(deployment)
                     changed = True
         return changed
+
+    def _place(self, queue: dict[PendingReplicas, DeploymentState]) -> bool:
+        """Place replicas together, and make those that the quotas allow. Returns whether there was any."""
+        state, written = self._state, len(self.written)
+        all_placed = place_lasting_first(state, self.look_ahead, list(queue))
+        if state.quotas:
+            all_placed.sort(key=lambda placed: -placed.pending.demand.priority)
+        # Those on reservations get the lowest indexes.
+        all_placed.sort(key=lambda placed: state.groups[placed.assignments[0].group or ""].reservation_id is None)
+        for placed in around_claims(state, self.look_ahead, all_placed, queue):
+            deployment, demand = queue[placed.pending], placed.pending.demand
+            if state.quotas and self.admission.refusal(Arrival(demand, placed.assignments, deployment.next_replaced)):
+                for assignment, engine in zip(placed.assignments, demand.engines, strict=True):
+                    state.release(assignment, engine)
+            else:
+                self.add(deployment, placed.cluster, placed.assignments)
+        return len(self.written) > written if state.quotas else bool(all_placed)
+
+    def _place_within_quotas(self, queue: dict[PendingReplicas, DeploymentState]) -> bool:
+        """Place together what the quotas are likely to allow, and then one by one whatever else they do."""
+        affordable = ((pending, count) for pending, count in self.admission.affordable(queue) if count)
+        changed = self._place({dataclasses.replace(one, replicas=count): queue[one] for one, count in affordable})
+        for deployment in sorted(queue.values(), key=lambda deployment: -deployment.demand.priority):
+            if self._state.quota_rules.binds(deployment.demand.key[0]) and (pending := self.pending(deployment)):
+                changed |= self.add_greedily(deployment, pending.masks, pending.replicas, records_refusals=True)
+        return changed
+
+    def add_greedily(
+        self, deployment: DeploymentState, masks: tuple[int, ...], most: int, *, records_refusals: bool = False
+    ) -> bool:
+        """Add up to this many replicas, each in the best spot that the quotas allow. Returns whether it added any."""
+        demand, clusters = deployment.demand, deployment.clusters
+        for added in range(most):
+            avoided = barred(self._state, demand, clusters)
+            spread = [mask & ~avoided for mask in masks] if avoided else masks
+            spot, refused = self.admission.assign(demand, spread, clusters, deployment.next_replaced)
+            if spot is None:
+                deployment.refused += refused if records_refusals else ()
+                return added > 0
+            self.add(deployment, spot.cluster, spot.assignments)
+            clusters[spot.cluster] += 1
+        return most > 0
 
     def masks(self, deployment: DeploymentState, *, running: bool = False) -> tuple[int, ...]:
         """Return the open offerings that each of a deployment's engines may use."""
@@ -96,7 +158,7 @@ class Rollout:
         """Return what `masks` will after some time, in which reservations start and drain windows open."""
         draining = self.calendar.reclaimed_within(duration + self._settings.lead_for(deployment.demand.start_time))
         offerings = open_after(self._state, self.calendar, duration) & ~draining & ~self._ruled_out(deployment)
-        return self._masks_among(offerings, deployment.demand)
+        return self.admission.without_closed(deployment.demand, self._masks_among(offerings, deployment.demand))
 
     def _ruled_out(self, deployment: DeploymentState) -> int:
         """Return the offerings that take no new replica of this one deployment for now."""
@@ -113,9 +175,10 @@ class Rollout:
 
     def pending(self, deployment: DeploymentState) -> PendingReplicas | None:
         """Return the replicas that a deployment lacks, if it lacks any and they may be added."""
-        if deployment.missing <= 0 or deployment.demand.problem:
+        if deployment.to_place <= 0 or deployment.demand.problem:
             return None
-        return PendingReplicas(deployment.demand, deployment.missing, self.masks(deployment), deployment.clusters)
+        masks = self.admission.without_closed(deployment.demand, without(self.masks(deployment), deployment.refused))
+        return PendingReplicas(deployment.demand, deployment.to_place, masks, deployment.clusters)
 
     def add(self, deployment: DeploymentState, cluster: str, assignments: tuple[Assignment, ...]) -> Replica:
         """Make a new replica, under the lowest free index, in room that has been taken for it."""
@@ -137,7 +200,7 @@ class Rollout:
     def add_trial(self, deployment: DeploymentState, offerings: int) -> None:
         """Add one replica on these offerings despite a back-off, if one is wanted and there is free room for it."""
         demand, surge = deployment.demand, -deployment.missing
-        is_wanted = len(deployment.staying) < demand.replicas and surge < self._settings.at_once(demand.replicas)
+        is_wanted = len(deployment.staying) < deployment.wanted and surge < self._settings.at_once(demand.replicas)
         if is_wanted and not demand.problem:
             replaced = deployment.outdated[: max(0, surge + 1)]
             masks = self._masks_among(offerings & self._state.open, demand)
@@ -153,6 +216,7 @@ class Rollout:
         deployment.staying.append(replica)
         self.written[replica] = deployment
         self._state.add_replica(replica)
+        count_replacements(self._state, deployment)
 
     def record_removal(self, deployment: DeploymentState, replica: Replica, given: Refusal | None = None) -> None:
         """Remove a replica whose room has been freed already."""
@@ -167,6 +231,7 @@ class Rollout:
         was_written = self.written.pop(replica, None) is not None
         if not was_written or any(stored.name == replica.name for stored in deployment.existing):
             self.removed[replica] = given or reason
+        count_replacements(self._state, deployment)
 
     def _reassign(self, deployment: DeploymentState) -> None:
         """Give nodes to replicas that have none, where they are. One that cannot stay there is removed."""
@@ -219,7 +284,7 @@ class Rollout:
     def _has_serving_to_spare(self, deployment: DeploymentState, count_unrouted: bool = False) -> bool:
         serving = (replica for replica in deployment.kept if self._serves(deployment, replica))
         routed = (replica for replica in serving if replica.impaired or self._state.is_routed(replica))
-        return sum(1 for _ in (serving if count_unrouted else routed)) > deployment.demand.replicas
+        return sum(1 for _ in (serving if count_unrouted else routed)) > deployment.wanted
 
     def _waits_for_gateways(self, deployment: DeploymentState, old: Replica) -> bool:
         """Return whether a replica stays until every gateway has another.
@@ -234,7 +299,7 @@ class Rollout:
     def _first_replaced(self, deployment: DeploymentState) -> Replica | None:
         """Choose the next to go of the leaving and outdated replicas, while the deployment has too many."""
         is_ready, is_routed = self._state.is_ready, self._state.is_routed
-        if len(deployment.kept) <= deployment.demand.replicas:
+        if len(deployment.kept) <= deployment.wanted:
             return None
 
         def takes_over(new: Replica, old: Replica) -> bool:
@@ -261,7 +326,7 @@ class Rollout:
 
     def _least_needed(self, deployment: DeploymentState) -> Replica | None:
         """Choose the replica to scale down: one that keeps the spread and the service whole, and then the dearest."""
-        if len(deployment.staying) <= deployment.demand.replicas:
+        if len(deployment.staying) <= deployment.wanted:
             return None
         clusters = Counter(replica.cluster for replica in deployment.staying)
         has_spare_clusters = len(clusters) > deployment.demand.min_clusters
@@ -295,7 +360,7 @@ class Rollout:
         """
         demand, serves = deployment.demand, partial(self._serves, deployment)
         replaceable = sorted(self._replaceable(deployment), key=lambda old: (serves(old), self._state.is_ready(old)))
-        if not replaceable or len(deployment.staying) >= demand.replicas:
+        if not replaceable or deployment.awaited or len(deployment.staying) >= deployment.wanted:
             return False
         surge = -deployment.missing
         if deployment.outdated and serves(replaceable[0]) and surge >= 0:
@@ -368,10 +433,14 @@ class Rollout:
             deployment = self._deployments[old.deployment_key]
             outdated = [replica for replica in (*spots, old) if replica in (*deployment.outdated, *deployment.staying)]
             added = [spot.cluster for other, spot in spots.items() if other.deployment_key == old.deployment_key]
-            if (spot := self._spot_instead_of(deployment, outdated, added)) is None:
+            if (spot := self._spot_instead_of(deployment, outdated, added, replaces=old)) is None:
                 self._state.undo(mark)
                 return False
             spots[old] = spot
+        demands = {old: self._deployments[old.deployment_key].demand for old in spots}
+        if not self.admission.allows_all([Arrival(demands[old], spot.assignments, old) for old, spot in spots.items()]):
+            self._state.undo(mark)
+            return False
         for old, spot in spots.items():
             deployment = self._deployments[old.deployment_key]
             self.record_removal(deployment, old, reason)
@@ -386,8 +455,9 @@ class Rollout:
         added: list[str] | None = None,
         *,
         masks: tuple[int, ...] | None = None,
+        replaces: Replica | None = None,
     ) -> Spot | None:
         """Take room for one more replica, spread as if the `outdated` had gone and clusters had `added` theirs."""
         clusters = deployment.clusters - Counter(old.cluster for old in outdated) + Counter(added)
         spread = [mask & ~barred(self._state, deployment.demand, clusters) for mask in masks or self.masks(deployment)]
-        return assign_best(self._state, deployment.demand.engines, spread, clusters)
+        return self.admission.assign(deployment.demand, spread, clusters, replaces or deployment.next_replaced)[0]

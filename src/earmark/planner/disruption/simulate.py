@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from earmark.planner.demand.replicas import REPLACING, Move, MoveReason, Replica
+from earmark.planner.disruption.admission import Arrival
 from earmark.planner.disruption.blockers import Blockers
 from earmark.planner.disruption.budgets import Budgets
 from earmark.planner.disruption.pod_neighbours import Neighbours
@@ -21,12 +22,15 @@ from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.deployments import Deployments, DeploymentState
 from earmark.planner.state.disruption import MOVE_REASONS, Disruption
 from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.state.load_replicas import count_replacements
 from earmark.planner.state.node import Node, NodePhase, by_cluster
 
 SLACK = 1e-6
 """Costs that differ by less are equal."""
 
 _FOR_MONEY = ("Cheaper", "MakingRoom")
+_NOT_BY_CHOICE = ("Displaced", "Reclaimed", "Guaranteed", *REPLACING)
+"""The moves that do not count against a replica's moves in a day."""
 _LEAST_SHARE_SAVED = 0.05
 _SHORTEST_STAY = timedelta(minutes=30)
 """Nothing is moved by choice onto a reservation that it would have to leave sooner."""
@@ -89,7 +93,8 @@ class Simulator:
         demand = deployment.demand
         stay = max(_SHORTEST_STAY, 2 * demand.expected_start)
         lasting = self.lasting & ~self.calendar.reclaimed_within(self.settings.lead_for(demand.start_time) + stay)
-        return tuple(mask & lasting for mask in self.rollout.masks(deployment))
+        masks = tuple(mask & lasting for mask in self.rollout.masks(deployment))
+        return self.rollout.admission.without_closed(demand, masks)
 
     def simulate(
         self,
@@ -208,9 +213,10 @@ class Simulator:
             deployment = self.deployments[old.deployment_key]
             new = disruption.replacements[old] = self.rollout.add(deployment, placed.cluster, placed.assignments)
             new.move, new.moved_at = Move(old.name, trial.move_reason), old.moved_at
-            if not (self._snapshot.to_the_end or trial.move_reason in ("Displaced", *REPLACING)) and old.ready:
+            if not (self._snapshot.to_the_end or trial.move_reason in _NOT_BY_CHOICE) and old.ready:
                 new.moved_at = (*old.moved_at, self.calendar.now)[-MOVES_PER_DAY:]
             deployment.begin_move(old, disruption)
+            count_replacements(self.state, deployment)
         if self._snapshot.to_the_end:
             self._complete(disruption)
             return True
@@ -264,7 +270,8 @@ class Simulator:
         for pending, moving in queue.items():  # Sorted alike, so that as many as possible stay on their cluster.
             new = sorted((placed for placed in all_placed if placed.pending is pending), key=lambda new: new.cluster)
             pairs.update(zip(sorted(moving, key=lambda old: old.cluster), new, strict=True))
-        return pairs
+        arrivals = [Arrival(new.pending.demand, new.assignments, old) for old, new in pairs.items()]
+        return pairs if self.rollout.admission.allows_all(arrivals) else None
 
 
 def _one_by_one(state: FleetState, queue: list[PendingReplicas], ceiling: float) -> Iterator[Placed]:

@@ -33,6 +33,17 @@ class DeploymentState:
     spares: list[Replica] = field(default_factory=list)
     """Beyond what it needs. The last step of a plan fills this, with the room that all other work has left."""
     kept_off: KeptOff = ()
+    over_limit: int = 0
+    """How many of the replicas that it asks for are beyond its team's limit on GPUs."""
+    refused: KeptOff = ()
+    """The offerings that a quota closes to the replicas that it lacks."""
+    awaited: tuple[Refusal, ...] = ()
+    """One entry for each replica that waits for room which other work is leaving, and so is placed nowhere else."""
+
+    @property
+    def wanted(self) -> int:
+        """How many replicas it is to have, without spares."""
+        return self.demand.replicas - self.over_limit
 
     @property
     def kept(self) -> list[Replica]:
@@ -42,7 +53,11 @@ class DeploymentState:
     @property
     def missing(self) -> int:
         """How many more replicas it needs. This is negative while it has too many."""
-        return self.demand.replicas - len(self.staying) - len(self.outdated)
+        return self.demand.replicas - self.over_limit - len(self.staying) - len(self.outdated)
+
+    @property
+    def to_place(self) -> int:
+        return self.missing - len(self.awaited)
 
     @property
     def is_settled(self) -> bool:
@@ -52,12 +67,12 @@ class DeploymentState:
     @property
     def takes_new_spares(self) -> bool:
         """Whether the replicas that it needs are in order. A spare of a new template would outrun its rollout."""
-        return not (self.missing or self.outdated or self.demand.problem or self.demand.backoffs)
+        return not (self.missing or self.over_limit or self.outdated or self.demand.problem or self.demand.backoffs)
 
     @property
     def is_held_by_backoff(self) -> bool:
         """Whether it has a back-off and wants more replicas, and none is starting where it has no back-off."""
-        if not self.demand.backoffs or len(self.staying) >= self.demand.replicas:
+        if not self.demand.backoffs or len(self.staying) >= self.wanted:
             return False
         clusters = {backoff.cluster for backoff in self.demand.backoffs}
         return None in clusters or all(new.has_served or new.cluster in clusters for new in self.staying)
@@ -68,11 +83,21 @@ class DeploymentState:
         return {old: new for old, disruption in self.leaving.items() if (new := disruption.replacements.get(old))}
 
     @property
+    def to_replace(self) -> list[Replica]:
+        """The replicas that are forced out or outdated. Any new replica takes the place of one of them."""
+        return [*(old for old, disruption in self.leaving.items() if disruption.forced), *self.outdated]
+
+    @property
     def replaced(self) -> list[Replica]:
         """The leaving and outdated replicas for which a new one has been placed."""
-        by_choice = self.replacements
-        others = [old for old in (*self.leaving, *self.outdated) if old not in by_choice]
-        return [*by_choice, *others[: max(0, len(others) + len(self.staying) - self.demand.replicas)]]
+        old = self.to_replace
+        return [*self.replacements, *old[: max(0, len(old) + len(self.staying) - self.wanted)]]
+
+    @property
+    def next_replaced(self) -> Replica | None:
+        """The replica whose place one more new replica would take."""
+        old = self.to_replace if self.leaving or self.outdated else []
+        return old[index] if 0 <= (index := len(old) + len(self.staying) - self.wanted) < len(old) else None
 
     @property
     def clusters(self) -> Counter[str]:
@@ -82,7 +107,7 @@ class DeploymentState:
     @property
     def rollout(self) -> Problem | None:
         """Why its replicas are not current, while any are being replaced."""
-        has_old_replicas = len(self.kept) - len(self.spares) > self.demand.replicas or self.outdated
+        has_old_replicas = len(self.kept) - len(self.spares) > self.wanted or self.outdated
         causes = (new.unrouted for new in self.staying if new.ready and new.unrouted)
         if has_old_replicas and (cause := next(causes, None)):
             return Problem(ConditionReason.WAITING_FOR_GATEWAY, f"Its old replicas serve on: {cause}.")
@@ -106,8 +131,8 @@ class DeploymentState:
         self.leaving[replica] = Disruption(reason, forced=True, replicas=[replica])
 
     def begin_move(self, old: Replica, disruption: Disruption) -> None:
-        """Record that a staying replica now leaves by choice."""
-        self.staying.remove(old)
+        """Record that a staying or outdated replica now leaves by choice."""
+        (self.outdated if old in self.outdated else self.staying).remove(old)
         self.leaving[old] = disruption
 
 

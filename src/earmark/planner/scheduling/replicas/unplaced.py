@@ -1,6 +1,6 @@
 """Why a replica has nowhere to go, in one sentence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from earmark.api.reasons import ConditionReason, Problem
@@ -12,8 +12,11 @@ from earmark.planner.scheduling.replicas.greedy import quote
 from earmark.planner.state.backoffs import backoff_problem, backoff_refusals
 from earmark.planner.state.deployments import KeptOff
 from earmark.planner.state.fleet_state import FleetState
+from earmark.planner.state.quota_rules import gpu_limit_refusal
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.offerings import Offering
+
+_LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
 
 
 def refusals(
@@ -67,7 +70,21 @@ def why_unplaced(
     if any(refusal.reason is Reason.START_BACKOFF for refusal, _ in found) and (backoff := backoff_problem(demand)):
         is_everywhere = any(entry.cluster is None for entry in demand.backoffs)
         return backoff if is_everywhere else Problem(backoff.reason, f"{backoff.message} {message}")
-    return Problem(ConditionReason.INSUFFICIENT_CAPACITY, message)
+    is_limited = any(refusal.reason in _LIMITS for refusal, _ in found)
+    return Problem(
+        ConditionReason.QUOTA_LIMIT_REACHED if is_limited else ConditionReason.INSUFFICIENT_CAPACITY, message
+    )
+
+
+def why_waiting(state: FleetState, awaited: Sequence[Refusal], over_limit: int, gpus: int, namespace: str) -> list[str]:
+    """Say why replicas of this many GPUs are not placed although there may be room, in a sentence for each cause."""
+    sentences = [f"Waiting with {plural(len(awaited), 'replica')}: {max(awaited)}."] if awaited else []
+    if over_limit:
+        held = {quota: state.usage.total(quota).gpus for quota in state.quotas.of(namespace)}
+        quota = min(held, key=lambda quota: quota.max_gpus - held[quota])
+        refusal = gpu_limit_refusal(quota, held[quota], held[quota] + (over_limit + len(awaited)) * gpus)
+        sentences.append(f"No quota for {plural(over_limit, 'replica')}: {refusal}.")
+    return sentences
 
 
 def _refusals_of_replica(
