@@ -31,6 +31,13 @@ groups:
     annotations:
       summary: The load of {{ $labels.tenant }}/{{ $labels.deployment }} needs more than its maxReplicas.
       description: Raise maxReplicas or targetConcurrency.
+  - alert: EarmarkGuaranteeNotMet
+    expr: max by (quota) (earmark_quota_problem{condition="GuaranteesMet",reason!="Scheduled"}) == 1
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: The team of CapacityQuota {{ $labels.quota }} may not get the GPUs that it is guaranteed.
+      description: Its GuaranteesMet condition says why.
   - alert: EarmarkHasNoLeader
     expr: absent(earmark_leader == 1) and absent(earmark_withheld_actions)
     for: 5m

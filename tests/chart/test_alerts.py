@@ -8,6 +8,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from earmark.accounting import usage
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.model_deployment import ModelDeployment
 from earmark.autoscaling.load import Load
 from earmark.controllers.reporting.monitor import Monitor
@@ -51,6 +52,15 @@ def test_what_limits_autoscaling(reason, alert, tmp_path):
     context = Context(Store(None), None, None)
     context.latest_loads.publish({("team", "model"): Load()})
     context.store.informers[ModelDeployment].remember(deployment)
+    assert_fires_alone(alert, context, tmp_path)
+
+
+@pytest.mark.parametrize(("reason", "alert"), [("Overcommitted", "EarmarkGuaranteeNotMet"), ("Scheduled", None)])
+def test_a_guarantee_that_cannot_be_met(reason, alert, tmp_path):
+    quota = b.quota() | {"status": {"conditions": [{"type": "GuaranteesMet", "status": "False", "reason": reason}]}}
+    quota["metadata"] |= {"uid": "1", "resourceVersion": "1"}
+    context = Context(Store(None), None, None)
+    context.store.informers[CapacityQuota].remember(quota)
     assert_fires_alone(alert, context, tmp_path)
 
 

@@ -158,7 +158,7 @@ async def test_a_group_that_cannot_be_written_holds_up_only_the_replicas_on_its_
 
 def test_a_group_that_swaps_one_node_for_another_waits_for_a_slot_too():
     def group(stored, planned):
-        return Mock(reservation_id="full", offering=None, nodes=planned, **{"stored.spec.nodes": stored})
+        return Mock(reservation_id="full", offering=None, nodes=planned, evictions=[], **{"stored.spec.nodes": stored})
 
     shrinking, swapping = group(["a-0"], []), group(["b-0"], ["b-1"])
     shrinking.stored.status.nodes = swapping.stored.status.nodes = []

@@ -11,6 +11,7 @@ from earmark.api.inference_gateway import InferenceGateway
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
+from earmark.api.node_group import NodeGroup
 from earmark.controllers.model.replicas import Replicas
 from earmark.controllers.routing.gateways import Gateways
 from earmark.kube import apis
@@ -94,6 +95,19 @@ async def test_a_drained_pod_loses_the_long_grace_period_unless_the_team_chose_i
     await delete(world, key)
     assert await stage_after(world, key, pod) == "removed"
     assert (await world.get(apis.PODS, pod))["metadata"].get("deletionGracePeriodSeconds") == given
+
+
+@pytest.mark.parametrize(("deadline", "seconds"), [(0, 30), (300, 300)])
+async def test_nothing_is_waited_for_beyond_the_deadline_of_an_eviction(world, serving, deadline, seconds):
+    replica, pod = serving
+    await delete(world, replica)
+    (group,) = world.store.all(NodeGroup)
+    entry = {"kind": "ModelReplica", "namespace": replica[0], "name": replica[1], "node": group.spec.nodes[0]}
+    entry |= {"reason": "Reclaimed", "deadline": world.clock.stamp(seconds=deadline)}
+    await world.patch(NodeGroup, group.key, {"spec": {"evictions": [entry]}})
+    assert await stage_after(world, *serving, seconds=seconds - 1) == "accepting"
+    assert await stage_after(world, *serving, seconds=1) == "removed"
+    assert (await world.get(apis.PODS, pod))["metadata"]["deletionGracePeriodSeconds"] == 30
 
 
 async def add_unreachable_gateway(world, **spec):

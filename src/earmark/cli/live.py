@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.kinds import KINDS, Stored, parse_stored
 from earmark.errors import EarmarkError
 from earmark.kube import kubeconfig
@@ -34,6 +35,8 @@ async def _list_all(config: kubeconfig.Kubeconfig) -> list[Stored]:
     objects: list[Stored] = []
     async with Client(config) as client:
         for kind in KINDS:
+            if kind is CapacityQuota and not await client.serves(api_of(kind)):  # It runs an earlier release.
+                continue
             documents, _ = await client.list(api_of(kind))
             objects += [parse_stored(kind, document) for document in documents]
     return objects

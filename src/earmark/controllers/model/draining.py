@@ -10,8 +10,10 @@ from earmark.api.kinds import Stored
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
+from earmark.api.node_group import NodeGroup
 from earmark.controllers.model.gateway_routes import why_still_routed
 from earmark.controllers.runtime.connections import Connection, Connections
+from earmark.controllers.runtime.deadlines import delete_promptly, ends_promptly
 from earmark.controllers.runtime.store import Store
 from earmark.kube import apis
 from earmark.planner.supply.reservations import is_ending
@@ -34,9 +36,9 @@ def why_kept_serving(
     """Say which gateway a deleted replica goes on taking requests for, or return None if it may be drained.
 
     That gateway may know of no other replica, so the wait has no end, unless the model or the reservation has, or
-    the replica is a spare, whose room other work may be waiting for.
+    other work may be waiting for its room, because it is a spare or is past the deadline of its eviction.
     """
-    if not _accepting(pods) or _is_on_ending_reservation(store, replica, now):
+    if not _accepting(pods) or _is_on_ending_reservation(store, replica, now) or is_past_deadline(store, replica, now):
         return None
     deployment = store.stored(ModelDeployment, (replica.namespace, replica.labels.get(labels.DEPLOYMENT, "")))
     # An autoscaled model is still on offer at zero, and a gateway holds its requests only once it has the new routes.
@@ -77,6 +79,26 @@ async def delete_drained(connection: Connection, pods: list[Json]) -> None:
         if not is_deleting(pod) and pod["spec"].get("terminationGracePeriodSeconds") == DEFAULT_GRACE_SECONDS:
             key, uid = apis.key_of(pod), pod["metadata"]["uid"]
             await connection.client.delete(apis.PODS, key, uid, gracePeriodSeconds=DRAINED_GRACE_SECONDS)
+
+
+def is_past_deadline(store: Store, replica: Stored, now: datetime) -> bool:
+    """Return whether other work waits for a deleted replica's GPUs, and may be kept waiting no longer.
+
+    Even one that was deleted only at its deadline has the time that gateways usually need to stop sending it requests.
+    """
+    if not isinstance(replica, ModelReplica) or time_since_deletion(store, replica, now) < UNROUTE_TIME:
+        return False
+    groups = (store.get(NodeGroup, engine.members[0].node_group_name or "") for engine in replica.spec.engines)
+    entries = (entry for group in groups if group for entry in group.spec.evictions or ())
+    own = (entry for entry in entries if (entry.kind, entry.namespace, entry.name) == ("ModelReplica", *replica.key))
+    return any(entry.deadline <= now for entry in own)
+
+
+async def delete_overdue(connection: Connection, pods: list[Json], now: datetime) -> None:
+    """Delete the pods of a replica that is past its deadline, whatever grace period they were given."""
+    for pod in pods:
+        if not ends_promptly(pod, now):
+            await delete_promptly(connection.client, pod)
 
 
 def time_since_deletion(store: Store, replica: Stored, now: datetime) -> timedelta:

@@ -21,7 +21,9 @@ from earmark.controllers.model.cache_jobs import is_filling_a_new_claim
 from earmark.controllers.model.draining import (
     UNROUTE_TIME,
     delete_drained,
+    delete_overdue,
     drain,
+    is_past_deadline,
     time_since_deletion,
     why_kept_serving,
 )
@@ -287,11 +289,12 @@ class Replicas(Controller):
             await self._holds.release(replica.key)
             if _says_waiting(replica):
                 await self._report_unready(replica, ConditionReason.DELETING, "its pods are being removed")
-            if not await drain(self.store, connection, replica, pods, now):
+            is_overdue = is_past_deadline(self.store, replica, now)
+            if not (await drain(self.store, connection, replica, pods, now) or is_overdue):
                 return _DRAIN_POLL_SECONDS
             workloads = owned(connection, replica, *WORKLOAD_KINDS)
             await connection.delete(workload for workload in workloads if not is_deleting(workload))
-            await delete_drained(connection, pods)
+            await (delete_overdue(connection, pods, now) if is_overdue else delete_drained(connection, pods))
             if workloads or owned(connection, replica, apis.PODS):
                 return RECHECK_SECONDS
         elif cluster and not _is_abandoned(cluster):

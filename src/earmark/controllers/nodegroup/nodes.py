@@ -199,9 +199,29 @@ async def mark(
         connection.informers[apis.NODES].remember(await connection.client.patch(apis.NODES, key, patch))
 
 
-async def evict(client: Client, pod: Json) -> None:
-    """Ask for a pod's eviction. A refusal is no error, since the caller looks again."""
-    eviction = apis.EVICTIONS.new(key_of(pod), deleteOptions={"preconditions": {"uid": pod["metadata"]["uid"]}})
+async def set_taint(connection: Connection, node: Json, key: str, taint: Json | None) -> None:
+    """Give a Node this taint in place of any with the key, or with None only remove those."""
+    others = [other for other in node["spec"].get("taints") or () if other["key"] != key]
+    await _replace_list(connection, apis.NODES, node, "taints", [*others, taint] if taint else others)
+
+
+async def tolerate(connection: Connection, pod: Json, taint: Json) -> None:
+    """Add a toleration of the taint to a pod, unless it has that one."""
+    toleration, tolerations = taint | {"operator": "Equal"}, pod["spec"].get("tolerations", [])
+    if toleration not in tolerations:
+        await _replace_list(connection, apis.PODS, pod, "tolerations", [*tolerations, toleration])
+
+
+async def _replace_list(connection: Connection, api: apis.Api, cached: Json, field: str, items: list[Json]) -> None:
+    """Replace a list in an object's spec. This fails if the object has changed, so that no other writer's is lost."""
+    if_unchanged = {"resourceVersion": cached["metadata"]["resourceVersion"]}
+    await connection.patch(api, key_of(cached), {"metadata": if_unchanged, "spec": {field: items}})
+
+
+async def evict(client: Client, pod: Json, **options: object) -> None:
+    """Ask for a pod's eviction, with these DeleteOptions. A refusal is no error, since the caller looks again."""
+    options |= {"preconditions": {"uid": pod["metadata"]["uid"]}}
+    eviction = apis.EVICTIONS.new(key_of(pod), deleteOptions=options)
     try:
         await client.request("POST", apis.PODS.path(*key_of(pod), "eviction"), eviction)
     except ApiError as error:

@@ -14,6 +14,7 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup, NodeGroupSpec
 from earmark.api.reasons import ConditionReason, Problem
+from earmark.controllers.planning.eviction_events import Notice, move_notice, removal_notice
 from earmark.controllers.planning.write_order import (
     ApplyGroup,
     ApplyReplica,
@@ -23,6 +24,7 @@ from earmark.controllers.planning.write_order import (
     Write,
     write_order,
 )
+from earmark.controllers.runtime.events import event, record
 from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
 from earmark.kube.errors import ApiError, KubeError
@@ -112,6 +114,7 @@ class PlanWriter:
                     await self.store.delete(stored)
                     reason = result.removed[replica].reason.value
                     log.info("replica removed namespace=%s name=%s reason=%r", *replica.key, reason)
+                    await self._announce(replica, "Warning", removal_notice(result, replica))
             case RecordBackoffs(key):
                 await self._write_backoffs(result.deployments[key].demand)
 
@@ -143,6 +146,9 @@ class PlanWriter:
             await self.store.client.apply(document, dry_run=True)
         else:
             await self.store.apply(NodeGroup, document)
+            # An apply leaves a field that another manager owns too, as the tool that restored a backup does.
+            if not group.evictions and (applied := self.store.get(NodeGroup, group.name)) and applied.spec.evictions:
+                await self.store.patch(applied, {"spec": {"evictions": None}})
             log.info("node group sized name=%s size=%d", group.name, document["spec"]["size"])
 
     async def _write_replica(self, result: Plan, replica: Replica, *, dry_run: bool) -> None:
@@ -161,6 +167,14 @@ class PlanWriter:
                 self._refused[demand.key] = _Refusal(demand.source.generation, document, str(error))
             raise
         log.info("replica placed namespace=%s name=%s cluster=%s", replica.namespace, replica.name, replica.cluster)
+        await self._announce(replica, "Normal", move_notice(result, replica))
+
+    async def _announce(self, replica: Replica, type: str, notice: Notice | None) -> None:
+        """Record an Event about a replica on its deployment, which outlasts it."""
+        deployment = self.store.get(ModelDeployment, replica.deployment_key) if notice else None
+        if notice and deployment and (document := self.store.document(deployment)):
+            now = self.store.clock.now()
+            await record(self.store.client, event(document, type, *notice, now, f"{replica.name}/{type}/{now}"))
 
     def _relabel(self, result: Plan) -> Iterable[Awaitable[None]]:
         """Yield the patches to replicas that stay, skipping each deployment that is as it was at the last check."""

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Hashable
 
 from earmark.api.base import Json
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.core import condition_of
 from earmark.api.inference_cluster import InferenceCluster
@@ -53,8 +54,8 @@ class _SupersededError(Exception):
 class Planning(Controller):
     """The controller that runs the planner on a thread, writes its plan, and publishes it to the other controllers.
 
-    A plan is urgent when a team has changed a ModelDeployment, or the autoscaler has raised its count. It then starts
-    at once, and interrupts one that is not. An unschedulable pod interrupts only a search for savings.
+    A plan is urgent when a ModelDeployment or a CapacityQuota has been changed, or the autoscaler has raised a count.
+    It then starts at once, and interrupts one that is not. An unschedulable pod interrupts only a search for savings.
     """
 
     name = "Planning"
@@ -95,7 +96,8 @@ class Planning(Controller):
         self._started_at: float | None = None
         self._unread_since: dict[str, float] = {}
         """By a reservation's uid."""
-        store.on(FLEET_KINDS, self._changed)
+        store.on((kind for kind in FLEET_KINDS if kind is not CapacityQuota), self._changed)
+        store.on_spec(CapacityQuota, lambda: self._want_plan(is_urgent=True))  # Its status only repeats a plan.
         connections.on([apis.PODS], self._pod_changed)
 
     def _pod_changed(self, cluster: str, pod: Json) -> None:
@@ -164,7 +166,13 @@ class Planning(Controller):
         if not is_written:
             return _RETRY_WRITES_SECONDS
         until_search = max(0.0, self._searches.due_at - self.clock.monotonic())
-        return min(until_search, self._searches.rest_seconds(result))
+        return min(until_search, self._searches.rest_seconds(result), self._seconds_to_deadline(result))
+
+    def _seconds_to_deadline(self, result: Plan) -> float:
+        """Return the time until the next deadline of an eviction, at which a plan has to remove the replica."""
+        deadlines = [entry.deadline for group in result.groups for entry in group.evictions]
+        soonest = min((deadline for deadline in deadlines if deadline > result.now), default=None)
+        return max(0.0, (soonest - self.clock.now()).total_seconds()) if soonest else math.inf
 
     def _inputs(self) -> Hashable:
         """Return a value that changes with a plan's input, and when time opens or closes an offering."""

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from earmark.api import labels
-from earmark.api.base import Json
 from earmark.api.kinds import only
 from earmark.api.node_group import NodeGroup
+from earmark.controllers.nodegroup.nodes import tolerate
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import Controller
@@ -61,7 +61,7 @@ class Pods(Controller):
         taints = {node: taint for group in groups if (taint := restriction(group)) for node in group.spec.nodes}
         for pod, node in plan.nominated.get(cluster, {}).items():
             if node in taints and not pod.node_name and (document := connection.get(apis.PODS, pod.key)):
-                await _tolerate(connection, document, taints[node])
+                await tolerate(connection, document, taints[node])
 
     async def _send_events(self, plan: Plan, cluster: str, connection: Connection) -> None:
         sent = self._sent.setdefault(cluster, {})
@@ -78,11 +78,3 @@ class Pods(Controller):
                 await connection.client.apply(event(pod_document, "Warning", *problem, self.clock.now()))
                 sent[uid] = _SentEvent(problem.message, self.clock.monotonic() + _REPEAT_SECONDS)
         self._sent[cluster] = {uid: sent[uid] for uid in still_pending}
-
-
-async def _tolerate(connection: Connection, pod: Json, taint: Json) -> None:
-    toleration, tolerations = taint | {"operator": "Equal"}, pod["spec"].get("tolerations", [])
-    if toleration not in tolerations:
-        if_unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-        patch = {"metadata": if_unchanged, "spec": {"tolerations": [*tolerations, toleration]}}
-        await connection.patch(apis.PODS, apis.key_of(pod), patch)

@@ -86,7 +86,7 @@ def write_order(plan: Plan, changed: list[Group], unused: list[Group]) -> Prereq
     for replica in plan.removed:  # A failed replica is the only other record that its deployment has to wait.
         if replica.start_failure and (record := RecordBackoffs(replica.deployment_key)) in order:
             order[DeleteReplica(replica)].add(record)
-    _add_replacements(order, list(_replacements(plan, changed)))
+    _add_replacements(order, [*_replacements(plan, changed), *_evictions(plan, changed)])
     return order
 
 
@@ -191,6 +191,15 @@ def _replacements(plan: Plan, changed: list[Group]) -> Iterator[tuple[Write, Wri
             source, destination = losing.get((cluster, pod.node_name or "")), added.get(node)
             if source and destination and source is not destination:
                 yield ApplyGroup(source), ApplyGroup(destination)
+
+
+def _evictions(plan: Plan, changed: list[Group]) -> Iterator[tuple[Write, Write]]:
+    """Yield each removal of a replica that is evicted, with the write that has its GPUs held for other work."""
+    removed = {replica.key: replica for replica in plan.removed}
+    for group in changed:
+        for entry in group.evictions:
+            if entry.kind == "ModelReplica" and (replica := removed.get((entry.namespace, entry.name))):
+                yield DeleteReplica(replica), ApplyGroup(group)
 
 
 def _add_replacements(order: Prerequisites, replacements: Iterable[tuple[Write, Write]]) -> None:

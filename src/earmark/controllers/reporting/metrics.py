@@ -1,6 +1,6 @@
 """The controller's Prometheus metrics, worked out at each scrape from what the controllers last found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_snake
 
 from earmark.accounting.usage import QUANTITIES, totals_of
 from earmark.api.base import Json
+from earmark.api.capacity_quota import CapacityQuota, QuotaLimits
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.model_deployment import ModelDeployment
 from earmark.controllers.runtime.context import Context
@@ -46,6 +47,18 @@ GAUGES = {
 }
 """By section and metric name: the field of the overview that it shows, and its help text."""
 
+_QUOTA_GAUGES: dict[str, tuple[Callable[[CapacityQuota], int | str | None], str]] = {
+    "guaranteed_gpus": (lambda quota: quota.status.guaranteed, "GPUs that it is guaranteed."),
+    "used_gpus": (lambda quota: quota.status.used, "Reserved and rented GPUs that it uses, apart from spare replicas."),
+    "borrowed_gpus": (lambda quota: quota.status.borrowed, "Reserved GPUs that it uses beyond its guarantees."),
+    "lent_gpus": (lambda quota: quota.status.lent, "Its guaranteed GPUs that other teams use."),
+    "rented_gpus": (lambda quota: quota.status.rented, "GPUs that it uses outside reservations."),
+    "spare_gpus": (lambda quota: quota.status.spare, "GPUs that its spare replicas hold."),
+    "dollars_per_hour": (lambda quota: quota.status.hourly_cost, "Its share of rented nodes, if that is known."),
+    "limit_gpus": (lambda quota: (quota.spec.limits or QuotaLimits()).gpus, "Its limit on GPUs."),
+    "limit_dollars_per_hour": (lambda quota: (quota.spec.limits or QuotaLimits()).hourly_cost, "Its limit on cost."),
+}
+
 
 def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> Iterator[Metric]:
     """Yield every metric that has a value. `loops` are the controllers that are running."""
@@ -60,6 +73,7 @@ def metrics(context: Context, loops: Sequence[Controller], *, leads: bool) -> It
     if preview := context.latest_preview.value:
         yield GaugeMetricFamily("earmark_withheld_actions", "What an observer would do.", len(preview["actions"]))
     yield from _deployment_gauges(context)
+    yield from _quota_gauges(context.store.all(CapacityQuota) if leads else [])
     yield from _queue_metrics(loops)
     if overview := context.latest_overview.value:
         yield from _overview_gauges(overview)
@@ -88,6 +102,22 @@ def _deployment_gauges(context: Context) -> Iterator[Metric]:
         needed.add_metric(key, planned.demand.replicas)
         spare.add_metric(key, len(planned.spares))
     yield from (requests, needed, spare, limited)
+
+
+def _quota_gauges(quotas: list[CapacityQuota]) -> Iterator[Metric]:
+    for name, (value_of, help_text) in _QUOTA_GAUGES.items():
+        gauge = GaugeMetricFamily(f"earmark_quota_{name}", help_text, labels=["quota"])
+        for quota in quotas:
+            if (value := value_of(quota)) is not None:
+                gauge.add_metric([quota.name], float(value))
+        yield gauge
+    labels = ["quota", "condition", "reason"]
+    problem = GaugeMetricFamily("earmark_quota_problem", "1 while this condition of it is false.", labels=labels)
+    for quota in quotas:
+        for condition in quota.status.conditions:
+            if not condition.holds:
+                problem.add_metric([quota.name, condition.type, condition.reason], 1)
+    yield problem
 
 
 def _queue_metrics(controllers: Sequence[Controller]) -> Iterator[Metric]:

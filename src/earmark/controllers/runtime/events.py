@@ -1,10 +1,15 @@
-"""Builds the Events that controllers record."""
+"""Builds and records Events."""
 
+import logging
 from datetime import datetime
 
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.kube import apis
+from earmark.kube.client import Client
+from earmark.kube.errors import KubeError
+
+log = logging.getLogger(__name__)
 
 _LONGEST_MESSAGE = 1024
 
@@ -24,3 +29,11 @@ def event(about: Json, type: str, reason: str, message: str, now: datetime, occa
         firstTimestamp=stamp,
         lastTimestamp=stamp,
     )
+
+
+async def record(client: Client, document: Json) -> None:
+    """Store an Event. One that is refused is only logged, so that it holds up nothing that it tells of."""
+    try:
+        await client.apply(document)
+    except KubeError as error:
+        log.warning("event not recorded namespace=%s name=%s error=%s", *apis.key_of(document), error)

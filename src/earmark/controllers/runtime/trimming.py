@@ -52,10 +52,10 @@ def _pod(pod: Json) -> Json:
     status["containerStatuses"] = [_container(container) for container in pod["status"].get("containerStatuses") or ()]
     if init_containers := pod["status"].get("initContainerStatuses"):
         status["initContainerStatuses"] = [_container(container) for container in init_containers]
-    return _kind_and_metadata(pod) | {
-        "spec": _only(pod["spec"], "nodeName", "terminationGracePeriodSeconds"),
-        "status": status,
-    }
+    spec = _only(pod["spec"], "nodeName", "terminationGracePeriodSeconds")
+    if not spec.get("nodeName"):  # It may need another toleration.
+        spec |= _only(pod["spec"], "tolerations")
+    return _kind_and_metadata(pod) | {"spec": spec, "status": status}
 
 
 def _container(status: Json) -> Json:

@@ -15,11 +15,10 @@ from earmark.autoscaling.load import Load
 from earmark.autoscaling.status import ReasonTimer, change_text, explained, replicas_ignored, status_of
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.controller import Controller
-from earmark.controllers.runtime.events import event
+from earmark.controllers.runtime.events import event, record
 from earmark.controllers.runtime.latest import Latest
 from earmark.controllers.runtime.store import Store
 from earmark.kube.apis import Key
-from earmark.kube.errors import KubeError
 from earmark.planner.plan import Plan
 from earmark.planner.state.deployments import DeploymentState
 
@@ -152,13 +151,9 @@ class Autoscaler(Controller):
         await self.store.patch(deployment, patch, "status")
 
     async def _send_event(self, deployment: ModelDeployment, type: str, reason: str, message: str) -> None:
-        """Record an event. The status says the same, so one that is refused holds nothing up."""
         if document := self.store.document(deployment):
             occasion = document["metadata"]["resourceVersion"] + reason
-            try:
-                await self.store.client.apply(event(document, type, reason, message, self.clock.now(), occasion))
-            except KubeError as error:
-                log.warning("event not recorded namespace=%s name=%s error=%s", *deployment.key, error)
+            await record(self.store.client, event(document, type, reason, message, self.clock.now(), occasion))
 
 
 def _with_history(status: AutoscalingStatus, history: LoadHistory) -> Json:
