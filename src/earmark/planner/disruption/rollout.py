@@ -1,6 +1,7 @@
 """Which replicas come and go, and when. One that must move goes only once every gateway has its replacement."""
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
@@ -39,7 +40,8 @@ class Rollout:
         self.removed: dict[Replica, Refusal] = {}
         self.unsettled: list[DeploymentState] = []
         self.admission = Admission(state)
-        self.gpu_limits = GpuLimits(state, deployments, self.gpus_of)
+        # A bound method would make a cycle, which would keep the whole plan until the garbage collector ran.
+        self.gpu_limits = GpuLimits(state, deployments, partial(Rollout.gpus_of, weakref.proxy(self)))
         self._names = names
         self._gpus: dict[DeploymentState, int] = {}
         self._masks: dict[object, tuple[int, tuple[int, ...]]] = {}
