@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from earmark.accounting.fleet_view import FleetView, Node, Pod, Replica
 from earmark.api import labels
 from earmark.api.base import Json
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored, Unreadable, kind_of, only, parse
@@ -14,6 +15,8 @@ from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.api.node_marks import short_id
 from earmark.api.reasons import ConditionReason
+from earmark.planner.output.quota_problems import CONDITION_TYPES
+from earmark.planner.output.quotas import quota_row
 from earmark.planner.refusals import plural
 from earmark.planner.supply.gpus import gpus_of_node, reservation_facts, reservation_note
 from earmark.planner.supply.pricing import node_price, paying_reservation, reservation_use
@@ -39,6 +42,7 @@ _NOTEWORTHY = (
     "EvictionsHeld",
     "ModelRevisionPassed",
     "PodsKeptApart",
+    *CONDITION_TYPES,
 )
 
 
@@ -125,6 +129,13 @@ def _reservation(
         "note": reservation_note(supply, reservation, now, drain_lead),
         "nowhereToGo": reservation.status.condition("CapacityAhead") is not None,
     }
+
+
+def observed_quotas(objects: Iterable[Stored]) -> list[Json]:
+    """Return a row for each quota, with the figures that its controller last wrote."""
+    return [
+        quota_row(quota, quota.status) for quota in sorted(only(CapacityQuota, objects), key=lambda quota: quota.name)
+    ]
 
 
 def waiting(objects: Iterable[Stored]) -> list[Json]:

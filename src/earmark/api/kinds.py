@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from earmark.api.base import Json, Resource
+from earmark.api.base import Json, Price, Resource
 from earmark.api.caller_policy import CallerPolicy
 from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.capacity_reservation import CapacityReservation
@@ -19,7 +19,7 @@ from earmark.api.model_cache import ModelCache
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.api.model_replica import ModelReplica
-from earmark.api.model_service import ModelService
+from earmark.api.model_service import Duration, ModelService
 from earmark.api.node_group import NodeGroup
 
 KINDS: tuple[type[Resource], ...] = (
@@ -51,6 +51,11 @@ _MESSAGES = {
     "int_type": "must be a whole number",
     "string_type": "must be a string; put quotes around it",
 }
+_DURATION = "must be a time with a unit of h, m, s or ms, such as 30m or 1h30m"
+_PATTERN_MESSAGES = {
+    get_args(Duration)[1].pattern: _DURATION,
+    get_args(Price)[1].pattern: 'must be dollars below a million as plain digits in quotes, such as "12.50"',
+}
 
 
 class InvalidError(ValueError):
@@ -68,6 +73,9 @@ def _describe(error: ErrorDetails) -> str:
     steps = [*error["loc"], *([field] if field else [])]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).removeprefix(".")
     message = _MESSAGES.get(error["type"], error["msg"].removeprefix("Value error, "))
+    if error["type"] == "string_type" and path.endswith(".reclaimWithin"):  # Quotes would not mend a bare number.
+        message = _DURATION
+    message = _PATTERN_MESSAGES.get(error.get("ctx", {}).get("pattern"), message)
     return f"{path}: {message}" if path else message
 
 

@@ -9,6 +9,7 @@ from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from earmark.api.base import Json
+from earmark.autoscaling.teams import TeamAt, TeamName
 
 Samples = Sequence[tuple[datetime, float]]
 """One deployment's requests in flight from each time until the next, in order. There are none before the first."""
@@ -55,6 +56,8 @@ class FleetAt(NamedTuple):
     unpriced_nodes: int
     unplaced: list[Json]
     """As a plan's report lists it."""
+    teams: Mapping[TeamName, TeamAt]
+    """Empty in a fleet without quotas."""
 
 
 class Delay(NamedTuple):

@@ -10,6 +10,7 @@ from earmark.api.autoscaling import Autoscaling
 from earmark.autoscaling.decision import Capacity
 from earmark.autoscaling.outcome import Counts, FleetAt, Loads, Outcome, Samples, between, load_at, span_of
 from earmark.autoscaling.policies import Policy
+from earmark.autoscaling.teams import TeamAt, TeamName, Teams
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.output.report import unplaced
 from earmark.planner.output.warnings import warnings
@@ -44,7 +45,7 @@ def replay(
     start_times = {demand.key: _start_times(demand, new_node, running_node) for demand in snapshot.demands}
     scalers = _Scalers(snapshot, loads, policy, start)
     playback = Playback(_already_serving(snapshot, scalers, policy, start), start, start_times=start_times)
-    states, first_warnings = list[FleetAt](), list[str]()
+    states, first_warnings, teams = list[FleetAt](), list[str](), Teams(snapshot)
     now = next_plan = start
     next_tick = start + TICK
     while now <= end:
@@ -54,10 +55,11 @@ def replay(
                 playback.scale(counts)
                 next_plan = now
         if now == next_plan:
-            result = playback.go_to(now).plan
+            before, step = playback.snapshot, playback.go_to(now)
+            result = step.plan
             if not states:
                 first_warnings = list(dict.fromkeys(warnings(result, [])))
-            states.append(state := _state_of(playback.snapshot, result))
+            states.append(state := _state_of(playback.snapshot, result, teams.after(step, before, playback.snapshot)))
             scalers.observe(playback.snapshot, state.counts)
             later = (moment.time for moment in playback.moments(result) if moment.time > now)
             next_plan = min(later, default=end + TICK)
@@ -136,7 +138,7 @@ def _decided(demand: Demand, count: int, policy: Policy) -> Demand:
     return dataclasses.replace(demand, source=source).scaled_to(count)
 
 
-def _state_of(snapshot: Snapshot, result: Plan) -> FleetAt:
+def _state_of(snapshot: Snapshot, result: Plan, teams: Mapping[TeamName, TeamAt]) -> FleetAt:
     """Return what counts about the fleet, once a plan has been carried out."""
     existing, ready, spares = (Counter[tuple[str, str]]() for _ in range(3))
     for replica in snapshot.replicas:
@@ -149,4 +151,6 @@ def _state_of(snapshot: Snapshot, result: Plan) -> FleetAt:
         for demand in snapshot.demands
     }
     prices = [price.added_hourly for group in result.groups for price in result.prices(group).values()]
-    return FleetAt(result.now, counts, sum(filter(None, prices), 0.0), prices.count(None), list(unplaced(result)))
+    return FleetAt(
+        result.now, counts, sum(filter(None, prices), 0.0), prices.count(None), list(unplaced(result)), teams
+    )

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from earmark.api.base import Json
 from earmark.autoscaling.outcome import Outcome, load_at
+from earmark.autoscaling.teams import TeamName
 from earmark.planner.supply.gpus import time_text
 
 _MINUTE, _HOUR = timedelta(minutes=1), timedelta(hours=1)
@@ -23,6 +24,7 @@ def summary(outcome: Outcome, capacity: float | None) -> Json:
         "unpricedNodeHours": round(unpriced, 6),
         "delayedShare": _share(outcome.delay(capacity).share),
         "deployments": [_deployment(outcome, name, capacity) for name in sorted(outcome.targets)],
+        "teams": [_team(outcome, team) for team in sorted(outcome.states[0].teams)],
         "unplaced": list(_unplaced(outcome)),
         "warnings": [*outcome.warnings, *([left_out] if unpriced else [])],
     }
@@ -66,6 +68,22 @@ def _deployment(outcome: Outcome, name: str, capacity: float | None) -> Json:
         "meanReady": round(sum(counts.ready * share for counts, share in weighted), 3),
         "meanSpares": round(sum(counts.spares * share for counts, share in weighted), 3),
         "delayedShare": _share(outcome.delay_of(name, capacity).share),
+    }
+
+
+def _team(outcome: Outcome, team: TeamName) -> Json:
+    periods = [(state.teams[team], end - begin) for state, begin, end in outcome.periods()]
+    first, last = outcome.states[0].teams[team], outcome.states[-1].teams[team]
+    gpu_hours = {
+        f"{field}GpuHours": round(sum(getattr(held, field) * (time / _HOUR) for held, time in periods), 3)
+        for field in ("guaranteed", "used", "borrowed", "lent", "rented")
+    }
+    return {
+        **team._asdict(),
+        **gpu_hours,
+        "waitedMinutes": round(sum(time / _MINUTE for held, time in periods if held.waiting), 2),
+        "replicasMoved": last.moved - first.moved,
+        "replicasStopped": last.stopped - first.stopped,
     }
 
 

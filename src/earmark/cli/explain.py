@@ -2,17 +2,21 @@
 
 import difflib
 from collections.abc import Collection
+from datetime import datetime
 from pathlib import Path
 
 from earmark.api.base import Json, Resource
+from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Unreadable
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.cli.flags import parse_time
-from earmark.cli.live import read_objects
+from earmark.cli.live import read_control_plane
 from earmark.cli.output import capacity, complain, print_json, say
+from earmark.cli.plan import print_unplaced
+from earmark.cli.quotas import print_pending_evictions
 from earmark.cli.status import title
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
@@ -20,17 +24,29 @@ from earmark.files.unread import unread_warnings
 from earmark.files.what_if import what_if
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.output.explain import explain_cluster, explain_deployment, explain_reservation
+from earmark.planner.output.explain_pod import PodInCluster, ReportedPod, explain_pod, known_pods
+from earmark.planner.output.explain_quota import explain_quota
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
 from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.supply.quotas import Quota
+from earmark.planner.supply.reservations import stamp
 
 _NICKNAMES: dict[type[Resource], str] = {
     ModelDeployment: "deployment",
     ModelReplica: "replica",
     CapacityReservation: "reservation",
     InferenceCluster: "cluster",
+    CapacityQuota: "quota",
 }
+_SPELLINGS = {
+    kind.__name__: (kind.__name__.lower(), kind.names.plural, kind.names.short, nickname)
+    for kind, nickname in _NICKNAMES.items()
+} | {"Pod": ("pod", "pods", "po")}
+_ONLY_SOME_PODS = (
+    "; a control plane names only a few of the pods that wait or have to leave, so give the others with -f"
+)
 
 
 def run(
@@ -52,11 +68,14 @@ def run(
         for warning in unread_warnings(given.unread) if output != "json" else ():
             complain(warning, "warning")
     else:
-        snapshot = Snapshots(what_if=False, settings=settings).take(read_objects(kubeconfig))
-        result = plan(snapshot, parse_time(at), save=False)
+        objects, warnings = read_control_plane(kubeconfig)
+        result = plan(Snapshots(what_if=False, settings=settings).take(objects), parse_time(at), save=False)
+        of_input = {"warnings": warnings} if warnings else {}
+        for warning in warnings:
+            complain(warning, "warning")
     for error in errors:
         complain(error)
-    data = {"kind": kind.__name__} | _explain(result, kind, namespace, name) | of_input
+    data = {"kind": kind} | _explain(result, kind, namespace, name) | of_input
     if output == "json":
         print_json(data)
     else:
@@ -66,35 +85,37 @@ def run(
     return 2 if errors else 0
 
 
-def _parse_target(target: str, namespace: str | None) -> tuple[type[Resource], str | None, str]:
+def _parse_target(target: str, namespace: str | None) -> tuple[str, str | None, str]:
     """Return the kind, namespace and name in KIND/NAME or KIND/NAMESPACE/NAME. KIND may have its group after a dot."""
     word, *path = target.split("/")
-    for kind, nickname in _NICKNAMES.items():
-        spellings = kind.__name__.lower(), kind.names.plural, kind.names.short, nickname
+    for kind, spellings in _SPELLINGS.items():
         if word.lower().partition(".")[0] in spellings and len(path) in (1, 2):
             return kind, path[0] if len(path) == 2 else namespace, path[-1]
-    kinds = ", ".join(kind.__name__ for kind in _NICKNAMES)
-    raise BadInputError(f"{target!r} is not KIND/NAME, with a KIND of {kinds}")
+    raise BadInputError(f"{target!r} is not KIND/NAME, with a KIND of {', '.join(_SPELLINGS)}")
 
 
-def _candidates(result: Plan, kind: type[Resource]) -> dict[tuple[str, str], object]:
+def _candidates(result: Plan, kind: str) -> dict[tuple[str, str], object]:
     """Return what the plan knows about each object of the kind, by namespace and name."""
     supply = result.snapshot.supply
     candidates: dict[tuple[str, str], object] = {}
-    if kind is ModelDeployment:
+    if kind == "ModelDeployment":
         candidates.update(result.deployments)
-    elif kind is ModelReplica:
+    elif kind == "ModelReplica":
         for deployment in result.deployments.values():
             candidates.update({(replica.namespace, replica.name): (deployment, replica) for replica in deployment.kept})
-    elif kind is InferenceCluster:
+    elif kind == "InferenceCluster":
         candidates.update({cluster.key: cluster for cluster in supply.clusters.values()})
+    elif kind == "CapacityQuota":
+        candidates.update({quota.source.key: quota for quota in result.snapshot.quotas.all})
+    elif kind == "Pod":
+        candidates.update(known_pods(result))
     else:
         candidates.update({reservation.key: reservation for reservation in supply.reservations.values()})
-    candidates.update({stored.key: stored for stored in result.snapshot.unreadable if stored.kind is kind})
+    candidates.update({stored.key: stored for stored in result.snapshot.unreadable if stored.kind.__name__ == kind})
     return candidates
 
 
-def _explain(result: Plan, kind: type[Resource], namespace: str | None, name: str) -> Json:
+def _explain(result: Plan, kind: str, namespace: str | None, name: str) -> Json:
     candidates = _candidates(result, kind)
     key = _find(candidates, kind, namespace, name)
     head = {"namespace": key[0] or None, "name": key[1]}
@@ -105,25 +126,26 @@ def _explain(result: Plan, kind: type[Resource], namespace: str | None, name: st
             return head | explain_reservation(result, reservation)
         case InferenceCluster() as cluster:
             return head | explain_cluster(result, cluster)
+        case Quota() as quota:
+            return head | explain_quota(result, quota)
+        case PodInCluster() | ReportedPod() as pod:
+            return head | explain_pod(result, pod)
         case (DeploymentState() as deployment, Replica() as replica):
             return head | explain_deployment(result, deployment, replica)
     return head | explain_deployment(result, result.deployments[key])
 
 
-def _find(keys: Collection[tuple[str, str]], kind: type[Resource], namespace: str | None, name: str) -> tuple[str, str]:
+def _find(keys: Collection[tuple[str, str]], kind: str, namespace: str | None, name: str) -> tuple[str, str]:
     """Return the key of the one object with this name. Raise BadInputError if there are several, or none."""
-    namespaces = [
-        its_namespace
-        for its_namespace, its_name in keys
-        if its_name == name and (namespace is None or its_namespace in ("", namespace))
-    ]
+    visible = [key for key in keys if namespace is None or key[0] in ("", namespace)]
+    namespaces = [its_namespace for its_namespace, its_name in visible if its_name == name]
     if len(namespaces) > 1:
-        raise BadInputError(f"{kind.__name__} {name} is in namespaces {', '.join(namespaces)}; choose one with -n")
+        raise BadInputError(f"{kind} {name} is in namespaces {', '.join(namespaces)}; choose one with -n")
     if not namespaces:
-        close = difflib.get_close_matches(name, {other for _, other in keys} - {name}, n=1)
+        close = difflib.get_close_matches(name, {other for _, other in visible} - {name}, n=1)
         where = f" in namespace {namespace}" if namespace else ""
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise BadInputError(f"there is no {kind.__name__} {name}{where}{hint}")
+        hint = f"; did you mean {close[0]}?" if close else _ONLY_SOME_PODS * (kind == "Pod")
+        raise BadInputError(f"there is no {kind} {name}{where}{hint}")
     return namespaces[0], name
 
 
@@ -131,12 +153,14 @@ def _print(data: Json) -> None:
     say(f"{title(data)}: {data['summary']}")
     for line in data.get("details", []):
         say(f"  {line}")
+    _print_share(data, indent="  ")
     last_refusals = None
     for replica in data.get("replicas", []):
         name = replica["name"] + (", a spare," if replica.get("spare") else "")
         say(f"  {name} is on cluster {replica['cluster']}, {_places(replica['engines'])}")
         if replica["mustMove"]:
             say(f"    moving: {replica['mustMove']}")
+        _print_share(replica, indent="    ")
         refusals = replica["notOn"]
         if refusals and refusals == last_refusals:
             say("    for the same reasons")
@@ -148,6 +172,18 @@ def _print(data: Json) -> None:
             say("    no reservation is for a machine that could hold it")
     if data.get("unplaced"):
         say(f"  {data['unplaced']['reason']}")
+    for cure in data.get("wouldHelp", []):
+        say(f"  {cure}")
+    print_unplaced(data.get("waiting", []))
+    print_pending_evictions(data.get("pendingEvictions", []))
+
+
+def _print_share(work: Json, indent: str) -> None:
+    """Print whether a replica's or a pod's GPUs are borrowed, and by when it has to give them up."""
+    if share := work.get("share"):
+        say(f"{indent}{share['message']}")
+    if eviction := work.get("eviction"):
+        say(f"{indent}must leave by {stamp(datetime.fromisoformat(eviction['deadline']))}: {eviction['reason']}")
 
 
 def _places(engines: list[Json]) -> str:

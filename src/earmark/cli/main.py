@@ -119,11 +119,12 @@ def kubectl(args: Annotated[list[str] | None, Argument()] = None) -> None:
 
 @app.command(rich_help_panel=_LOOK)
 def status(kubeconfig: Kubeconfig = None, output: Output = "text") -> None:
-    """Show reservations, node groups, models, and what is waiting and why."""
-    from earmark.cli.live import read_objects
+    """Show reservations, quotas, node groups, models, and what is waiting and why."""
+    from earmark.cli.live import read_control_plane
     from earmark.cli.status import print_status, summarise
 
-    summary = summarise(read_objects(kubeconfig), local=kubeconfig is None)
+    objects, warnings = read_control_plane(kubeconfig)
+    summary = summarise(objects, local=kubeconfig is None, warnings=warnings)
     if output == "json":
         print_json(summary)
     else:
@@ -204,7 +205,9 @@ def simulate(
 
 @app.command(rich_help_panel=_LOOK)
 def explain(
-    target: Annotated[str, Argument(metavar="KIND/NAME", help="A deployment, replica, reservation or cluster.")],
+    target: Annotated[
+        str, Argument(metavar="KIND/NAME", help="A deployment, replica, pod, quota, reservation or cluster.")
+    ],
     more: MoreFiles = None,
     namespace: Annotated[str | None, Option("--namespace", "-n")] = None,
     files: Files = None,

@@ -10,6 +10,7 @@ from earmark.api.base import Json
 from earmark.audit.prices import HOURS_PER_MONTH
 from earmark.cli.flags import parse_time
 from earmark.cli.output import capacity, complain, dollars, print_json, print_table, say
+from earmark.cli.quotas import print_capped_priorities, print_evicted, print_pending_evictions, print_quotas
 from earmark.cli.timeline import print_timeline
 from earmark.errors import BadInputError
 from earmark.files.documents import documents_in
@@ -70,8 +71,12 @@ def _print_tables(data: Json) -> None:
     _print_pods(data["pods"], nodes)
     _print_nodes(data["nodes"])
     _print_reservations(data["reservations"])
-    _print_unplaced(data["unplaced"])
+    print_quotas(data["quotas"])
+    print_capped_priorities(data["cappedPriorities"])
+    print_unplaced(data["unplaced"])
     _print_removed(data["removed"])
+    print_evicted(data["evicted"])
+    print_pending_evictions(data["pendingEvictions"])
     _print_cost(data)
 
 
@@ -147,7 +152,8 @@ def _slots_used(reservation: Json) -> str:
     return f"{used} of {total}"
 
 
-def _print_unplaced(unplaced: list[Json]) -> None:
+def print_unplaced(unplaced: list[Json]) -> None:
+    """Print a line for each reason why work has no room."""
     names_by_reason: dict[str, list[str]] = {}
     for entry in unplaced:
         names_by_reason.setdefault(entry["reason"], []).append(f"{entry['namespace']}/{entry['name']}")

@@ -52,6 +52,10 @@ def _print_summary(simulation: Simulation) -> None:
         ("from (UTC)", "mean load", "ready", "added cost", "delayed"),
         _period_rows(outcome, simulation.options.capacity),
     )
+    print_table(
+        ("team", "guaranteed GPU-h", "used", "borrowed", "lent", "rented", "waited", "moved", "stopped"),
+        map(_team_row, data["teams"]),
+    )
     for entry in data["unplaced"]:
         what = "the pod" if "kind" in entry else f"up to {plural(entry['count'], 'replica')} of"
         how_long = plural(math.ceil(entry["minutes"]), "minute")
@@ -71,6 +75,16 @@ def _model_row(model: Json) -> tuple[str, ...]:
         f"{model['meanReady']:,.1f}",
         f"{model['meanSpares']:,.1f}",
         _percent(model["delayedShare"]),
+    )
+
+
+def _team_row(team: Json) -> tuple[object, ...]:
+    return (
+        team["name"] if team["kind"] == "CapacityQuota" else f"{team['name']} (no quota)",
+        *(f"{team[f'{field}GpuHours']:,.1f}" for field in ("guaranteed", "used", "borrowed", "lent", "rented")),
+        f"{math.ceil(team['waitedMinutes']):,} min",
+        team["replicasMoved"],
+        team["replicasStopped"],
     )
 
 

@@ -1,8 +1,9 @@
 """`earmark status`: the fleet at a glance."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-from earmark.accounting.observed import waiting
+from earmark.accounting.observed import observed_quotas, waiting
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
@@ -13,15 +14,19 @@ from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_replica import ModelReplica
 from earmark.api.model_service import ModelService
 from earmark.api.node_group import NodeGroup
-from earmark.cli.output import capacity, print_table, say
+from earmark.cli.output import capacity, complain, print_table, say
+from earmark.cli.quotas import print_pending_evictions, print_quotas
+from earmark.planner.output.evictions import stored_evictions
 
 
-def summarise(objects: list[Stored], *, local: bool) -> Json:
+def summarise(objects: list[Stored], *, local: bool, warnings: Sequence[str] = ()) -> Json:
     """Return what `earmark status -o json` prints for a control plane's objects."""
     capacity_types = _capacity_types_by_deployment(only(ModelReplica, objects))
     return {
         "simulated": local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects)),
         "reservations": [_reservation_summary(reservation) for reservation in only(CapacityReservation, objects)],
+        "quotas": observed_quotas(objects),
+        "pendingEvictions": stored_evictions(only(NodeGroup, objects)),
         "nodeGroups": [_group_summary(group) for group in only(NodeGroup, objects)],
         "models": [
             _model_summary(deployment, capacity_types[deployment.key]) for deployment in only(ModelDeployment, objects)
@@ -36,6 +41,7 @@ def summarise(objects: list[Stored], *, local: bool) -> Json:
             for pods in cluster.status.pending_pods or ()
         ],
         "waiting": waiting(objects),
+        "warnings": list(warnings),
     }
 
 
@@ -109,6 +115,7 @@ def print_status(data: Json) -> None:
         say()
     reservation_rows = map(_reservation_row, data["reservations"])
     print_table(("reservation", "state", "type", "zone", "used", "spare", "ends"), reservation_rows, optional=["spare"])
+    print_quotas(data["quotas"])
     print_table(("node group", "cluster", "type", "zone", "capacity", "ready"), map(_group_row, data["nodeGroups"]))
     print_table(
         ("model", "ready", "needed", "spare", "replicas", "why"),
@@ -116,6 +123,7 @@ def print_status(data: Json) -> None:
         optional=["needed", "spare", "why"],
     )
     print_table(("gateway", "url"), ((gateway["name"], gateway["url"]) for gateway in data["gateways"]))
+    print_pending_evictions(data["pendingEvictions"])
     waiting_rows = [(title(entry), entry["reason"], entry["message"]) for entry in data["waiting"]]
     if waiting_rows:
         print_table(("waiting", "reason", "message"), waiting_rows)
@@ -123,6 +131,8 @@ def print_status(data: Json) -> None:
         say("Nothing is waiting.")
     else:
         say("Nothing runs yet. `earmark demo` deploys an example.")
+    for warning in data["warnings"]:
+        complain(warning, "warning")
 
 
 def _reservation_row(reservation: Json) -> list[object]:

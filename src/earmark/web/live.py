@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime
 
-from earmark.accounting.observed import observed, waiting
+from earmark.accounting.observed import observed, observed_quotas, waiting
 from earmark.accounting.overview import overview
 from earmark.api.base import Json
 from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import KINDS, only
 from earmark.api.model_deployment import ModelDeployment
+from earmark.kube.errors import ApiError
+from earmark.kube.newer_kinds import left_out_warning
 from earmark.kube.objects import Objects
 from earmark.planner.settings import Settings
 from earmark.planner.supply.supply import SUPPLY_KINDS, Supply
@@ -44,11 +46,15 @@ class LiveFleet:
         self._changes += 1
 
     def _problems(self) -> list[str]:
-        for informer in self._objects.informers.values():
-            if not informer.synced.is_set():
+        left_out = []
+        for kind, informer in self._objects.informers.items():
+            code = informer.error.code if isinstance(informer.error, ApiError) else None
+            if warning := left_out_warning(kind, 404 if informer.is_unserved else code):
+                left_out.append(f"Not everything is shown: {warning}")
+            elif not informer.synced.is_set():
                 why = informer.error or "no answer yet"
                 return [f"The control plane cannot be read, so this may be out of date: {why}"]
-        return []
+        return left_out
 
     def version(self) -> object:
         """Return a value that changes with any object, and each minute, since drain windows open with no event."""
@@ -71,6 +77,7 @@ class LiveFleet:
             | _wanted(deployment)
             for deployment in sorted(only(ModelDeployment, objects), key=lambda deployment: deployment.key)
         ]
+        figures["quotas"] = observed_quotas(objects)
         simulated = self._is_local or any(cluster.status.simulated for cluster in only(InferenceCluster, objects))
         page = {"kind": "fleet", "title": "Fleet", "simulated": simulated, "waiting": waiting(objects)} | figures
         return {"pages": [page], "problems": self._problems()}

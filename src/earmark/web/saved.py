@@ -60,6 +60,28 @@ class _Audit(_Printed):
     errors: list[str] = Field(default_factory=list)
 
 
+class _Limits(_Printed):
+    gpus: Count | None = None
+    hourly_cost: Dollars | None = None
+
+
+class _Quota(_Printed):
+    name: str
+    namespaces: list[str]
+    guaranteed: int = Field(ge=0, le=2**53)
+    used: Count
+    borrowed: Count
+    lent: Count
+    rented: Count
+    hourly_cost: Dollars | None
+    limits: _Limits
+    lend: bool
+
+
+class _Quotas(_Printed):
+    quotas: list[_Quota] = Field(default_factory=list)
+
+
 def _plan_page(title: str, printed: Json) -> Json:
     fleet = parse(FleetView, printed)
     waiting = [
@@ -73,7 +95,7 @@ def _plan_page(title: str, printed: Json) -> Json:
         for unplaced in fleet.unplaced
     ]
     notes = {"waiting": waiting, "warnings": fleet.warnings, "errors": fleet.errors}
-    return {"kind": "plan", "title": title} | overview(fleet) | notes
+    return {"kind": "plan", "title": title} | overview(fleet) | parse(_Quotas, printed).model_dump() | notes
 
 
 def _audit_page(title: str, printed: Json) -> Json:

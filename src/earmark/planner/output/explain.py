@@ -11,6 +11,9 @@ from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.blockers import why_held
 from earmark.planner.disruption.handover import handover_lead
+from earmark.planner.output.cures import cures_for_deployment
+from earmark.planner.output.evictions import pending_evictions
+from earmark.planner.output.explain_quota import TeamView, guarantees_on
 from earmark.planner.output.replica_count import why_this_count
 from earmark.planner.output.report import capacity_of, has_only_spares
 from earmark.planner.plan import Plan
@@ -40,13 +43,25 @@ def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | 
     replicas = [only] if only else sorted(deployment.kept, key=lambda replica: replica.index)
     needed = [replica for replica in deployment.kept if replica not in plan.spares]
     reserved = sum(_is_reserved(plan, replica) for replica in needed)
-    autoscaling = demand.source.spec.autoscaling
+    autoscaling, team = demand.source.spec.autoscaling, TeamView(plan, demand.key[0])
+    of_quotas, details = team.describe(demand.source.spec.template.spec.placement.priority)
+    details = [*(why_this_count(plan, deployment, autoscaling) if autoscaling else ()), *details]
     explained: dict[object, list[Json]] = {}
+    entries = [_explain_replica(plan, deployment, replica, explained) for replica in replicas]
+    evictions = {(row["kind"], row["namespace"], row["name"]): row for row in pending_evictions(plan)}
+    for replica, entry in zip(replicas, entries, strict=True):
+        if replica not in plan.spares and (share := team.share_of(plan.state.nodes_of([replica]))):
+            entry["share"] = share
+        if eviction := evictions.get(("ModelReplica", *replica.key)):
+            entry["eviction"] = eviction
+    optional = {"details": details, "wouldHelp": [] if only else cures_for_deployment(plan, demand)}
     return {
         "summary": f"{len(needed)} of {demand.replicas} replicas are placed, {reserved} on reserved capacity.",
-        "replicas": [_explain_replica(plan, deployment, replica, explained) for replica in replicas],
+        "replicas": entries,
         "unplaced": None if only or not unplaced else {"count": unplaced.replicas, "reason": unplaced.message},
-    } | ({"details": list(why_this_count(plan, deployment, autoscaling))} if autoscaling else {})
+        **{key: lines for key, lines in optional.items() if lines},
+        **of_quotas,
+    }
 
 
 def _is_reserved(plan: Plan, replica: Replica) -> bool:
@@ -122,7 +137,9 @@ def _why_not_on(
     """Return what keeps an engine off a reservation, or None if it has room."""
     if not (offerings := plan.snapshot.supply.by_reservation.get(reservation.place, 0)):
         return _why_not_offered(plan, reservation)
-    refused = list(refusals(plan.state, deployment.demand, engine, clusters, offerings, deployment.kept_off))
+    gpus = sum(plan.state.usage.gpus_per_pod(plan.snapshot.supply.first(offerings).machine, engine))
+    kept_off = (*deployment.kept_off, *plan.state.quota_rules.closed_to(deployment.demand.key[0], gpus))
+    refused = list(refusals(plan.state, deployment.demand, engine, clusters, offerings, kept_off))
     if sum(mask for mask, _ in refused) == offerings:
         return refused[-1][1]  # Where pools differ, the one that got furthest through the rules is the most telling.
     return _why_kept(plan, reservation, deployment.demand)
@@ -165,7 +182,7 @@ def explain_reservation(plan: Plan, reservation: CapacityReservation) -> Json:
     if only_spares := sum(has_only_spares(plan, node) for node in nodes):
         summary += f" Nothing needs {only_spares} of them, where only spare replicas run."
     kept_off: list[tuple[Refusal, int]] = []
-    users = []
+    users = list(guarantees_on(plan, reservation.place))
     for deployment in plan.deployments.values():
         demand = deployment.demand
         if count := len(on_it.intersection(deployment.kept)):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from earmark.api.capacity_quota import CapacityQuotaStatus
+from earmark.api.capacity_quota import CapacityQuota, CapacityQuotaStatus
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.output.quotas import quota_statuses
@@ -21,7 +21,7 @@ GUARANTEES_LAST = "GuaranteesLast"
 WITHIN_LIMITS = "WithinLimits"
 NAMESPACES_EXCLUSIVE = "NamespacesExclusive"
 LENDING_ENFORCED = "LendingEnforced"
-
+CONDITION_TYPES = (GUARANTEES_MET, WITHIN_LIMITS, GUARANTEES_LAST, NAMESPACES_EXCLUSIVE, LENDING_ENFORCED)
 NOTICES = frozenset({GUARANTEES_LAST, NAMESPACES_EXCLUSIVE, LENDING_ENFORCED})
 """The condition types that leave a quota `Ready`, because it does today all that it says."""
 
@@ -58,6 +58,9 @@ def quota_warnings(plan: Plan) -> Iterator[str]:
                 having.setdefault(problem, []).append(quota.name)
     for problem, names in having.items():
         yield f"quota{'s' * (len(names) > 1)} {', '.join(names)}: {problem.reason}: {problem.message}"
+    for stored in plan.snapshot.unreadable:
+        if stored.kind is CapacityQuota:
+            yield f"quota {stored.name} is invalid, so its guarantees and limits are not applied"
 
 
 def _problems_by_type(plan: Plan) -> dict[Quota, dict[str, list[Problem]]]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from earmark.api.base import Json
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.forecast import Stranded, stranded
+from earmark.planner.output.evictions import evicted_pods, pending_evictions
+from earmark.planner.output.quotas import capped_priorities, quota_rows
 from earmark.planner.output.warnings import warnings
 from earmark.planner.plan import Plan
 from earmark.planner.state.build import launched_in_reservations
@@ -30,6 +32,10 @@ def report(plan: Plan) -> Json:
         "runningPods": list(_running_pods(plan)),
         "unplaced": placed["unplaced"],
         "reservations": list(_reservations(plan, ending)),
+        "quotas": quota_rows(plan),
+        "evicted": list(evicted_pods(plan.snapshot.supply, plan.evicted)),
+        "pendingEvictions": pending_evictions(plan),
+        "cappedPriorities": list(capped_priorities(plan)),
         "warnings": list(dict.fromkeys(warnings(plan, ending))),
         "addedHourlyCost": placed["addedHourlyCost"],
     }

@@ -44,6 +44,23 @@ function reservationRow(reservation) {
   ];
 }
 
+function quotaRow(quota) {
+  const name = named(quota.name, quota.namespaces.slice(0, 3).join(", ") + (quota.namespaces[3] ? ", …" : ""));
+  if (quota.used === null) return [name, "Not counted yet", "–", "–"];
+  const own = quota.used - quota.borrowed - quota.rented, { gpus, hourlyCost } = quota.limits;
+  const parts = [
+    ["reserved", own, `${count(own)} guaranteed`],
+    ["spot", quota.borrowed, `${count(quota.borrowed)} borrowed`],
+    ["on-demand", quota.rented, `${count(quota.rented)} rented`],
+  ];
+  return [
+    name,
+    [bar(parts), small(joined(plural(quota.used, "GPU") + (gpus === null ? "" : ` of ${count(gpus)} allowed`), said(parts)))],
+    quota.guaranteed ? [plural(quota.guaranteed, "GPU"), small(joined(`${count(quota.lent)} lent`, !quota.lend && "does not lend"))] : "–",
+    [dollars(quota.hourlyCost), hourlyCost !== null && small(`of ${dollars(hourlyCost)} allowed`)],
+  ];
+}
+
 function clusters(page) {
   const largest = descending(page.namespaces, (namespace) => namespace.reservedGpus + namespace.rentedGpus).map((namespace) => namespace.name);
   const coloured = largest.slice(0, COLOURS).toSorted();
@@ -100,6 +117,14 @@ export function fleetPage(page) {
       words: (reservation) => [reservation.name, reservation.instanceType, reservation.zone],
       rows: (reservation) => [reservationRow(reservation)],
       empty: "No reservation is known.",
+    }),
+    page.quotas.length && section({
+      title: "Quotas",
+      aside: legend([["reserved", "guaranteed"], ["spot", "borrowed"], ["on-demand", "rented"]]),
+      columns: [["first", "Quota"], ["second", "GPUs in use"], ["", "Guarantee"], ["money", "Rented, per hour"]],
+      items: descending(page.quotas, (quota) => quota.used ?? 0),
+      words: (quota) => [quota.name, ...quota.namespaces],
+      rows: (quota) => [quotaRow(quota)],
     }),
     page.waiting.length && section({
       title: "Waiting",
