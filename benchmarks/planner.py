@@ -1,6 +1,7 @@
 """How fast and how cheaply the planner places small, large and very large fleets. Exits 1 if a target is missed."""
 
 import argparse
+import dataclasses
 import gc
 import multiprocessing
 import resource
@@ -9,11 +10,14 @@ import sys
 import time
 
 from benchmarks.gangs import SmallFleet
+from benchmarks.quota_fleets import Divided
 from benchmarks.synthetic import Synthetic
 from earmark.files.manifests import Manifests
 from earmark.planner.output import manifests
 from earmark.planner.plan import plan
+from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
+from earmark.planner.timeline import Playback, carried_out
 from tests.builders import NOW
 
 
@@ -83,6 +87,61 @@ def mixed(args):
         yield f"with gangs and two engines, {text}", met
 
 
+def cpu_timed(repeats, work):
+    """Return what some work gives, and the median of its CPU seconds."""
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        gc.disable()
+        started = time.process_time()
+        result = work()
+        times.append(time.process_time() - started)
+        gc.enable()
+    return result, statistics.median(times)
+
+
+def running(result):
+    """Return the live snapshot of a what-if's fleet, with every replica serving."""
+    fleet = carried_out(result)
+    replicas = [dataclasses.replace(replica, ready=True, started=True, has_served=True) for replica in fleet.replicas]
+    return dataclasses.replace(fleet, replicas=replicas, settings=Settings(), to_the_end=False)
+
+
+def three_plans(fleet, documents, repeats):
+    """Time the plan from empty, the next one, and the one after the quiet teams have asked for their guarantees."""
+    read = Manifests()
+    read.add("synthetic", documents)
+    assert not read.errors, read.errors
+    first = cpu_timed(repeats, lambda: plan(Snapshots(what_if=True).take(read.objects.values()), NOW))
+    playback = Playback(running(first[0]), NOW)
+    playback.go_to(NOW, save=False)
+    again = cpu_timed(repeats, lambda: plan(playback.snapshot, NOW, save=False))
+    playback.scale({(team, "model"): gpus for team, (_, gpus) in fleet.quiet.items()})
+    return first, again, cpu_timed(repeats, lambda: plan(playback.snapshot, NOW, save=False))
+
+
+def quotas(args):
+    """Yield the CPU time of both fleets under quotas, beside that of the same teams without any."""
+    for title, is_mixed in (("plain", False), ("mixed", True)):
+        fleet = Divided(args.seed, args.clusters, is_mixed)
+        documents, title = list(fleet.manifests()), f"{title}, {len(fleet.quotas)} quotas"
+        without = [seconds for _, seconds in three_plans(fleet, documents, args.repeats)]
+        plans, times = zip(*three_plans(fleet, documents + fleet.quotas, args.repeats), strict=True)
+        took = [
+            f"{ours:.2f} s, {ours / base:.2f} times that without" for ours, base in zip(times, without, strict=True)
+        ]
+        first, again, taking_back = plans
+        placed, refused = len(first.replicas), sum(unplaced.replicas for unplaced in first.unplaced.values())
+        assert not fleet.over_gpu_limits(first.replicas)
+        rate = placed / times[0]
+        yield f"{title}: {placed} replicas placed and {refused} refused in {took[0]}: {rate:.0f} a second", rate >= 5000
+        changes = len(again.written) + len(again.removed)
+        yield f"{title}: planned again with {changes} changes in {took[1]}", not changes
+        victims = sum(len(group.evictions) for group in taking_back.groups)
+        text = f"{len(fleet.quiet)} owners take back from {victims} borrowers in {took[2]}"
+        yield f"{title}: {text}", victims > 0 and placed / times[2] >= 5000
+
+
 def exact(args):
     """Yield how small fleets with gangs and two engines compare with their exact optimum."""
     fewer, dearer, worst, first = [], [], 1.0, (args.seed - 1) * args.fleets
@@ -120,7 +179,7 @@ def tenfold(args):
             yield f"{title}: {higher:.0f} MiB, {higher / peak:.1f} times {peak:.0f} MiB", higher <= 15 * peak
 
 
-PARTS = {part.__name__: part for part in (plain, mixed, exact, tenfold)}
+PARTS = {part.__name__: part for part in (plain, mixed, quotas, exact, tenfold)}
 
 
 def main():
