@@ -1,5 +1,6 @@
 """The whole decision, step by step."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from earmark.planner.disruption.failed_starts import FailedStarts, unable_to_sta
 from earmark.planner.disruption.handover import Handover
 from earmark.planner.disruption.node_budgets import NodeBudgets, keep_empty_nodes
 from earmark.planner.disruption.outdated_nodes import Waiting, replace_outdated_nodes
-from earmark.planner.disruption.pod_consolidation import consolidate_pods
+from earmark.planner.disruption.pod_consolidation import consolidate_clusters
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.search_limit import SearchLimit
 from earmark.planner.disruption.sharing import Sharing
@@ -26,6 +27,7 @@ from earmark.planner.disruption.spare_replicas import MOST_NEW_SPARES, SpareRepl
 from earmark.planner.refusals import Refusal
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
+from earmark.planner.scheduling.pods.turns import ALL_PODS, turns
 from earmark.planner.scheduling.replicas.unplaced import why_unplaced, why_waiting
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
@@ -266,16 +268,16 @@ def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_e
     managed = [scheduler for scheduler in simulator.schedulers.values() if scheduler.is_managed]
     look_ahead = simulator.rollout.look_ahead
     look_ahead.forget()
-    for scheduler in managed:
+    for turn, scheduler in itertools.product(turns((one.nodes, one.waiting) for one in managed), managed):
         handover.release_to_pods(scheduler.nodes.cluster)
-        if kept_off := set(scheduler.add_nodes(look_ahead)):  # Packing their nodes again could undo that.
+        if kept_off := set(scheduler.add_nodes(look_ahead, turn)):  # Packing their nodes again could undo that.
             handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
-        drain.finish(scheduler)
+        if turn == ALL_PODS:
+            drain.finish(scheduler)
     if managed:
         simulator.let_time_pass()
         simulator.count_under_way()
-    for scheduler in managed:
-        consolidate_pods(simulator, scheduler.nodes, may_evict=may_evict)
+    consolidate_clusters(simulator, managed, may_evict=may_evict)
 
 
 def _pod_schedulers(snapshot: Snapshot, state: FleetState, now: datetime) -> dict[str, PodScheduler]:

@@ -1,10 +1,10 @@
 """Searches for savings among the nodes that run only ordinary pods."""
 
 import contextlib
+import itertools
 from functools import cache, reduce
 from operator import or_
 
-from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.disruption.held_slots import avoiding_held_slots
 from earmark.planner.disruption.simulate import Simulator, Trial
@@ -12,12 +12,27 @@ from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.rounds import NewNodes
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
+from earmark.planner.scheduling.pods.turns import turns
+from earmark.planner.scheduling.pods.under_quotas import may_change, within_gpu_limits
 from earmark.planner.state.node import Node, NodePhase
 
 _MOST_MOVES = 20
 """For each cluster in one plan."""
 _SINGLE_TRIALS = 20
 _MERGE_SIZES = (6, 4, 3, 2)
+
+
+def consolidate_clusters(simulator: Simulator, schedulers: list[PodScheduler], *, may_evict: bool) -> None:
+    """Search each cluster for savings. What a team saves may pay for more of its pods, and then it searches again."""
+    look_ahead, changed = simulator.rollout.look_ahead, schedulers
+    while changed:
+        for scheduler in changed:
+            consolidate_pods(simulator, scheduler.nodes, may_evict=may_evict)
+        waiting = {one: len(one.waiting) for one in schedulers if may_change(one.nodes, one.waiting)}
+        for turn, scheduler in itertools.product(turns((one.nodes, one.waiting) for one in waiting), waiting):
+            scheduler.add_nodes(look_ahead, turn)
+        changed = [scheduler for scheduler, before in waiting.items() if len(scheduler.waiting) < before]
 
 
 def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: bool) -> None:
@@ -50,7 +65,11 @@ def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> boo
     def rentals_in(other: ClusterNodes) -> list[Rental]:
         nodes = [node for node in _candidates(simulator, other, may_evict) if not _awaits_eviction(simulator, node)]
         index = offering_index_for(supply, other.cluster, other.all_needs)
-        return [Rental([node], [], reduce(or_, map(index.allowed, {pod.needs for pod in node.pods}))) for node in nodes]
+        return [
+            Rental([node], [], reduce(or_, map(index.allowed, {pod.needs for pod in node.pods})))
+            for node in nodes
+            if not _is_rented_for_backfill(other, node)
+        ]
 
     def attempt(vacating: Vacating) -> Trial | None:
         sharing = (
@@ -68,11 +87,18 @@ def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> boo
 def _admit_unschedulable(simulator: Simulator, cluster: ClusterNodes) -> bool:
     """Have pods that can run elsewhere give a reserved slot up to pods that cannot. Returns whether they did."""
     scheduler = simulator.schedulers[cluster.cluster]
-    pods = [pod for pod, problem in scheduler.unschedulable().items() if problem.reason is ConditionReason.NO_NODE]
+    pods = within_gpu_limits(cluster, [pod for pod in scheduler.waiting if not cluster.is_backfill(pod)])
     trial = first_vacated(simulator, cluster, lambda vacating: vacating.for_pods(scheduler, pods)) if pods else None
     if has_started := _start(simulator, trial):
         scheduler.add_nodes(simulator.rollout.look_ahead)
     return has_started
+
+
+def _is_rented_for_backfill(cluster: ClusterNodes, node: Node) -> bool:
+    """Return whether only backfill uses a node's GPUs. A model would evict it from a slot that was freed for it."""
+    return any(map(cluster.is_backfill, node.pods)) and all(
+        cluster.is_backfill(pod) for pod in node.pods if cluster.gpus_of(pod.needs)
+    )
 
 
 def _awaits_eviction(simulator: Simulator, node: Node) -> bool:

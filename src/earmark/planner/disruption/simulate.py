@@ -169,7 +169,7 @@ class Simulator:
             pods = [pod for pod in pods if not pod.needs.constraints.names_its_host] or pods
         is_by_choice = not disruption.forced and any(pod.node_name for pod in pods)
         with state.open_only(self.lasting if is_by_choice else state.open):
-            if not scheduler.reschedule(pods, new_nodes, preferences):
+            if not scheduler.reschedule(pods, new_nodes, preferences, disruption.reason if disruption.forced else None):
                 state.undo(mark)
                 return False
         for node, own in removed.items():

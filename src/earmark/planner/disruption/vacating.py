@@ -5,7 +5,8 @@ taking it, and which becomes ready once the old node is empty.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from earmark.planner.demand.cluster_pods import Pod
@@ -17,11 +18,15 @@ from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.state.disruption import Disruption
-from earmark.planner.state.node import Node, NodePhase
+from earmark.planner.state.node import Node, NodePhase, Occupant
 
 _KINDS_TRIED, _DRAINS_TRIED = 20, 3
 """For each reservation: the kinds of node whose pods are offered other room, and how many that get it are judged."""
 _RENTALS_TRIED = 8
+
+_Taker = frozenset[str]
+"""The namespaces of some work that wants a slot."""
+_NOBODY: _Taker = frozenset([""])
 
 
 class Rental(NamedTuple):
@@ -35,6 +40,10 @@ class Rental(NamedTuple):
     @property
     def cost(self) -> float:
         return sum(node.group.cost for node in self.nodes)
+
+    @property
+    def namespaces(self) -> frozenset[str]:
+        return frozenset(occupant.namespace for node in self.nodes for occupant in node.occupants)
 
 
 class Vacating:
@@ -61,8 +70,10 @@ class Vacating:
             if self._least_worth * (size - free) > most_added:
                 continue
             mark = self._state.mark()
-            for drain in self._drains(size - free, [node for rental in rivals for node in rental.nodes]):
-                if -drain.saving <= most_added and (trial := self._with_rentals(mark, drain, rivals)):
+            avoided = [node for rental in rivals for node in rental.nodes]
+            for drain, takers in self._drains(size - free, avoided, {rental.namespaces for rental in rivals}):
+                allowed = [rental for rental in rivals if rental.namespaces in takers]
+                if -drain.saving <= most_added and (trial := self._with_rentals(mark, drain, allowed)):
                     return trial
         return None
 
@@ -73,30 +84,54 @@ class Vacating:
         """
         if self._state.slots(self._place) or self._simulator.rollout.look_ahead.claims_on(self._place):
             return None
-        for drain in self._drains(1, []):
-            mark = self._state.mark()
-            scheduler.reschedule(pods, NewNodes.CHEAPEST)
+        for drain, takers in self._drains(1, [], {frozenset([pod.namespace]) for pod in pods}):
+            mark, namespaces = self._state.mark(), frozenset().union(*takers)
+            scheduler.reschedule([pod for pod in pods if pod.namespace in namespaces], NewNodes.CHEAPEST)
             is_taken = not self._state.slots(self._place)
             self._state.undo(mark)
             if is_taken and self._simulator.budgets.allows(drain.disruption):
                 return drain
         return None
 
-    def _drains(self, count: int, avoided: list[Node]) -> Iterator[Trial]:
-        """Yield trials that each empty this many nodes, but not onto the avoided. Asking for one undoes the last."""
-        by_kind = {(node.group, frozenset(pod.needs for pod in node.pods)): node for node in reversed(self._nodes)}
+    def _drains(
+        self, count: int, avoided: list[Node], takers: Collection[_Taker]
+    ) -> Iterator[tuple[Trial, Collection[_Taker]]]:
+        """Yield trials that each empty this many nodes, but not onto the avoided. Asking for one undoes the last.
+
+        Each comes with those of the `takers` that may have the slots.
+        """
+        usable = [node for node in self._nodes if self._not_guaranteed_against([node], takers)]
+        by_kind = {(node.group, frozenset(pod.needs for pod in node.pods)): node for node in reversed(usable)}
         found = 0
-        for first in sorted(by_kind.values(), key=self._nodes.index)[:_KINDS_TRIED]:
-            nodes = self._nodes[self._nodes.index(first) :][:count]
+        for first in sorted(by_kind.values(), key=usable.index)[:_KINDS_TRIED]:
+            nodes = usable[usable.index(first) :][:count]
             if found == _DRAINS_TRIED or len(nodes) < count:
                 return
+            if not (allowed := self._not_guaranteed_against(nodes, takers)):
+                continue
             mark = self._state.mark()
             with avoiding_held_slots(self._state, self._cluster.cluster, self.offerings), closed(self._state, avoided):
                 trial = self._simulator.simulate([], nodes)
             if trial:
                 found += 1
-                yield trial
+                yield trial, allowed
             self._state.undo(mark)
+
+    def _not_guaranteed_against(self, nodes: list[Node], takers: Collection[_Taker]) -> Collection[_Taker]:
+        """Return the takers for which the nodes may be drained, as no other team's guarantee covers a pod there."""
+        state, rules = self._state, self._state.quota_rules
+        if self._place not in state.quotas.owners:
+            return takers
+        mark = state.mark()
+        held: dict[Occupant, Counter[str]] = {
+            pod: rules.reserved_gpus(pod, [node]) for node in nodes for pod in node.pods
+        }
+        for node in nodes:
+            state.remove_pods(node)
+        is_covered = bool(rules.entitled_to_return(held, _NOBODY))
+        allowed = [taker for taker in takers if not (is_covered and rules.entitled_to_return(held, taker))]
+        state.undo(mark)
+        return allowed
 
     def _with_rentals(self, mark: int, drain: Trial, rentals: list[Rental]) -> Trial | None:
         """Move rentals into the freed slots until the whole saves enough. `mark` is from before the drain."""

@@ -16,7 +16,8 @@ def pending_pods(plan: Plan, cluster: str) -> list[PendingPods]:
     problems = planned | plan.left_to_others.get(cluster, {}) | plan.unschedulable.get(cluster, {})
     by_problem: dict[Problem, list[Pod]] = {}
     for pod, problem in problems.items():
-        by_problem.setdefault(problem, []).append(pod)
+        if not pod.node_name:
+            by_problem.setdefault(problem, []).append(pod)
     entries = sorted(by_problem.items(), key=lambda entry: (-len(entry[1]), entry[0]))
     if len(entries) > MAX_PENDING_ENTRIES:
         last = MAX_PENDING_ENTRIES - 1

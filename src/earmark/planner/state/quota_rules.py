@@ -26,6 +26,9 @@ class QuotaRules:
         totals = ((quota, self._usage.total(quota)) for quota in self._quotas.all)
         self._at_start = {quota: (total.gpus, total.hourly_cost) for quota, total in totals}
 
+    def hourly_cost_at_start(self, quota: Quota) -> float:
+        return self._at_start[quota][1]
+
     def binds(self, namespace: str) -> bool:
         """Return whether `refusal` could refuse this namespace anything."""
         return bool(self._quotas.not_lending) or any(quota.is_limited for quota in self._quotas.of(namespace))

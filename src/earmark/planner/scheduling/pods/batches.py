@@ -1,13 +1,16 @@
 """Packs pods in rounds, which honour preferences and then relax them, and choose again where a domain is too small."""
 
+import dataclasses
 import itertools
 
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.census import Domain
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.domains import Findings
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
+from earmark.planner.scheduling.pods.owners import owners_pods
 from earmark.planner.scheduling.pods.packer import Packer
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences, Round
 from earmark.planner.scheduling.pods.topology import Rule
@@ -18,21 +21,25 @@ _PATIENT_ATTEMPTS = 8
 
 
 def pack(
-    cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences = Preferences.AFTER_PAID_ROOM
+    cluster: ClusterNodes,
+    pods: list[Pod],
+    new_nodes: NewNodes,
+    preferences: Preferences = Preferences.AFTER_PAID_ROOM,
+    allowance: Allowance | None = None,
 ) -> list[Pod]:
-    """Place pods, and return those that are left.
+    """Place pods, and return those that are left. Quotas apply only if an `allowance` is given.
 
     The first node of a domain skews the spreads that did not expect it. Then all is packed again, counting that domain.
     """
     held = (rule for needs in {pod.needs for pod in pods} for rule in cluster.selectors.of(needs).held)
     spreads = {rule for rule in held if rule.is_required_wide_spread}
     if not spreads or new_nodes is NewNodes.NONE:
-        return _Packing(cluster, {}).by_priority(pods, new_nodes, preferences)
+        return _Packing(cluster, {}, allowance).run(pods, new_nodes, preferences)
     census, mark = cluster.census(), cluster.state.mark()
     domains = {rule: census.domains(rule) for rule in spreads}
     skews = {rule: census.excess_skew(rule) for rule in spreads}
     while True:
-        left, census = _Packing(cluster, domains).by_priority(pods, new_nodes, preferences), cluster.census()
+        left, census = _Packing(cluster, domains, allowance).run(pods, new_nodes, preferences), cluster.census()
         skewed = (rule for rule in spreads if census.excess_skew(rule) > skews[rule])
         if not (opened := {rule: new for rule in skewed if (new := census.domains(rule) - domains[rule])}):
             return left
@@ -40,9 +47,12 @@ def pack(
         domains |= {rule: domains[rule] | new for rule, new in opened.items()}
 
 
-def _priorities(cluster: ClusterNodes, kinds: set[PodNeeds]) -> dict[PodNeeds, int]:
+def _priorities(cluster: ClusterNodes, pods: list[Pod]) -> dict[PodNeeds, int]:
     """Return the priority at which to place each kind. Pods that require one another go together, at their highest."""
-    priorities = {needs: needs.priority for needs in kinds}
+    kinds, quotas = {pod.needs for pod in pods}, cluster.state.quotas
+    priorities = (
+        {pod.needs: quotas.priority_of(pod) for pod in pods} if quotas else {kind: kind.priority for kind in kinds}
+    )
     related = _related_by_affinity(cluster, kinds)
     while uneven := [group for group in related if len(set(map(priorities.get, group))) > 1]:
         for group in uneven:
@@ -66,13 +76,22 @@ def _related_by_affinity(cluster: ClusterNodes, kinds: set[PodNeeds]) -> list[li
 class _Packing:
     """One try at placing some pods. Each method returns those that it leaves without a node."""
 
-    def __init__(self, cluster: ClusterNodes, domains: dict[Rule, set[Domain]]) -> None:
+    def __init__(self, cluster: ClusterNodes, domains: dict[Rule, set[Domain]], allowance: Allowance | None) -> None:
         """The spreads count these `domains` even before they have a node."""
-        self._cluster, self._state, self._domains = cluster, cluster.state, domains
+        self._cluster, self._state, self._domains, self._allowance = cluster, cluster.state, domains, allowance
 
-    def by_priority(self, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
+    def run(self, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
+        """Give owners their guaranteed GPUs, and then place all the rest by priority."""
+        allowance = self._allowance
+        if allowance and not allowance.only_guaranteed and (owned := owners_pods(allowance, pods)):
+            packing = _Packing(self._cluster, self._domains, dataclasses.replace(allowance, only_guaranteed=True))
+            placed = set(owned).difference(packing.run(owned, new_nodes.without_renting, preferences))
+            pods = [pod for pod in pods if pod not in placed]
+        return self._by_priority(pods, new_nodes, preferences)
+
+    def _by_priority(self, pods: list[Pod], new_nodes: NewNodes, preferences: Preferences) -> list[Pod]:
         left: list[Pod] = []
-        priorities = _priorities(self._cluster, {pod.needs for pod in pods})
+        priorities = _priorities(self._cluster, pods)
         highest_first = sorted(pods, key=lambda pod: -priorities[pod.needs])
         for _, batch in itertools.groupby(highest_first, key=lambda pod: priorities[pod.needs]):
             left += self._batch(list(batch), new_nodes, preferences)
@@ -156,7 +175,7 @@ class _Packing:
         for attempt in itertools.count(1):
             if not pods or not ((nodes := cluster.open_nodes()) or cluster.may_add(round_.new_nodes)):
                 break
-            packer = Packer(cluster, pods, nodes, round_, findings)
+            packer = Packer(cluster, pods, nodes, round_, findings, self._allowance)
             skews = {rule: self._excess_skew(rule) for rule in packer.chooser.unchecked}
             packer.run()
             short = {pin: given - len(kind.pods) for kind, (pin, given) in packer.chooser.pins.items() if kind.pods}

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 from earmark.api.expected_labels import ExpectedLabels
 from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
+from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.scheduling.pods.census import Census, traits_of
 from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.scheduling.pods.topology import Rule, SelectorIndex
@@ -13,7 +14,9 @@ from earmark.planner.state.barred_nodes import BarredNodes
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.supply.filters import NodeFilter, NodeTraits
+from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod
 from earmark.planner.supply.machines import PODS, Amounts, Size, demand_of, is_extended, shared_gpu_dimension
+from earmark.planner.supply.offerings import Offering
 
 
 class ClusterNodes:
@@ -32,12 +35,51 @@ class ClusterNodes:
         self._rooms: dict[tuple[Node, tuple[str, ...]], tuple[Amounts, tuple[Pod, ...], Size]] = {}
         """Each node's room, with what the node held when that was worked out."""
         self._traits_of = cache(_traits_for_pods)
+        self._gpus: dict[PodNeeds, int] = {}
 
     def _groups(self) -> list[Group]:
         return self.state.groups_by_cluster.get(self.cluster, [])
 
     def with_pods(self) -> list[Node]:
         return [node for group in self._groups() for node in group.nodes.values() if node.pods]
+
+    @cached_property
+    def by_node_name(self) -> dict[str, Node]:
+        """The nodes that were there before this plan."""
+        return {node.node_name: node for group in self._groups() for node in group.known.values() if node.is_stored}
+
+    def gpus_of(self, needs: PodNeeds) -> int:
+        if (gpus := self._gpus.get(needs)) is None:
+            gpus = self._gpus[needs] = gpus_of_pod(self.state.supply, needs.shape)
+        return gpus
+
+    def is_backfill(self, pod: Pod) -> bool:
+        """Return whether a pod asks for GPUs, and may have only those that no model needs."""
+        return self.state.quotas.is_backfill(pod) and self.gpus_of(pod.needs) > 0
+
+    def gpus_per_node(self, offering: Offering) -> int:
+        return next(gpus for gpus, offerings in self.by_gpus_per_node.items() if offerings & offering.bit)
+
+    @cached_property
+    def by_gpus_per_node(self) -> dict[int, int]:
+        """The cluster's offerings, by the GPUs of one node."""
+        supply, key = self.state.supply, (self.cluster, "GPUs per node")
+        if key not in supply.pod_indexes:
+            masks = supply.pod_indexes[key] = Counter[int]()
+            for offering in supply.among(supply.by_cluster.get(self.cluster, 0)):
+                class_name = offering.of_class.name if offering.of_class else None
+                masks[gpus_of_node(supply, self.cluster, class_name, offering.instance_type)] |= offering.bit
+        by_gpus: dict[int, int] = supply.pod_indexes[key]
+        return by_gpus
+
+    def may_take_back(self, node: Node) -> bool:
+        """Return whether a node that this plan gave up as idle may be planned again, and would take pods."""
+        offering, state = node.group.offering, self.state
+        if node.is_planned or node.phase is not NodePhase.OPEN or (node.registered and node.registered.is_cordoned):
+            return False
+        if not (offering and offering.bit & state.open) or state.is_at_limit(offering):
+            return False
+        return node.status is not None or bool(offering.bit & state.growable)
 
     def open_nodes(self) -> list[Node]:
         """Return the nodes that take pods: those that are paid for first, and then the fullest."""

@@ -119,7 +119,7 @@ class Filler:
             kinds &= masks[bisect_right(sizes, free)]
         return kinds
 
-    def _blocked(self, host: Host, rules: Iterable[Rule]) -> int:
+    def blocked(self, host: Host, rules: Iterable[Rule]) -> int:
         """Return the kinds that these rules keep off the host."""
         blocked = 0
         for rule in rules:
@@ -133,7 +133,7 @@ class Filler:
     def fill(self, room: Sequence[int], kinds: int, host: Host) -> Load:
         """Return as many pods of each of these kinds in turn as fit. It changes the host, but takes no pod yet."""
         left, chosen, value, offerings = list(room), [], 0.0, -1
-        kinds &= self.remaining & ~self._blocked(host, {*host.counts, *host.caps})
+        kinds &= self.remaining & ~self.blocked(host, {*host.counts, *host.caps})
         while kinds := self.fitting(kinds, left):
             kind = self.first(kinds)
             kinds ^= kind.bit
@@ -142,7 +142,7 @@ class Filler:
                 if (count := host.admits(kind, count)) <= 0:
                     continue
                 host.add(kind.covered_by, kind.caps, count)
-                kinds &= ~self._blocked(host, (*kind.covered_by, *(rule for rule, _ in kind.caps)))
+                kinds &= ~self.blocked(host, (*kind.covered_by, *(rule for rule, _ in kind.caps)))
             left = [free - count * need for free, need in zip(left, kind.size, strict=True)]
             chosen.append((kind, count))
             value, offerings = value + count * kind.value, offerings & kind.offerings

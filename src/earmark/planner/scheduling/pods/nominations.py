@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from earmark.planner.demand.cluster_pods import Pod
+from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.census import Census, Domain
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.packer import Packer
@@ -15,29 +16,41 @@ from earmark.planner.state.node import Node
 _AS_NOMINATED = Round(NewNodes.NONE, ignores_other_nodes=True)
 
 
-def keep_nominations(cluster: ClusterNodes, pods: Iterable[Pod]) -> list[Pod]:
-    """Put each pod on the node that the last plan gave it, if it still fits there, and return the rest.
+def keep_nominations(
+    cluster: ClusterNodes, pods: Iterable[Pod], allowance: Allowance | None = None, *, takes_back: bool = False
+) -> list[Pod]:
+    """Put each pod on the node that the last plan gave it, if it still fits and is allowed there, and return the rest.
 
     The scheduler may have bound its peers elsewhere than planned. If that breaks a rule, none of its pods are kept.
+    With `takes_back`, that node may be one that this plan has given up as idle.
     """
     nominated, pods, mark = cluster.cluster_pods.nominated, list(pods), cluster.state.mark()
     candidates = [pod for pod in pods if pod.key in nominated]
-    while broken := set(_broken_rules(cluster, kept := _put_on_nominated_nodes(cluster, candidates))):
+    while True:
+        kept = _put_on_nominated_nodes(cluster, candidates, allowance, takes_back=takes_back)
+        if not (broken := set(_broken_rules(cluster, kept))):
+            break
         cluster.state.undo(mark)
         candidates = [pod for pod in candidates if broken.isdisjoint(_rules_to_check(cluster, pod))]
     placed = set(itertools.chain(*kept.values()))
     return sorted((pod for pod in pods if pod not in placed), key=lambda pod: pod.key)
 
 
-def _put_on_nominated_nodes(cluster: ClusterNodes, pods: list[Pod]) -> dict[Node, tuple[Pod, ...]]:
+def _put_on_nominated_nodes(
+    cluster: ClusterNodes, pods: list[Pod], allowance: Allowance | None, *, takes_back: bool
+) -> dict[Node, tuple[Pod, ...]]:
     by_name: dict[str, list[Pod]] = {}
     for pod in pods:
         by_name.setdefault(cluster.cluster_pods.nominated[pod.key], []).append(pod)
     kept = {}
-    for node in cluster.open_nodes() if by_name else ():
+    nodes = cluster.open_nodes() if by_name else []
+    given_up = filter(cluster.may_take_back, cluster.by_node_name.values()) if takes_back and by_name else ()
+    for node in itertools.chain(nodes, given_up):
         if node.name in by_name:
             before = len(node.pods)
-            Packer(cluster, by_name[node.name], [node], _AS_NOMINATED).use_room()
+            # Teams that split a node's price can afford it only together.
+            one_by_one = None if allowance and allowance.allows_pods(node, by_name[node.name]) else allowance
+            Packer(cluster, by_name[node.name], [node], _AS_NOMINATED, allowance=one_by_one).use_room()
             kept[node] = node.pods[before:]
     return kept
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from earmark.api import labels
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.pod_needs import PodNeeds
+from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.bundles import Bundler
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.domains import DomainChooser, Findings
@@ -13,8 +14,10 @@ from earmark.planner.scheduling.pods.filling import Filler, Host, Kind, Load
 from earmark.planner.scheduling.pods.host_rules import HostRules
 from earmark.planner.scheduling.pods.offering_index import BASIC_DIMENSIONS, offering_index_for
 from earmark.planner.scheduling.pods.places import Places
+from earmark.planner.scheduling.pods.quota_filling import QuotaFiller
 from earmark.planner.scheduling.pods.rounds import NewNodes, Round
 from earmark.planner.state.node import Node
+from earmark.planner.supply.machines import Size
 from earmark.planner.supply.offerings import Offering
 
 _ROOM_ONLY = Round(NewNodes.NONE)
@@ -36,6 +39,7 @@ class Packer:
         nodes: list[Node],
         round_: Round = _ROOM_ONLY,
         findings: Findings | None = None,
+        allowance: Allowance | None = None,
     ) -> None:
         """The nodes are those that exist and may take the pods, in the order in which to fill them."""
         self._cluster, self._nodes, self._new_nodes = cluster, nodes, round_.new_nodes
@@ -43,14 +47,19 @@ class Packer:
         by_needs: dict[PodNeeds, list[Pod]] = {}
         for pod in pods:
             by_needs.setdefault(pod.needs, []).append(pod)
+        self._over_limit = allowance.take_excess(by_needs) if allowance else []
         self._index = offering_index_for(self._supply, cluster.cluster, by_needs)
         places = Places(cluster, self._index, nodes, round_, self._free_offerings())
         self._node_filter, self._host_rules = places.node_filter, HostRules(places, counts_hosts=round_.counts_hosts)
         self.chooser = DomainChooser(places, findings or Findings())
         kinds = [self._kind(needs, by_needs[needs][::-1]) for needs in sorted(by_needs, key=lambda needs: needs.order)]
+        if allowance:
+            for kind in kinds:
+                kind.offerings = allowance.unless_too_dear(kind.pods[0], kind.offerings)
         if not round_.ignores_other_nodes:
             kinds = self.chooser.split(Bundler(places, bundles=round_.bundles).bundled(sorted(kinds, key=self._rank)))
         self._filler = Filler(sorted(kinds, key=self._rank))
+        self._quotas = QuotaFiller(self._filler, allowance) if allowance else None
         self._kinds_by_offerings = self._grouped(lambda kind: kind.offerings)
         self._kinds_allowed_on: dict[Offering, int] = {}
         self._shortlists: dict[object, tuple[int, list[Offering]]] = {}
@@ -63,7 +72,7 @@ class Packer:
     @property
     def left(self) -> list[Pod]:
         kinds = (*self._filler.kinds, *self.chooser.ruled_out)
-        return [pod for kind in kinds for pod in kind.with_companions(kind.pods)]
+        return [pod for kind in kinds for pod in kind.with_companions(kind.pods)] + self._over_limit
 
     def run(self) -> None:
         """Take every step that the round allows."""
@@ -84,24 +93,28 @@ class Packer:
                 return
             if fitting := filler.fitting(filler.remaining, room := self._cluster.room(node, dimensions)):
                 allowed = fitting & sum(kinds for nodes, kinds in kinds_by_nodes.items() if nodes >> position & 1)
-                if allowed and (load := filler.fill(room, allowed, self._host_rules.host(node))).kinds:
+                if allowed and (load := self._fill(room, allowed, self._host_rules.host(node), node)).kinds:
                     self._put(node, load)
 
     def use_slots(self) -> None:
         """Add nodes that cost nothing."""
         free = self._free_offerings()
         for kind in self._filler.kinds:
-            while kind.pods and (options := kind.offerings & free):
+            while kind.pods and (options := self._within_quotas(kind, kind.offerings & free)):
                 loads = [(offering, self._load_for(offering)) for offering in self._supply.among(options)]
+                if not (loads := self._allowed(loads)):
+                    break
                 self._add_nodes(*max(loads, key=lambda option: self._use_of_slot(*option)), only_while_free=True)
                 free = self._free_offerings()
 
     def rent(self) -> None:
         """Add rented nodes, each time the one whose pods are worth the most for its price."""
         for kind in self._filler.kinds:
-            while kind.pods and (options := self._rentable(kind.offerings)):
+            while kind.pods and (options := self._rentable(self._within_quotas(kind, kind.offerings))):
                 loads = map(self._load_for, self._shortlist(kind, options))
-                priced = [(self._cheapest_for(load), load) for load in loads]
+                # A dearer node is never rented because a team's share of it would be smaller.
+                if not (priced := self._allowed([(self._cheapest_for(load), load) for load in loads if load.kinds])):
+                    break
                 self._add_nodes(*max(priced, key=lambda option: _value_for_money(*option)))
 
     def rent_one(self) -> None:
@@ -110,6 +123,17 @@ class Packer:
         has_all = sum(count * len(kind.members) for kind, count in load.kinds) == len(self.left)
         if load.kinds and has_all and self._rentable(load.offerings & self._index.holding(load.size)):
             self._add_nodes(self._cheapest_for(load), load)
+
+    def _fill(self, room: Size, kinds: int, host: Host, where: Node | Offering) -> Load:
+        if self._quotas:
+            return self._quotas.fill(room, kinds, host, self._quotas.allowance.terms_of(where))
+        return self._filler.fill(room, kinds, host)
+
+    def _within_quotas(self, kind: Kind, offerings: int) -> int:
+        return offerings & self._quotas.offerings(kind) if self._quotas and offerings else offerings
+
+    def _allowed(self, options: list[tuple[Offering, Load]]) -> list[tuple[Offering, Load]]:
+        return [option for option in options if self._quotas.allows(*option)] if self._quotas else options
 
     def _kind(self, needs: PodNeeds, pods: list[Pod]) -> Kind:
         size, offerings = self._index.size_of(needs), self._index.allowed(needs)
@@ -154,12 +178,16 @@ class Packer:
         if offering not in self._kinds_allowed_on:
             allowed = (kinds for mask, kinds in self._kinds_by_offerings.items() if mask & offering.bit)
             self._kinds_allowed_on[offering] = sum(allowed)
-        return self._filler.fill(self._index.sizes[offering.machine], self._kinds_allowed_on[offering], Host())
+        return self._fill(self._index.sizes[offering.machine], self._kinds_allowed_on[offering], Host(), offering)
 
     def _add_nodes(self, offering: Offering, load: Load, *, only_while_free: bool = False) -> None:
         """Add as many nodes with this same load as there are pods for."""
         while offering.bit & self._state.growable and all(len(kind.pods) >= count for kind, count in load.kinds):
+            if self._quotas and not self._quotas.allows(offering, load):
+                return
             self._put(self._state.group(offering).next_node(), load)
+            if self._quotas and self._quotas.takes_turns(offering.reservation_id):
+                return
             if only_while_free and not offering.bit & self._free_offerings():
                 return
 

@@ -12,6 +12,10 @@ class NewNodes(Enum):
     CHEAPEST = "free slots, and then the cheapest rented nodes"
     AT_MOST_ONE = "free slots, and then one rented node for all the rest"
 
+    @property
+    def without_renting(self) -> "NewNodes":
+        return self if self is NewNodes.NONE else NewNodes.FREE
+
 
 class Preferences(Enum):
     """How far pods' preferences decide where they go."""

@@ -11,8 +11,18 @@ from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.nominations import keep_nominations
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
+from earmark.planner.scheduling.pods.owners import with_unused_guarantee
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
 from earmark.planner.scheduling.pods.topology_refusals import topology_refusals, undecided_selector
+from earmark.planner.scheduling.pods.turns import ALL_PODS, Turn
+from earmark.planner.scheduling.pods.under_quotas import (
+    allowance_for,
+    allowance_for_move,
+    pack_guaranteed,
+    pack_moved,
+    pack_pending,
+    quota_refusals,
+)
 from earmark.planner.state.look_ahead import Claim, LookAhead
 from earmark.planner.state.node import Node
 
@@ -20,6 +30,8 @@ _UNMANAGED = Problem(
     ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
 )
 _SHARED_CLAIM = unsupported_feature("a ResourceClaim that several pods share")
+_LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
+_TAKEN_BY_THE_CLOUD = (Reason.RESERVATION_DRAINING, Reason.RESERVATION_ENDED, Reason.NODE_INTERRUPTED)
 
 
 class PodScheduler:
@@ -35,6 +47,9 @@ class PodScheduler:
         self.left_to_others: dict[Pod, Problem] = {}
         """The pending pods that `spec.pods` leaves to another autoscaler, or to the nodes that exist."""
         self._claims: list[Claim] = []
+        self._left_behind: set[Pod] = set()
+        """Running pods that found no other node, and did not keep their neighbours on one that has to go."""
+        self._may_backfill = bool(self._state.quotas) or any(needs.priority < 0 for needs in nodes.all_needs)
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
         provisioning = Provisioning(cluster, nodes.cluster_pods.namespaces) if cluster else None
@@ -58,31 +73,72 @@ class PodScheduler:
         return self._waiting
 
     def use_existing_nodes(self) -> None:
-        """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first."""
-        self._waiting = pack(self.nodes, keep_nominations(self.nodes, self._waiting), NewNodes.NONE)
+        """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first.
 
-    def add_nodes(self, look_ahead: LookAhead) -> list[Pod]:
+        Backfill pods wait for `add_nodes`, so that they get only what the replicas leave.
+        """
+        backfill, pods = self._split_backfill(self._waiting)
+        if owned := set(with_unused_guarantee(self.nodes, pods)):  # They come before other teams' nominations.
+            left = self._keep_nominations([pod for pod in pods if pod in owned])
+            pods = pack_guaranteed(self.nodes, left, NewNodes.NONE) + [pod for pod in pods if pod not in owned]
+        self._waiting = pack_pending(self.nodes, self._keep_nominations(pods), NewNodes.NONE) + backfill
+
+    def _keep_nominations(self, pods: list[Pod], *, takes_back: bool = False) -> list[Pod]:
+        return keep_nominations(self.nodes, pods, allowance_for(self.nodes, pods), takes_back=takes_back)
+
+    def _split_backfill(self, pods: list[Pod]) -> tuple[list[Pod], list[Pod]]:
+        """Return the backfill pods, and the others."""
+        backfill = dict.fromkeys(filter(self.nodes.is_backfill, pods)) if self._may_backfill else {}
+        return list(backfill), [pod for pod in pods if pod not in backfill] if backfill else pods
+
+    def add_nodes(self, look_ahead: LookAhead, turn: Turn = ALL_PODS) -> list[Pod]:
         """Add nodes for the pods that still wait. Returns those that were kept off a reservation which is claimed.
 
         A pod that could not be moved aside later takes claimed room only as its last choice, and only if its priority
         is as high as the claim's.
         """
-        waiting = [pod for pod in self._waiting if pod.is_urgent]
-        fixed = self._unable_to_move(waiting) if look_ahead.ending & self._state.occupied else []
+        waiting, later = [pod for pod in self._waiting if pod.is_urgent], list[Pod]()
+        untried, _ = self._split_backfill([pod for pod in self._waiting if not pod.is_urgent])
+        if turn != ALL_PODS:
+            priority_of = self._state.quotas.priority_of
+            later = [pod for pod in waiting if not turn.least_priority <= priority_of(pod) < turn.below_priority]
+            waiting = [pod for pod in waiting if turn.least_priority <= priority_of(pod) < turn.below_priority]
+        kept_off: list[Pod] = []
+        if self._may_backfill and (nominated := self.nodes.cluster_pods.nominated):
+            # Nodes that were launched for these pods have been given up as idle, unless other work has taken them.
+            backfill, waiting = self._split_backfill(waiting)
+            owned = dict.fromkeys(with_unused_guarantee(self.nodes, backfill))
+            waiting = self._keep_nominations([*waiting, *owned], takes_back=True)
+            backfill = [pod for pod in backfill if pod not in owned]
+            if not turn.only_guaranteed and any(pod.key in nominated for pod in backfill):
+                waiting = self._add_nodes_for(waiting, look_ahead, turn, kept_off)
+                backfill = self._keep_nominations(backfill, takes_back=True)
+            waiting += backfill
+        self._waiting = self._add_nodes_for(waiting, look_ahead, turn, kept_off) + later
+        if untried and turn == ALL_PODS:
+            pack_pending(self.nodes, untried, NewNodes.NONE)
+        else:
+            self._waiting += untried
+        return kept_off
+
+    def _add_nodes_for(self, pods: list[Pod], look_ahead: LookAhead, turn: Turn, kept_off: list[Pod]) -> list[Pod]:
+        """Return the pods that get no node, and add those that were kept off claimed room to `kept_off`."""
+        place = pack_guaranteed if turn.only_guaranteed else pack_pending
+        fixed = self._unable_to_move(pods) if look_ahead.ending & self._state.occupied else []
         self._claims = list(look_ahead.without_spare_nodes(len(fixed))) if fixed else []
         if not self._claims:
-            self._waiting = pack(self.nodes, waiting, NewNodes.CHEAPEST)
-            return []
+            return place(self.nodes, pods, NewNodes.CHEAPEST)
         with self._state.open_only(~sum(dict(self._kept()))):
-            left = pack(self.nodes, fixed, NewNodes.CHEAPEST)
-        priority = max(claim.demand.priority for claim in self._claims)
-        refused, elsewhere = [pod for pod in left if pod.needs.priority < priority], set(fixed) - set(left)
+            left = place(self.nodes, fixed, NewNodes.CHEAPEST)
+        priority, priority_of = max(claim.demand.priority for claim in self._claims), self._state.quotas.priority_of
+        refused, elsewhere = [pod for pod in left if priority_of(pod) < priority], set(fixed) - set(left)
         done = elsewhere.union(refused)
-        self._waiting = refused + pack(self.nodes, [pod for pod in waiting if pod not in done], NewNodes.CHEAPEST)
-        return [pod for pod in fixed if pod in elsewhere]
+        kept_off += [pod for pod in fixed if pod in elsewhere]
+        return refused + place(self.nodes, [pod for pod in pods if pod not in done], NewNodes.CHEAPEST)
 
     def _unable_to_move(self, pods: list[Pod]) -> list[Pod]:
-        """Return the pods that may not be evicted, or that fit no rented node."""
+        """Return the pods that may not be evicted, or that fit no rented node. Backfill need not move to make way."""
+        _, pods = self._split_backfill(pods)
         supply, kinds = self._state.supply, {pod.needs for pod in pods}
         index = offering_index_for(supply, self.nodes.cluster, kinds)
         rentable = {needs for needs in kinds if index.allowed(needs) & ~supply.reserved}
@@ -93,13 +149,29 @@ class PodScheduler:
         return [(by_reservation[claim.offering.reservation_id], claim.refusal) for claim in self._claims]
 
     def reschedule(
-        self, pods: Iterable[Pod], new_nodes: NewNodes, preferences: Preferences = Preferences.AFTER_PAID_ROOM
+        self,
+        pods: Iterable[Pod],
+        new_nodes: NewNodes,
+        preferences: Preferences = Preferences.AFTER_PAID_ROOM,
+        must_go: Refusal | None = None,
     ) -> bool:
-        """Place pods that have been taken off their nodes, and return whether all that need a node have one."""
-        pods = keep_nominations(self.nodes, pods)
-        left = pack(self.nodes, [pod for pod in pods if pod.is_urgent], new_nodes, preferences)
-        pack(self.nodes, [pod for pod in pods if not pod.is_urgent], NewNodes.NONE)
-        return not left
+        """Place pods that have been taken off their nodes, and return whether their move can go ahead.
+
+        It can if all that need a node have one. If their node `must_go`, a pod that is backfill or under a quota does
+        not hold the others up. A limit on cost does not keep a machine running that only Earmark would remove.
+        """
+        pods = list(pods)
+        waives_cost = must_go is not None and must_go.reason not in _TAKEN_BY_THE_CLOUD
+        allowance = allowance_for_move(self.nodes, pods, waives_cost=waives_cost)
+        others = keep_nominations(self.nodes, pods, allowance)
+        left = pack_moved(self.nodes, [pod for pod in others if pod.is_urgent], new_nodes, preferences, allowance)
+        pack(self.nodes, [pod for pod in others if not pod.is_urgent], NewNodes.NONE)
+        if not (left and must_go and new_nodes is NewNodes.CHEAPEST):
+            return not left
+        binds = self._state.quota_rules.binds
+        excused = [pod for pod in left if pod.node_name and (self.nodes.is_backfill(pod) or binds(pod.namespace))]
+        self._left_behind.update(excused)
+        return len(excused) == len(left) < sum(pod.is_urgent for pod in pods)
 
     def nodes_for_others(self) -> list[Node]:
         """Return the nodes whose free room would hold the pending pods that are left to others. Changes nothing."""
@@ -113,17 +185,20 @@ class PodScheduler:
         return list(dict.fromkeys(node for node, *_ in self._state.undo(mark)))
 
     def unschedulable(self) -> dict[Pod, Problem]:
-        """Return the pending pods that have no node, each with the reason."""
+        """Return the pods that have no node, each with the reason. Some may still run, on a node that has to go."""
         problems, by_kind = dict(self._refused), dict[PodNeeds, Problem]()
         for pod in self._waiting:
             if pod.needs not in by_kind:
-                by_kind[pod.needs] = Problem(ConditionReason.NO_NODE, self._why_no_node(pod.needs))
+                by_kind[pod.needs] = self._why_no_node(pod)
             problems[pod] = by_kind[pod.needs]
+        for pod in self._left_behind - self.nodes.nominations().keys() if self._left_behind else ():
+            reason, message = by_kind[pod.needs] = by_kind.get(pod.needs) or self._why_no_node(pod)
+            problems[pod] = Problem(reason, f"Its node has to go. {message}")
         return problems
 
-    def _why_no_node(self, needs: PodNeeds) -> str:
+    def _why_no_node(self, pod: Pod) -> Problem:
         """Count the cluster's offerings by the first thing that rules each out for such a pod."""
-        state, cluster = self._state, self.nodes.cluster
+        state, cluster, needs = self._state, self.nodes.cluster, pod.needs
         index = offering_index_for(state.supply, cluster, [needs])
         untrusted = [
             (~trusted, Refusal(Reason.RESOURCE_NOT_ADVERTISED, f"a node that was promised {name} never had it"))
@@ -133,7 +208,8 @@ class PodScheduler:
         by_topology = topology_refusals(self.nodes, needs, index)
         found, remaining = list[tuple[Refusal, int]](), index.everything
         own = (*index.refusals(needs), *untrusted, *self.nodes.barred.refusals(needs))
-        for mask, refusal in (*own, *state.closures(), *self._kept(), *by_topology):
+        by_quota = quota_refusals(self.nodes, needs, index.allowed(needs)) if state.quotas else ()
+        for mask, refusal in (*own, *state.closures(), *by_quota, *self._kept(), *by_topology):
             if mask & remaining:
                 found.append((refusal, (mask & remaining).bit_count()))
                 remaining &= ~mask
@@ -141,5 +217,11 @@ class PodScheduler:
         pools = (pool for pool in state.supply.pools.values() if pool.cluster.name == cluster)
         found += [(pool.refusal, 1) for pool in pools if not pool.offerings]
         if not found:
-            return f"No node for it: cluster {cluster} has no node pool."
-        return f"No node for it in {plural(sum(count for _, count in found), 'offering')}: {counted(found)}."
+            return Problem(ConditionReason.NO_NODE, f"No node for it: cluster {cluster} has no node pool.")
+        message = f"No node for it in {plural(sum(count for _, count in found), 'offering')}: {counted(found)}."
+        reasons = {refusal.reason for refusal, _ in found}
+        if Reason.RESERVATION_FULL in reasons and self.nodes.is_backfill(pod):
+            message = f"It is backfill, so it waits for reserved GPUs to fall idle. {message}"
+        return Problem(
+            ConditionReason.NO_NODE if reasons.isdisjoint(_LIMITS) else ConditionReason.QUOTA_EXCEEDED, message
+        )
