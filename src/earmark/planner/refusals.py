@@ -91,6 +91,7 @@ class Reason(StrEnum):
     RECLAIMED = "borrowed GPUs taken back"
     BACKFILL_GAVE_WAY = "backfill gave way to a model"
     TO_GUARANTEED = "moving to its team's guaranteed GPUs"
+    FAIR_SHARE = "sharing borrowed GPUs fairly"
     BEING_REPLACED = "being replaced"
     NODE_DRIFTED = "node drifted"
     NODE_EXPIRED = "node expired"

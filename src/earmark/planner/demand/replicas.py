@@ -11,7 +11,16 @@ from earmark.api.model_replica import ModelReplica, ModelReplicaStatus, ReplicaE
 from earmark.planner.demand.shapes import EngineShape, PodShape, Request, engine_shapes
 
 MoveReason = Literal[
-    "Cheaper", "MakingRoom", "Displaced", "NoSpareCapacity", "Drifted", "Expired", "Reclaimed", "Guaranteed"
+    "Cheaper",
+    "MakingRoom",
+    "Displaced",
+    "NoSpareCapacity",
+    "Drifted",
+    "Expired",
+    "Reclaimed",
+    "Guaranteed",
+    "FairShare",
+    "NotLent",
 ]
 """These words are stored in annotations."""
 REPLACING = ("Drifted", "Expired")

@@ -53,7 +53,7 @@ class Budgets:
         is_stuck = disruption.started is not None and self._now - disruption.started >= STUCK_AFTER
         if not (disruption.forced or is_stuck):
             self._moving += _size_of(disruption)
-            self.is_making_room |= disruption.reason.reason is Reason.MAKING_ROOM
+            self.is_making_room |= disruption.reason.reason in (Reason.MAKING_ROOM, Reason.FAIR_SHARE)
 
     def begin(self, disruption: Disruption) -> None:
         """Count a disruption that this plan starts."""

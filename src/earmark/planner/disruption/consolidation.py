@@ -1,15 +1,26 @@
-"""Searches for moves of replicas that save money. A node's ordinary pods move with them."""
+"""Searches for moves of replicas that save money or even out borrowing. A node's ordinary pods move with them."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator
 
 from earmark.planner.demand.replicas import MoveReason, Replica
+from earmark.planner.disruption.admission import Arrival
 from earmark.planner.disruption.candidates import Candidate, Candidates
+from earmark.planner.disruption.fair_shares import (
+    Exchange,
+    FairShares,
+    newly_rented,
+    pays_for,
+    rivals_of,
+    saving_per_gpu,
+)
 from earmark.planner.disruption.simulate import SLACK, Simulator, Trial
+from earmark.planner.disruption.unlent import leave_unlent_gpus
 from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.state.node import NodePhase
 
-_ROOM_TRIALS = 64
+_ROOM_TRIALS = _RIVAL_SEARCHES = 64
 _REPACK_TRIALS = 3
 _REPACK_NODES, _REPACK_REPLICAS = 12, 64
 
@@ -22,25 +33,33 @@ class Consolidation:
         simulator.count_under_way()
         self._candidates = Candidates(simulator)
         self._has_moved = False
+        self._rival_searches = 0
 
     def fill(self) -> bool:
         """Move replicas only onto what is paid for. Returns whether anything moved."""
         self._empty_single_nodes(ceiling=0)
+        self._even_out(may_swap=False)
         return self._has_moved
 
     def run(self) -> bool:
         """Try every kind of move, beginning with those that rent nothing. Returns whether anything moved."""
-        self.fill()
+        leave_unlent_gpus(self._simulator, self._candidates, self._leave_unlent)
+        self._empty_single_nodes(ceiling=0)
         self._make_room()
         self._repack()
         self._empty_single_nodes(ceiling=math.inf)
         self._vacate()
+        self._even_out(may_swap=True)
         return self._has_moved
+
+    def _leave_unlent(self, replica: Replica) -> bool:
+        mark = self._state.mark()
+        return self._start_if_allowed(self._simulate([replica], math.inf, "NotLent"), mark)
 
     def _empty_single_nodes(self, ceiling: float) -> None:
         """Empty one rented node after another, onto room that costs no more than the ceiling for each replica."""
         failed: set[object] = set()
-        for candidate in self._candidates.ranked():
+        for candidate in self._candidates.in_turn():
             if self._simulator.must_stop_searching():
                 return
             kind = self._candidates.kind_of(candidate)
@@ -54,11 +73,42 @@ class Consolidation:
         """Start moving the replicas if that saves enough and the budgets allow it. Returns whether it did."""
         mark = self._state.mark()
         trial = self._simulate(replicas, ceiling)
-        if trial and self._simulator.is_worth(trial) and self._budgets.allows(trial.disruption):
+        if trial and not self._simulator.is_worth(trial):
+            trial = None
+        if trial and self._simulator.borrowing and (rival := self._fairer_than(trial, mark)):
+            return self._start_if_allowed(rival, mark)
+        return self._start_if_allowed(trial, mark)
+
+    def _start_if_allowed(self, trial: Trial | None, mark: int) -> bool:
+        """Start a trial if the budgets allow it, and otherwise go back to the mark. Returns whether it started."""
+        if trial and self._budgets.allows(trial.disruption):
             self._start(trial)
             return True
         self._state.undo(mark)
         return False
+
+    def _fairer_than(self, trial: Trial, mark: int) -> Trial | None:
+        """Put in a trial's place one that saves as much with the same room, for a team that has borrowed less.
+
+        That one may have to wait for the fleet's budget. `mark` is from before the trial.
+        """
+        state, budgets = self._state, self._budgets
+        if self._rival_searches == _RIVAL_SEARCHES or not (
+            rivals := rivals_of(self._simulator, self._candidates, trial)
+        ):
+            return None
+        self._rival_searches += 1
+        worth, changes = saving_per_gpu(state, trial), state.undo(mark)
+        for rival in rivals:
+            other = self._simulate(rival.replicas, 0)
+            if other and other.saving >= trial.saving - SLACK and saving_per_gpu(state, other) >= worth - SLACK:
+                only_waits = not budgets.has_room(Replica, len(rival.replicas))
+                is_allowed = budgets.pod_budgets_allow if only_waits else budgets.allows
+                if self._simulator.is_worth(other) and is_allowed(other.disruption):
+                    return other
+            state.undo(mark)
+        state.redo(changes)
+        return None
 
     def _make_room(self) -> None:
         """Have work that is cheap to rent for give up its reserved devices to work that is dear."""
@@ -66,40 +116,81 @@ class Consolidation:
         for candidate in self._candidates.ranked():
             if self._budgets.is_making_room or self._simulator.must_stop_searching():
                 return
-            if (kind := self._candidates.kind_of(candidate)) in failed:
-                continue
-            for in_the_way in self._candidates.in_the_way_of(candidate):
-                if (trials := trials + 1) > _ROOM_TRIALS:
-                    return
-                if self._swap(in_the_way, candidate.replicas):
-                    break
-            else:
-                failed.add(kind)
+            kind = self._candidates.kind_of(candidate)
+            for owner in dict.fromkeys((None, self._candidates.owner_of(candidate))):
+                if (kind, owner) in failed or not self._candidates.is_movable(candidate.replicas[0]):
+                    continue
+                for in_the_way in self._candidates.in_the_way_of(candidate, owner):
+                    if (trials := trials + 1) > _ROOM_TRIALS:
+                        return
+                    if self._swap(in_the_way, candidate.replicas):
+                        break
+                else:
+                    failed.add((kind, owner))
 
-    def _swap(self, in_the_way: list[Replica], dearer: list[Replica]) -> bool:
-        """Start the first half of a swap if both halves together save enough. The second is then a plain saving."""
+    def _even_out(self, *, may_swap: bool) -> None:
+        """Give the teams that borrow least the room that no saving wants, and that of the teams that borrow most."""
+        for shared in () if self._budgets.is_making_room else self._simulator.borrowing.types:
+            FairShares(self._simulator, self._candidates, shared, self._exchange).run(may_swap=may_swap)
+
+    def _exchange(self, exchange: Exchange) -> bool:
+        """Start an exchange if it is fair and adds no cost. Returns whether it did."""
+        if exchange.givers:
+            return self._swap(exchange.givers, exchange.takers, exchange)
         mark = self._state.mark()
-        if (first := self._step_aside(in_the_way, dearer, ceiling=math.inf)) is not None:
-            halfway = self._preview_end(first)
-            second = self._simulate(dearer, math.inf)
-            both = second._replace(saving=first.saving + second.saving) if second else None
-            if both and self._simulator.is_worth(both) and self._budgets.pod_budgets_allow(both.disruption):
-                self._state.undo(halfway)
-                if self._start(first):
-                    self._move(dearer, math.inf)
-                self._candidates.pin(dearer)
-                return True
+        trial = self._move_in(exchange)
+        return self._start_if_allowed(trial if trial and trial.saving >= -SLACK else None, mark)
+
+    def _move_in(self, exchange: Exchange) -> Trial | None:
+        """Try the second half of an exchange, which rents nothing. None means that it has no room or is unfair."""
+        is_emptying = bool(self._candidates.emptied_by(exchange.takers))
+        with contextlib.nullcontext() if is_emptying else self._state.open_only(exchange.shared.offerings):
+            trial = self._simulate(exchange.takers, 0, "FairShare")
+        if trial is None:
+            return None
+        mark = self._preview_end(trial)
+        is_fair = exchange.is_fair()
         self._state.undo(mark)
+        return trial if is_fair else None
+
+    def _swap(self, in_the_way: list[Replica], waiting: list[Replica], exchange: Exchange | None = None) -> bool:
+        """Start the first half of a swap if both halves together save enough. The second is then a plain saving.
+
+        A swap that is an `exchange` only has to be fair and to add no cost, and a later round finds its second half.
+        """
+        state, mark = self._state, self._state.mark()
+        if exchange and not self._candidates.emptied_by(waiting):
+            first = self._step_aside(in_the_way, [], 0, "FairShare")
+        else:
+            first = self._step_aside(in_the_way, waiting, math.inf, "FairShare" if exchange else "MakingRoom")
+        if first is not None:
+            rented, halfway = newly_rented(state, first), self._preview_end(first)
+            second = self._move_in(exchange) if exchange else self._simulate(waiting, math.inf)
+            if second and self._budgets.pod_budgets_allow(second.disruption):
+                both = second._replace(saving=first.saving + second.saving)
+                is_free = both.saving >= -SLACK and pays_for(state, second, rented)
+                if is_free if exchange else self._simulator.is_worth(both):
+                    state.undo(halfway)
+                    is_over = self._start(first)
+                    if is_over and exchange:
+                        self._exchange(exchange._replace(givers=[]))
+                    elif is_over:
+                        self._move(waiting, math.inf)
+                    self._candidates.pin(waiting)
+                    return True
+        state.undo(mark)
         return False
 
-    def _step_aside(self, in_the_way: list[Replica], waiting: list[Replica], ceiling: float) -> Trial | None:
+    def _step_aside(
+        self, in_the_way: list[Replica], waiting: list[Replica], ceiling: float, reason: MoveReason
+    ) -> Trial | None:
         """Try moving replicas to nodes that hold neither them nor the replicas `waiting` for their room."""
         if not self._budgets.has_room(Replica, len(in_the_way)):
             return None
         closed = sorted(self._state.nodes_of([*in_the_way, *waiting]), key=lambda node: node.name)
         for node in closed:
             self._state.set_phase(node, NodePhase.CLOSED)
-        trial = self._simulate(in_the_way, ceiling, "MakingRoom")
+        trial = self._simulate(in_the_way, ceiling, reason)
         if not (trial and self._budgets.allows(trial.disruption)):
             return None
         trial.disruption.nodes += closed
@@ -109,6 +200,8 @@ class Consolidation:
         """Put the state as it will be once a trial's move is over, and return the mark from before that."""
         mark = self._state.mark()
         self._simulator.reopen(trial.disruption.nodes)
+        for placed in trial.placed.values() if self._state.quotas else ():
+            self._state.add_replica(Arrival(placed.pending.demand, placed.assignments).as_replica())
         for replica in trial.disruption.replicas:
             self._state.remove_replica(replica)
         return mark

@@ -34,7 +34,11 @@ def _move_claimants(simulator: Simulator, place: str, newcomers: list[Replica]) 
     """Start moving one reservation's claimants there in place of its newcomers, or change nothing and return False."""
     state, rollout = simulator.state, simulator.rollout
     claims = [claim for claim in rollout.look_ahead.claims_on(place) if claim.rent is None]
-    withdrawn = [new for new in newcomers if any(_could_swap(simulator, new, claim) for claim in claims)]
+    withdrawn: list[Replica] = []
+    for new in newcomers:
+        swaps = (claim.demand.key[0] for claim in claims if _could_swap(simulator, new, claim))
+        if (namespaces := set(swaps)) and _may_make_way(simulator, new, withdrawn, namespaces):
+            withdrawn.append(new)
     if not withdrawn or rollout.look_ahead.has_free_room(place):
         return False
     mark, has_started = state.mark(), False
@@ -44,6 +48,8 @@ def _move_claimants(simulator: Simulator, place: str, newcomers: list[Replica]) 
     with state.open_only(state.supply.by_reservation[place]):
         for claim in sorted(claims, key=lambda claim: (-claim.demand.priority, claim.demand.devices)):
             for old in _claimants(simulator, claim) if claim.demand.priority in priorities else ():
+                if not _may_make_way(simulator, old, [], {new.namespace for new in withdrawn}):
+                    continue
                 before = state.mark()
                 trial = simulator.simulate([old], [], reason="MakingRoom", ceiling=math.inf)
                 if trial and simulator.budgets.pod_budgets_allow(trial.disruption):
@@ -59,6 +65,13 @@ def _move_claimants(simulator: Simulator, place: str, newcomers: list[Replica]) 
         rollout.record_removal(simulator.deployments[new.deployment_key], new)
         rollout.reconsider(simulator.deployments[new.deployment_key])
     return True
+
+
+def _may_make_way(simulator: Simulator, replica: Replica, others: list[Replica], namespaces: set[str]) -> bool:
+    """Return whether no guarantee covers a replica, or those that it would make way for are all of its own team."""
+    quotas_of = simulator.state.quotas.of
+    is_own = all(quotas_of(namespace) == quotas_of(replica.namespace) for namespace in namespaces)
+    return is_own or simulator.borrowing.may_make_way(replica, others)
 
 
 def _could_swap(simulator: Simulator, new: Replica, claim: Claim) -> bool:

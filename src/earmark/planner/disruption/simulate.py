@@ -8,6 +8,7 @@ from typing import NamedTuple
 from earmark.planner.demand.replicas import REPLACING, Move, MoveReason, Replica
 from earmark.planner.disruption.admission import Arrival
 from earmark.planner.disruption.blockers import Blockers
+from earmark.planner.disruption.borrowing import Borrowing
 from earmark.planner.disruption.budgets import Budgets
 from earmark.planner.disruption.pod_neighbours import Neighbours
 from earmark.planner.disruption.rollout import Rollout
@@ -28,7 +29,7 @@ from earmark.planner.state.node import Node, NodePhase, by_cluster
 SLACK = 1e-6
 """Costs that differ by less are equal."""
 
-_FOR_MONEY = ("Cheaper", "MakingRoom")
+_FOR_MONEY = ("Cheaper", "MakingRoom", "FairShare")
 _NOT_BY_CHOICE = ("Displaced", "Reclaimed", "Guaranteed", *REPLACING)
 """The moves that do not count against a replica's moves in a day."""
 _LEAST_SHARE_SAVED = 0.05
@@ -67,6 +68,7 @@ class Simulator:
         running_pods = sum(scheduler.nodes.running_pods for scheduler in schedulers.values())
         self.budgets = Budgets(snapshot, state, running_pods, now)
         self.blockers = Blockers(state, deployments, self.budgets, snapshot.settings, now)
+        self.borrowing = Borrowing(state)
         self.pod_moves: list[Disruption] = []
         """The disruptions under way that evict pods. Those of replicas are in their deployments' states."""
         self.calendar = rollout.calendar
@@ -90,11 +92,14 @@ class Simulator:
 
     def masks(self, deployment: DeploymentState) -> tuple[int, ...]:
         """Return the offerings that each of a deployment's engines may move to by choice."""
+        return self.rollout.admission.without_closed(deployment.demand, self.lasting_masks(deployment))
+
+    def lasting_masks(self, deployment: DeploymentState) -> tuple[int, ...]:
+        """Return what `masks` would if no quota closed an offering."""
         demand = deployment.demand
         stay = max(_SHORTEST_STAY, 2 * demand.expected_start)
         lasting = self.lasting & ~self.calendar.reclaimed_within(self.settings.lead_for(demand.start_time) + stay)
-        masks = tuple(mask & lasting for mask in self.rollout.masks(deployment))
-        return self.rollout.admission.without_closed(demand, masks)
+        return tuple(mask & lasting for mask in self.rollout.masks(deployment))
 
     def simulate(
         self,
@@ -263,7 +268,7 @@ class Simulator:
         if ceiling is None:
             all_placed = place(self.state, list(queue))
         else:
-            all_placed = list(_one_by_one(self.state, list(queue), ceiling))
+            all_placed = list(_one_by_one(self.state, self.borrowing.least_first(hardest_first(queue)), ceiling))
         if len(all_placed) < len(replicas):
             return None
         pairs: dict[Replica, Placed] = {}
@@ -277,7 +282,7 @@ class Simulator:
 def _one_by_one(state: FleetState, queue: list[PendingReplicas], ceiling: float) -> Iterator[Placed]:
     """Place replicas greedily, and stop at the first that would cost more than the ceiling."""
     attempt = Attempt(state, queue)
-    for pending in hardest_first(queue):
+    for pending in queue:
         for _ in range(pending.replicas):
             if (placed := place_one(attempt, pending, ceiling=ceiling)) is None:
                 return

@@ -17,6 +17,8 @@ MOVE_REASONS: dict[MoveReason, Refusal] = {
     "Expired": Refusal(Reason.NODE_EXPIRED),
     "Reclaimed": Refusal(Reason.RECLAIMED),
     "Guaranteed": Refusal(Reason.TO_GUARANTEED),
+    "FairShare": Refusal(Reason.FAIR_SHARE),
+    "NotLent": Refusal(Reason.NOT_LENT),
 }
 """From the word that is stored on a replacement to the reason that users see."""
 

@@ -16,7 +16,9 @@ def under_way(replicas: list[Replica]) -> dict[Replica, Replica]:
 
 def has_made_room(moving: dict[Replica, Replica], removed: Container[Replica]) -> bool:
     """Return whether a replica that was moving to make room for other work has now gone."""
-    return any(old in removed and new.move and new.move.reason == "MakingRoom" for old, new in moving.items())
+    return any(
+        old in removed and new.move and new.move.reason in ("MakingRoom", "FairShare") for old, new in moving.items()
+    )
 
 
 def being_replaced(moving: dict[Replica, Replica]) -> set[str]:
