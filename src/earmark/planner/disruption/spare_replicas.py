@@ -7,18 +7,19 @@ work. Its last step puts back those whose room is still free, and adds new ones.
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, takewhile
 
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.disruption.spare_quotas import SpareAdmission
 from earmark.planner.disruption.spare_shares import SpareShares
 from earmark.planner.refusals import Reason, Refusal
-from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.load_replicas import is_movable
 from earmark.planner.state.look_ahead import offerings_in
 from earmark.planner.state.node import Node, NodePhase
+from earmark.planner.supply.quotas import Quota
 
 MOST_NEW_SPARES = 32
 """For one live plan, so that a team's next change does not wait behind their writes."""
@@ -27,6 +28,12 @@ _CLEARLY_MORE_NEEDED = 1.25
 """A spare gives way to another only if its rank is this many times higher, or each change of load would restart one."""
 _GAVE_WAY = Refusal(Reason.SPARE_GAVE_WAY, "its room is needed, is being given up, or is no longer paid for")
 _GAVE_WAY_TO_A_SPARE = Refusal(Reason.SPARE_GAVE_WAY, "a deployment with fewer spares for its load needs the room")
+_GAVE_WAY_TO_AN_OWNER = Refusal(Reason.SPARE_GAVE_WAY, "the team that is guaranteed its room has a spare for it")
+
+_Masks = tuple[int, ...]
+_Spares = list[tuple[DeploymentState, Replica]]
+_Search = tuple[object, _Masks, Callable[[], _Spares]]
+"""A key that is equal for searches that would fail alike, where to look, and the spares that may be displaced."""
 
 
 class SpareReplicas:
@@ -35,6 +42,11 @@ class SpareReplicas:
     def __init__(self, simulator: Simulator) -> None:
         self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
         self._shares = SpareShares(simulator.deployments)
+        self._admission = SpareAdmission(simulator.state)
+        self._by_quota: dict[Quota, list[DeploymentState]] = {}
+        for deployment in self._shares.deployments:
+            for quota in self._state.quotas.of(deployment.demand.key[0]):
+                self._by_quota.setdefault(quota, []).append(deployment)
         self._left_alone: dict[DeploymentState, list[Replica]] = {}
         """The spares in node groups of which too little is known. They keep their room."""
         self._outdated: set[Replica] = set()
@@ -44,10 +56,14 @@ class SpareReplicas:
 
     def set_aside(self) -> None:
         """Remove the spares, but for those that a deployment now needs or that might serve it better."""
-        with_spares = list(self._with_spares())
+        with_spares = self._with_spares()
         # A spare that replaced a rented replica could take back the room that replica was moved out of.
-        is_room_sought = bool(with_spares) and any(other.missing > 0 for other in self._simulator.deployments.values())
-        for deployment in with_spares:
+        is_room_sought = bool(with_spares) and any(map(_seeks_room, self._simulator.deployments.values()))
+        covered = self._covered(with_spares)
+        if with_spares and self._state.quotas:
+            self._admission.stop_counting(spare for spares in with_spares.values() for spare in spares)
+            with_spares = dict(sorted(with_spares.items(), key=lambda item: -item[0].demand.priority))
+        for deployment, all_spares in with_spares.items():
             spares = sorted((replica for replica in deployment.staying if replica.spare), key=self._best_first)
             wanted = self._wanted(deployment, spares, may_save=not is_room_sought)
             for number, replica in enumerate((replica for replica in spares if replica not in wanted), start=1):
@@ -55,18 +71,42 @@ class SpareReplicas:
                     deployment.staying.remove(replica)
                     self._left_alone.setdefault(deployment, []).append(replica)
                     continue
+                worth = math.inf if replica in covered else 1 / self._shares.rank(deployment, number)
                 for node in self._state.nodes_of([replica]):
-                    node.worth_to_spares = max(node.worth_to_spares, 1 / self._shares.rank(deployment, number))
+                    node.worth_to_spares = max(node.worth_to_spares, worth)
                 self._rollout.remove(deployment, replica)
             outdated = sorted((replica for replica in deployment.outdated if replica.spare), key=self._best_first)
-            for replica in outdated[::-1][: max(0, -deployment.missing)]:
+            promoted = self._promoted(outdated, len(outdated) + min(0, deployment.missing))
+            for replica in (replica for replica in outdated[::-1] if replica not in promoted):
                 self._rollout.remove(deployment, replica, Refusal(Reason.SCALED_DOWN))
                 self._outdated.add(replica)
+            self._admission.count_rest(deployment, all_spares)
 
-    def _with_spares(self) -> Iterator[DeploymentState]:
+    def _with_spares(self) -> dict[DeploymentState, list[Replica]]:
+        """Return the spares of each deployment that has too many replicas, or whose quotas may refuse it more."""
+        has_quotas, found = bool(self._state.quotas), {}
         for deployment in self._simulator.deployments.values():
-            if deployment.missing < 0 and any(replica.spare for replica in deployment.existing):
-                yield deployment
+            if (deployment.missing < 0 or has_quotas) and any(replica.spare for replica in deployment.existing):
+                found[deployment] = [spare for spare in (*deployment.staying, *deployment.outdated) if spare.spare]
+        return found
+
+    def _covered(self, with_spares: dict[DeploymentState, list[Replica]]) -> set[Replica]:
+        """Return the spares that their teams' guarantees cover. Of a team that has more, the first ones borrow."""
+        state, borrowing, covered = self._state, self._simulator.borrowing, set[Replica]()
+        mark = state.mark()
+        for spares in with_spares.values() if borrowing else ():
+            for spare in reversed(spares):
+                if not borrowing.may_make_way(spare, []):
+                    covered.add(spare)
+                elif state.quotas.of(spare.namespace) and borrowing.held_by(spare):
+                    state.remove_replica(spare)
+        state.undo(mark)
+        return covered
+
+    def _promoted(self, spares: Iterable[Replica], most: int, *, is_additional: bool = True) -> list[Replica]:
+        """Return the first spares that the quotas allow as needed replicas, which from now on count as such."""
+        allowed = (spare for spare in spares if self._admission.promote(spare, is_additional=is_additional))
+        return list(islice(allowed, max(0, most)))
 
     def _is_left_alone(self, replica: Replica) -> bool:
         cluster = self._state.supply.clusters.get(replica.cluster)
@@ -86,15 +126,20 @@ class SpareReplicas:
         """
         demand, is_routed = deployment.demand, self._state.is_routed
         needed = [replica for replica in deployment.staying if not replica.spare]
-        wanted = spares[: max(0, demand.replicas - len(needed))]
-        serving = [spare for spare in spares[len(wanted) :] if is_routed(spare) and is_movable(self._state, spare)]
-        not_serving = sum(not is_routed(replica) for replica in needed)
-        wanted += serving[:not_serving]
-        if may_save and (reserved := [spare for spare in serving[not_serving:] if not self._is_rented(spare)]):
+        wanted = self._promoted(spares, demand.replicas - len(needed))
+        serving = [
+            spare for spare in spares if spare not in wanted and is_routed(spare) and is_movable(self._state, spare)
+        ]
+        if len(needed) + len(wanted) < demand.replicas:  # Any other would be one more than the quotas allow.
+            return set(wanted)
+        wanted += self._promoted(serving, sum(not is_routed(replica) for replica in needed), is_additional=False)
+        if may_save and (reserved := [spare for spare in serving if not (spare in wanted or self._is_rented(spare))]):
             rented = [replica for replica in needed if is_routed(replica) and self._is_rented(replica)]
-            wanted += reserved[: len(rented)] if all(map(self._may_move, rented)) else ()
+            if all(map(self._may_move, rented)):
+                wanted += self._promoted(reserved, len(rented), is_additional=False)
         if len(clusters := {replica.cluster for replica in (*needed, *wanted)}) < demand.min_clusters:
-            wanted += {replica.cluster: replica for replica in serving if replica.cluster not in clusters}.values()
+            elsewhere = {replica.cluster: replica for replica in serving if replica.cluster not in clusters}
+            wanted += self._promoted(elsewhere.values(), len(elsewhere), is_additional=False)
         return set(wanted)
 
     def _may_move(self, replica: Replica) -> bool:
@@ -155,16 +200,34 @@ class SpareReplicas:
             ]
             surplus.sort(key=lambda replica: (not replica.ready, not replica.spare, replica.index))
             ranked += [(self._shares.rank(deployment, n), deployment, old) for n, old in enumerate(surplus, start=1)]
-        for _, deployment, replica in sorted(ranked, key=lambda entry: entry[0]):
+        for deployment, replica in self._owners_first(
+            [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])]
+        ):
             if len(deployment.spares) >= deployment.demand.most_spares:
                 continue
             if replica in self._outdated and not (deployment.outdated or deployment.demand.problem):
                 removed[replica] = Refusal(Reason.OLDER_TEMPLATE)
+            elif refusal := self._admission.against_return(replica):
+                removed[replica] = Refusal(Reason.SPARE_GAVE_WAY, refusal.detail) if replica.spare else removed[replica]
             elif not offerings_in(self._state, replica.assignments) & ~allowed and self._put_back(replica):
                 deployment.spares.append(replica)
                 del removed[replica]
             elif replica.spare:
                 removed[replica] = _GAVE_WAY
+
+    def _owners_first(self, spares: _Spares) -> Iterator[tuple[DeploymentState, Replica]]:
+        """Yield the spares that a guarantee would cover beside those already put back, and then the rest."""
+        later = []
+        for deployment, spare in spares:
+            offerings = self._simulator.borrowing and self._guaranteed_to(deployment)
+            if offerings and offerings & offerings_in(self._state, spare.assignments):
+                yield deployment, spare
+            else:
+                later.append((deployment, spare))
+        yield from later
+
+    def _guaranteed_to(self, deployment: DeploymentState) -> int:
+        return self._admission.guaranteed_to(deployment.demand.key[0], self._rollout.gpus_of(deployment))
 
     def _put_back(self, replica: Replica) -> bool:
         """Give a removed replica its own room again, if all of that is free and paid for."""
@@ -202,22 +265,62 @@ class SpareReplicas:
         """Give one spare after another to the deployment that needs it most, until none has room."""
         deployments = [deployment for deployment in self._shares.deployments if deployment.takes_new_spares]
         self._close_nodes_outside_their_reservation()
-        for find in (self._free_spot, self._spot_of_less_needed) if may_displace else (self._free_spot,):
+        for search_for, why in self._searches(may_displace=may_displace):
             queue = [self._entry(deployment, position) for position, deployment in enumerate(deployments)]
             heapq.heapify(queue)
             without_room: set[object] = set()
             while queue and most_new > 0:
                 deployment = deployments[position := heapq.heappop(queue)[-1]]
-                demand, masks = deployment.demand, self._simulator.masks(deployment)
-                kind = demand.engines, masks
-                if kind in without_room or len(deployment.spares) >= demand.most_spares:
+                if len(deployment.spares) >= deployment.demand.most_spares or not (search := search_for(deployment)):
                     continue
-                if spot := find(deployment, masks):
-                    self._rollout.add_spare(deployment, spot.cluster, spot.assignments)
+                kind, masks, in_the_way = search
+                if kind in without_room:
+                    continue
+                if self._add_displacing(deployment, masks, in_the_way(), why) if why else self._add(deployment, masks):
                     heapq.heappush(queue, self._entry(deployment, position))
                     most_new -= 1
                 else:
                     without_room.add(kind)
+
+    def _searches(
+        self, *, may_displace: bool
+    ) -> Iterator[tuple[Callable[[DeploymentState], _Search | None], Refusal | None]]:
+        """Yield the ways to find room in their order, each with what a spare that it displaces is told, if it may."""
+        if self._simulator.borrowing:
+            yield self._within_guarantee, None
+            if may_displace:
+                yield self._within_guarantee, _GAVE_WAY_TO_AN_OWNER
+        yield self._anywhere, None
+        if may_displace:
+            yield self._anywhere, _GAVE_WAY_TO_A_SPARE
+            if self._by_quota:
+                yield self._within_team, _GAVE_WAY_TO_A_SPARE
+
+    def _within_guarantee(self, deployment: DeploymentState) -> _Search | None:
+        """Look where its team leaves guaranteed GPUs idle. Every spare that borrows there may be displaced."""
+        if not ((offerings := self._guaranteed_to(deployment)) and (search := self._anywhere(deployment))):
+            return None
+        kind, masks, _ = search
+        return (kind, offerings), tuple(mask & offerings for mask in masks), lambda: self._borrowers_on(offerings)
+
+    def _anywhere(self, deployment: DeploymentState) -> _Search | None:
+        demand, quotas = deployment.demand, self._state.quotas
+        namespace, masks = demand.key[0], self._simulator.lasting_masks(deployment)
+        kind: object = demand.engines, masks
+        if quotas:
+            if self._admission.is_at_gpu_limit(namespace, self._rollout.gpus_of(deployment)):
+                return None
+            keeping = [quota for quota in quotas.of(namespace) if not quota.source.spec.lend]
+            kind = kind, self._simulator.masks(deployment), *keeping
+        return kind, masks, lambda: self._less_needed(deployment, masks, self._shares.deployments, None)
+
+    def _within_team(self, deployment: DeploymentState) -> _Search | None:
+        """Look among its own team's spares, which share its limit, and which no guarantee protects from it."""
+        if not (quotas := self._state.quotas.of(deployment.demand.key[0])):
+            return None
+        masks, team = self._simulator.lasting_masks(deployment), quotas[0]
+        kind = deployment.demand.engines, masks, quotas
+        return kind, masks, lambda: self._less_needed(deployment, masks, self._by_quota[team], team)
 
     def _entry(self, deployment: DeploymentState, position: int) -> tuple[float, int, int]:
         return self._shares.next_rank(deployment), -deployment.demand.priority, position
@@ -229,40 +332,70 @@ class SpareReplicas:
                 if not (node.reservation or node.is_planned):
                     self._state.set_phase(node, NodePhase.CLOSED)
 
-    def _free_spot(self, deployment: DeploymentState, masks: tuple[int, ...]) -> Spot | None:
-        clusters = Counter(replica.cluster for replica in deployment.kept)
-        return assign_best(self._state, deployment.demand.engines, masks, clusters)
+    def _add(self, deployment: DeploymentState, masks: _Masks) -> bool:
+        """Add a spare in free room, if there is any that the quotas allow."""
+        demand, clusters = deployment.demand, Counter(replica.cluster for replica in deployment.kept)
+        spot, _ = self._admission.assign(demand, self._admission.without_closed(demand, masks), clusters)
+        if spot:
+            self._rollout.add_spare(deployment, spot.cluster, spot.assignments)
+        return spot is not None
 
-    def _spot_of_less_needed(self, deployment: DeploymentState, masks: tuple[int, ...]) -> Spot | None:
-        """Take room from the spares that are clearly needed less, and stop only those that are then in the way."""
+    def _add_displacing(self, deployment: DeploymentState, masks: _Masks, in_the_way: _Spares, why: Refusal) -> bool:
+        """Take room from other spares in turn until one more fits, and stop only those that are then in its way."""
         self._simulator.between_steps()
         state, mark = self._state, self._state.mark()
-        displaced: list[tuple[DeploymentState, Replica]] = []
-        for owner, replica in self._less_needed(self._shares.next_rank(deployment), masks):
-            state.remove_replica(replica)
-            displaced.append((owner, replica))
-            if spot := self._free_spot(deployment, masks):
-                break
+        displaced: _Spares = []
+        for owner, replica in in_the_way:
+            is_own = state.quotas.of(replica.namespace) == state.quotas.of(deployment.demand.key[0])
+            if is_own or self._simulator.borrowing.may_make_way(replica, []):
+                state.remove_replica(replica)
+                displaced.append((owner, replica))
+                if self._add(deployment, masks):
+                    break
         else:
             state.undo(mark)
-            return None
+            return False
         for owner, replica in reversed(displaced):
-            if not self._put_back(replica):
+            if self._admission.against_return(replica) or not self._put_back(replica):
                 owner.spares.remove(replica)
-                self._rollout.removed[replica] = _GAVE_WAY_TO_A_SPARE
-        return spot
+                self._rollout.removed[replica] = why
+        return True
 
-    def _less_needed(self, rank: float, masks: tuple[int, ...]) -> list[tuple[DeploymentState, Replica]]:
-        """Return the running spares on these offerings whose rank is clearly above this one, the least needed first."""
-        state, found = self._state, []
-        for owner in self._shares.deployments:
+    def _may_be_displaced(self, spare: Replica) -> bool:
+        return spare not in self._rollout.written and is_movable(self._state, spare)
+
+    def _less_needed(
+        self, deployment: DeploymentState, masks: _Masks, owners: list[DeploymentState], team: Quota | None
+    ) -> _Spares:
+        """Return the running spares on these offerings whose rank is clearly above its next, the least needed first."""
+        state, rank, found = self._state, self._shares.next_rank(deployment), []
+        for owner in owners:
             usable = (
                 replica
                 for replica in reversed(owner.spares)
-                if replica not in self._rollout.written and is_movable(state, replica)
+                if self._may_be_displaced(replica) and self._simulator.borrowing.may_make_way(replica, [], team)
                 if any(mask & offerings_in(state, replica.assignments) for mask in masks)
             )
             ranks = (self._shares.rank(owner, number) for number in range(len(owner.spares), 0, -1))
             above = takewhile(lambda its_rank: its_rank > _CLEARLY_MORE_NEEDED * rank, ranks)
             found += [(its_rank, owner, replica) for its_rank, replica in zip(above, usable, strict=False)]
         return [(owner, replica) for _, owner, replica in sorted(found, key=lambda entry: -entry[0])]
+
+    def _borrowers_on(self, offerings: int) -> _Spares:
+        """Return the running spares on these offerings that no guarantee covers, the least needed first."""
+        state, found = self._state, dict[Replica, DeploymentState]()
+        for offering in state.supply.among(offerings & state.occupied):
+            for replica in (replica for node in state.group(offering).nodes.values() for replica in node.replicas):
+                owner = self._simulator.deployments.get(replica.deployment_key)
+                if owner and replica in owner.spares and self._may_be_displaced(replica):
+                    found[replica] = owner
+        ranks = {spare: self._shares.rank(owner, owner.spares.index(spare) + 1) for spare, owner in found.items()}
+        borrowing = (spare for spare in found if self._simulator.borrowing.may_make_way(spare, []))
+        return [(found[spare], spare) for spare in sorted(borrowing, key=lambda spare: -ranks[spare])]
+
+
+def _seeks_room(deployment: DeploymentState) -> bool:
+    """Return whether a deployment lacks replicas, or is giving room to a team that has borrowed less."""
+    return deployment.missing > 0 or any(
+        move.reason.reason is Reason.FAIR_SHARE for move in deployment.leaving.values()
+    )
