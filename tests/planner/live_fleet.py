@@ -17,9 +17,9 @@ _KINDS = {kind.__name__: kind for kind in KINDS}
 _MARKS = ("outdated", "notice", "cordoned")
 
 
-def claim_template(gpus, driver="gpu.nvidia.com"):
+def claim_template(gpus, driver="gpu.nvidia.com", namespace="team"):
     request = {"name": "gpu", "exactly": {"deviceClassName": driver, "count": gpus}}
-    metadata = {"name": f"gpus-{gpus}", "namespace": "team"}
+    metadata = {"name": f"gpus-{gpus}", "namespace": namespace}
     spec = {"spec": {"devices": {"requests": [request]}}}
     return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": metadata, "spec": spec}
 
@@ -29,7 +29,7 @@ def gpu_pods(count, gpus, name="pod", driver="gpu.nvidia.com", **options):
     claims = [{"name": "gpus", "resourceClaimTemplateName": f"gpus-{gpus}"}]
     tolerations = [{"key": key, "operator": "Exists"} for key in ("nvidia.com/gpu", "amd.com/gpu")]
     pods = b.pods(count, name, resourceClaims=claims, tolerations=tolerations, **options)
-    return [claim_template(gpus, driver), *pods]
+    return [claim_template(gpus, driver, options.get("namespace", "team")), *pods]
 
 
 def daemon_set(name="agent", **requests):
@@ -52,6 +52,8 @@ class LiveFleet:
     def apply(self, *documents):
         for document in b.flattened(documents):
             key = document["kind"], document["metadata"]["name"]
+            if document["kind"] == "ResourceClaimTemplate":
+                key = document["kind"], f"{document['metadata']['namespace']}/{key[1]}"
             if document["kind"] == "InferenceCluster":
                 document = document | {"status": self._ready()}
             if document["kind"] == "Pod":
@@ -106,10 +108,20 @@ class LiveFleet:
                 document = self.objects["Pod", pod.name]
                 scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.now.isoformat()}
                 document |= {"spec": document["spec"] | {"nodeName": node}, "status": {"conditions": [scheduled]}}
+        for pod in self.last.evicted.get("east", {}):
+            self._make_again(pod, self.last.nominated["east"].get(pod))
         for replica in self.all("ModelReplica"):
             replica.setdefault("status", self._ready())
         self._report_nodes(launch=True)
         return self
+
+    def _make_again(self, pod, node):
+        """Play the pod's controller, and the scheduler if the pod has a next node."""
+        document = self.objects["Pod", pod.name]
+        scheduled = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+        if node:
+            scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.now.isoformat()}
+        document |= {"spec": document["spec"] | {"nodeName": node}, "status": {"conditions": [scheduled]}}
 
     def launch(self):
         """Launch every node, and bind no pod."""
@@ -143,7 +155,9 @@ class LiveFleet:
 
     def _pods(self):
         templates = self.all("ResourceClaimTemplate")
-        claims = {(claim["kind"], "team", claim["metadata"]["name"]): claim for claim in templates}
+        claims = {
+            (claim["kind"], claim["metadata"]["namespace"], claim["metadata"]["name"]): claim for claim in templates
+        }
         nodes = {"system": ClusterNode({}, (), {}, False, False)}
         nodes |= dict.fromkeys(self.marked_nodes, ClusterNode({}, (), {}, False, do_not_disrupt=True))
         nominated = self.last.nominated.get("east", {}) if self.last else {}

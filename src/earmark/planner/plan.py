@@ -19,9 +19,9 @@ from earmark.planner.disruption.handover import Handover
 from earmark.planner.disruption.node_budgets import NodeBudgets, keep_empty_nodes
 from earmark.planner.disruption.outdated_nodes import Waiting, replace_outdated_nodes
 from earmark.planner.disruption.pod_consolidation import consolidate_clusters
+from earmark.planner.disruption.reclaim import Reclaim
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.disruption.search_limit import SearchLimit
-from earmark.planner.disruption.sharing import Sharing
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.spare_replicas import MOST_NEW_SPARES, SpareReplicas
 from earmark.planner.refusals import Refusal
@@ -83,6 +83,8 @@ class Plan:
     """By cluster: the pending pods that are not Earmark's to provide a node for."""
     evicted: dict[str, dict[Pod, Refusal]] = field(default_factory=dict)
     """By cluster: the running pods that are evicted now, for other work. In a what-if each is pending again."""
+    evictions_due_at: datetime | None = None
+    """The next time at which work that is in another's way has to move or stop."""
 
     @property
     def replicas(self) -> list[Replica]:
@@ -166,7 +168,7 @@ def plan(
     rollout = Rollout(state, deployments, fleet.settings, ReplicaNames(fleet), calendar)
     schedulers = _pod_schedulers(fleet, state, now)
     simulator = Simulator(fleet, state, deployments, rollout, schedulers, now, between_steps, limit or SearchLimit())
-    drain, handover = Drain(simulator), Handover(simulator)
+    drain, handover, reclaim = Drain(simulator), Handover(simulator), Reclaim(simulator)
     failed_starts = FailedStarts(state, rollout, fleet.settings, now)
     spares = SpareReplicas(simulator)
 
@@ -181,7 +183,7 @@ def plan(
     rollout.begin()
     outdated_nodes: Waiting = {}
     for _ in range(_ROUNDS):
-        if _place_replicas(simulator, handover, save=save, to_the_end=fleet.to_the_end):
+        if _place_replicas(simulator, reclaim, handover, save=save):
             continue
         outdated_nodes = replace_outdated_nodes(simulator, search=save)
         # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
@@ -194,13 +196,15 @@ def plan(
             break
 
     # Then pods get new nodes.
-    _place_pods(simulator, handover, drain, may_evict=save and fleet.settings.budget > 0)
+    with state.usage.expecting(reclaim.evictor.awaited_gpus):
+        _place_pods(simulator, handover, drain, may_evict=save and fleet.settings.budget > 0)
     unschedulable = {cluster: scheduler.unschedulable() for cluster, scheduler in schedulers.items()}
 
     # A deployment whose replicas could not start is tried again in the room that is left. Spares come last.
     failed_starts.retry()
     spares.place(may_displace=save, most_new=math.inf if fleet.to_the_end else MOST_NEW_SPARES)
     handover.release()
+    reclaim.evictor.release()
     state.keep_minimums()
     keep_empty_nodes(state, simulator.budgets.nodes)
     mark_preemptible(state, rollout.look_ahead, deployments, rollout.written)
@@ -221,6 +225,8 @@ def plan(
         outdated_nodes={node: why for node, why in outdated_nodes.items() if node.is_planned},
         node_budgets=simulator.budgets.nodes,
         left_to_others={cluster: scheduler.left_to_others for cluster, scheduler in schedulers.items()},
+        evicted=reclaim.evictor.evicted,
+        evictions_due_at=reclaim.evictor.due_at,
     )
 
 
@@ -235,17 +241,19 @@ def _freeing_if_given_up(between_steps: Callable[[], None], groups: dict[str, Gr
     return step
 
 
-def _place_replicas(simulator: Simulator, handover: Handover, *, save: bool, to_the_end: bool) -> bool:
+def _place_replicas(simulator: Simulator, reclaim: Reclaim, handover: Handover, *, save: bool) -> bool:
     """Place the missing replicas, and make room for those that need it. Returns whether to do that again."""
-    rollout = simulator.rollout
+    rollout, to_the_end = simulator.rollout, simulator.to_the_end
     handover.release()
-    if simulator.state.quotas:
-        sharing = Sharing(simulator.state, rollout)
-        rollout.divide_limits()
-        sharing.place_owners(waiting := sharing.waiting())
-        sharing.place_borrowers(waiting)
+    reclaim.before_placing()
     rollout.advance()
     while simulator.let_time_pass():
+        rollout.advance()
+    if to_the_end and reclaim.before_placing():
+        return True
+    if reclaim.preempt():
+        if to_the_end:
+            return True
         rollout.advance()
     if move_early(simulator):
         if to_the_end:
@@ -342,7 +350,7 @@ def _unplaced(
         demand, missing, over_limit = deployment.demand, max(0, deployment.missing), deployment.over_limit
         if not (missing or over_limit):
             continue
-        awaited = deployment.awaited[:missing]
+        awaited = (deployment.awaited + deployment.being_freed)[:missing]
         sentences = why_waiting(state, awaited, over_limit, rollout.gpus_of(deployment), demand.key[0])
         reason = ConditionReason.QUOTA_LIMIT_REACHED if over_limit else ConditionReason.WAITING_FOR_GPUS
         if count := missing - len(awaited):

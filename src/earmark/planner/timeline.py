@@ -121,7 +121,9 @@ class Playback:
             made |= {replica.key for replica in result.written}
             removed |= result.removed
             self.carry_out(result)
-            has_changed = result.written or result.removed or any(result.nominated.values())
+            has_changed = (
+                result.written or result.removed or any((*result.nominated.values(), *result.evicted.values()))
+            )
             if result.snapshot.to_the_end or not (has_changed and plans_left):
                 break
             unlink_nodes(result.state.groups)
@@ -220,6 +222,8 @@ class Playback:
         yield from (Moment(time, "a pod's do-not-disrupt ends") for time in filter(None, protections))
         for time in filter(None, map(next_move_at, snapshot.replicas)):
             yield Moment(time, "a replica may move by choice again")
+        if last.evictions_due_at:
+            yield Moment(last.evictions_due_at, "work that is in another's way has to leave")
         if last.pays_back_at:
             yield Moment(last.pays_back_at, "a move would now pay for itself")
         for group in snapshot.groups:
@@ -288,7 +292,11 @@ def _launched(group: Group) -> NodeGroup:
     """Return a planned group's NodeGroup, once every new node runs and those that were given up have gone."""
     stored = group.stored
     statuses = {node.name: node for node in stored.status.nodes} if stored else {}
-    if stored and group.nodes.keys() == statuses.keys() == set(stored.spec.nodes):
+    if (
+        stored
+        and group.nodes.keys() == statuses.keys() == set(stored.spec.nodes)
+        and not (group.evictions or stored.spec.evictions)
+    ):
         return stored
     written = parse(NodeGroup, node_group(group))
     if stored:
@@ -307,15 +315,18 @@ def _with_nodes(group: NodeGroup, nodes: list[NodeStatus]) -> NodeGroup:
 
 
 def _bound(result: Plan, cluster: str, cluster_pods: ClusterPods) -> ClusterPods:
-    """Bind each pod to the node that the plan gave it."""
-    if not (nominated := result.nominated.get(cluster)):
+    """Bind each pod to the node that the plan gave it. One that was evicted and given none is pending again."""
+    nominated, evicted = result.nominated.get(cluster, {}), result.evicted.get(cluster, {})
+    if not (nominated or evicted):
         return cluster_pods
     node_names = {node.name: node.node_name for node in result.nodes}
 
     def bound(pod: Pod) -> Pod:
+        if pod not in nominated:
+            return dataclasses.replace(pod, node_name=None, bound_since=None)
         return dataclasses.replace(pod, node_name=node_names[nominated[pod]], bound_since=result.now)
 
-    pods = [bound(pod) if pod in nominated else pod for pod in cluster_pods.pods]
+    pods = [bound(pod) if pod in nominated or pod in evicted else pod for pod in cluster_pods.pods]
     return dataclasses.replace(cluster_pods, pods=pods, nominated={})
 
 

@@ -38,7 +38,7 @@ def steady(fleet):
 def test_a_gpu_limit_refuses_the_pods_beyond_it_and_says_what_would_help(pods):
     plan = planned(BIG_ONLY, slots(), limited(gpus=7), pods, jobs(1, team="other"))
     ((reason, message),) = refusals(plan)
-    assert (held(plan), reason) == ({"team": 3, "other": 1}, ConditionReason.QUOTA_EXCEEDED)
+    assert (held(plan), reason) == ({"team": 3, "other": 1}, ConditionReason.QUOTA_LIMIT_REACHED)
     assert "quota team allows 7 GPUs and the team holds 6; raise limits.gpus to 8" in message
     assert "other" not in message.replace("other work", "")
 

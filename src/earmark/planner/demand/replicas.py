@@ -1,5 +1,6 @@
 """A ModelReplica, as far as placement is concerned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, cast, get_args
@@ -80,6 +81,11 @@ class Replica:
     """It was placed where work of a higher priority was known to need the room later."""
     spare: bool = False
     """The last plan made or kept it as a spare. `DeploymentState.spares` has the present plan's."""
+
+    @classmethod
+    def stand_in(cls, namespace: str, engines: Sequence[EngineShape], assignments: Sequence[Assignment]) -> "Replica":
+        """Return a replica without a name, which quotas count while a trial has taken room for work not yet made."""
+        return cls(namespace, "", "", -1, "", None, tuple(engines), tuple(assignments))
 
     @property
     def key(self) -> tuple[str, str]:

@@ -28,9 +28,7 @@ class Arrival(NamedTuple):
     replaces: Replica | None = None
 
     def as_replica(self) -> Replica:
-        """Return a stand-in for the replica, which the quotas count while it is on its nodes."""
-        demand = self.demand
-        return Replica(*demand.key, "", -1, "", demand.revision, demand.engines, tuple(self.assignments))
+        return Replica.stand_in(self.demand.key[0], self.demand.engines, self.assignments)
 
 
 class Admission:

@@ -42,7 +42,10 @@ class Blockers:
 
     def against_displacing(self, occupant: Occupant, node: Node) -> Refusal | None:
         """Return what its owner has done to keep an occupant in place, even where another replica needs the room."""
-        return self.objection(occupant, node) or _exhausted_budget(self._budgets.covering(occupant, node.group.cluster))
+        return self.objection(occupant, node) or self.exhausted_budget(occupant, node)
+
+    def exhausted_budget(self, occupant: Occupant, node: Node) -> Refusal | None:
+        return _exhausted_budget(self._budgets.covering(occupant, node.group.cluster))
 
     def objection(self, occupant: Occupant, node: Node) -> Refusal | None:
         """Return a lasting reason against moving an occupant, which also calls off a move that is under way."""

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
+from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Assignment, MoveReason, Replica
-from earmark.planner.disruption.clearing import Clearing, Requester, Room, nodes_in
+from earmark.planner.disruption.clearing import Clearing, Room
+from earmark.planner.disruption.held_nodes import HeldNodes
+from earmark.planner.disruption.in_the_way import Requester, nodes_in
 from earmark.planner.disruption.pods_without_room import PodWithoutRoom, pods_without_room
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.refusals import Reason, Refusal
@@ -63,7 +66,7 @@ class Handover:
         self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
         self._calendar, self._settings = simulator.calendar, simulator.settings
         self._lead = handover_lead(simulator.deployments, simulator.settings)
-        self._held: dict[Node, None] = {}
+        self._held = HeldNodes(simulator)
         self._held_for_pods: list[Node] = []
         self.making_room_for: set[DeploymentState] = set()
 
@@ -101,19 +104,11 @@ class Handover:
         return any(outcomes)
 
     def release(self) -> None:
-        """Open the held nodes again. An empty one stays if it runs in a reservation, since it is about to be used."""
-        self._release(list(self._held))
+        self._held.release()
 
     def release_to_pods(self, cluster: str) -> None:
         """Open only the nodes that were held for those of a cluster's ordinary pods that need them now."""
-        self._release([node for node in self._held_for_pods if node in self._held and node.group.cluster == cluster])
-
-    def _release(self, nodes: list[Node]) -> None:
-        self._simulator.reopen(nodes)
-        for node in nodes:
-            del self._held[node]
-            if node.is_planned and not node.occupants and not (node.is_stored and node.reservation):
-                self._state.remove_pods(node)
+        self._held.release(node for node in self._held_for_pods if node.group.cluster == cluster)
 
     def _moving_soon(self) -> dict[Replica, timedelta]:
         """Return the replicas whose handover has begun, each with the time until its drain window opens."""
@@ -222,7 +217,7 @@ class Handover:
         for pending in order:
             need, demand = needs[pending], pending.demand
             may_move = self._has_no_objection if need.must_move else self._may_move_by_choice
-            requester = Requester(may_move, preempts_below=demand.priority if need.may_preempt else None)
+            requester = Requester(may_move, demand.priority if need.may_preempt else None, self._team_of(demand))
             while attempt.missing[pending]:
                 masks = tuple(mask & ~attempt.barred(pending) for mask in pending.masks)
                 if (kind := (demand.engines, masks, requester)) in failed:
@@ -252,7 +247,7 @@ class Handover:
             attempt.withdraw(placed)
             freed = cost_before - state.cost
             masks = [mask & reserved & ~attempt.barred(pending) for mask in pending.masks]
-            requester = Requester(self._may_move_by_choice)
+            requester = Requester(self._may_move_by_choice, None, self._team_of(pending.demand))
             room = clearing.take_room(pending.demand.engines, masks, requester) if freed else None
             if room and self._simulator.saves_enough(cost_before - state.cost, freed):
                 attempt.add(self._placed(pending, room))
@@ -261,6 +256,10 @@ class Handover:
                 state.undo(mark)
                 attempt.add(placed)
                 failed |= {kind} if freed else set()
+
+    def _team_of(self, demand: Demand) -> str:
+        """Return a requester's namespace. Without quotas it is left out, so that all teams share one search."""
+        return demand.key[0] if self._state.quotas else ""
 
     def _price_of_nodes(self, placed: Placed) -> float:
         return sum(node.group.cost for node in nodes_in(self._simulator, placed.assignments))
@@ -297,14 +296,8 @@ class Handover:
         self.hold(nodes_in(self._simulator, assignments))
 
     def hold(self, nodes: Iterable[Node]) -> None:
-        """Close nodes until `release`. One that the plan lacks is added, if its offering may grow."""
-        for node in nodes:
-            offering = node.group.offering
-            may_add = offering is not None and offering.bit & self._state.growable
-            if node.phase is NodePhase.OPEN and (node.is_planned or may_add):
-                self._state.add_pods(node, [])
-                self._state.set_phase(node, NodePhase.CLOSED)
-                self._held[node] = None
+        """Close nodes until `release`."""
+        self._held.hold(nodes)
 
     def _preempt(self, displacement: _Displacement) -> bool:
         """Stop the preemptible replicas, if the one that needs their room needs it now and then fits at once."""
@@ -337,27 +330,11 @@ class Handover:
                 state.supply.by_reservation[node.group.reservation_id] if node.group.reservation_id else 0
             )
             if node.is_planned and node.pods and all(map(self._is_staying, node.replicas)):
-                has_started |= self._move(list(node.replicas), [node], ~same_reservation, displacement.reason)
+                has_started |= self._held.move(list(node.replicas), [node], ~same_reservation, displacement.reason)
         for old, assignments in reversed(room.moved.items()):
             if self._is_staying(old):
-                has_started |= self._move([old], [], offerings_in(state, assignments), displacement.reason)
+                has_started |= self._held.move([old], [], offerings_in(state, assignments), displacement.reason)
         return has_started
-
-    def _move(self, replicas: list[Replica], emptied: list[Node], within: int, reason: MoveReason) -> bool:
-        state, simulator, mark = self._state, self._simulator, self._state.mark()
-        closed = [node for node in state.nodes_of(replicas) if node.phase is NodePhase.OPEN]
-        for node in closed:
-            state.set_phase(node, NodePhase.CLOSED)
-        with state.open_only(within):
-            trial = simulator.simulate(replicas, emptied, reason=reason, ceiling=float("inf"))
-        if not (trial and simulator.budgets.pod_budgets_allow(trial.disruption)):
-            state.undo(mark)
-            return False
-        self._held |= dict.fromkeys(closed)
-        simulator.start(trial)
-        for replica in replicas:
-            self._rollout.reconsider(self._deployment_of(replica))
-        return True
 
 
 def _displacement_for(room: Room, *, must_move: bool) -> _Displacement:

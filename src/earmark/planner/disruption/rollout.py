@@ -26,6 +26,8 @@ from earmark.planner.state.replica_names import ReplicaNames
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.calendar import Calendar
 
+_IN_THE_WAY = (Reason.DISPLACED, Reason.RECLAIMED)
+
 
 class Rollout:
     """Brings each deployment to the replicas that it asks for, and records those that the plan adds or removes."""
@@ -214,6 +216,13 @@ class Rollout:
         self.record_removal(deployment, replica, reason)
         self._state.remove_replica(replica)
 
+    def call_off_move_to(self, deployment: DeploymentState, new: Replica) -> None:
+        """Keep the replica that this one was to replace, if there is one."""
+        for old in [old for old, replacement in deployment.replacements.items() if replacement is new]:
+            del deployment.leaving[old]
+            deployment.staying.append(old)
+            self._state.usage.set_replaced(old, self._state.nodes_of([old]), is_replaced=False)
+
     def _write(self, deployment: DeploymentState, replica: Replica) -> None:
         deployment.staying.append(replica)
         self.written[replica] = deployment
@@ -268,7 +277,7 @@ class Rollout:
         before = len(deployment.kept)
         for old, new in deployment.replacements.items() if deployment.leaving else ():
             # A replica that the deployment lacks, or that is slow to start, may never come to serve instead.
-            cannot_wait = deployment.missing > 0 or deployment.leaving[old].reason.reason is Reason.DISPLACED
+            cannot_wait = deployment.missing > 0 or deployment.leaving[old].reason.reason in _IN_THE_WAY
             if cannot_wait and new in deployment.staying and self._state.is_routed(new) and old.may_be_disrupted:
                 self.remove(deployment, old)
         for choose in (self._least_needed, self._first_replaced):

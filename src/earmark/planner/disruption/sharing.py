@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from earmark.planner.demand.deployments import Demand
 from earmark.planner.disruption.claims import can_rent
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.state.deployments import DeploymentState
@@ -49,14 +50,14 @@ class Sharing:
             if all(masks) and any(mask & self._supply.reserved for mask in masks):
                 found.append(Waiting(deployment, masks, *rents[kind]))
         self._is_scarce = bool(found) and devices > self._rentable_devices(usable)
-        return sorted(found, key=lambda one: (self._need(one), -one.gpus))
+        return sorted(found, key=lambda one: (self.need(one), -one.gpus))
 
     def _rentable_devices(self, usable: int) -> int:
         rented = usable & self._state.growable & ~self._supply.reserved
         cheapest = (self._supply.first(mask & rented) for mask in self._supply.by_pool.values() if mask & rented)
         return sum(self._state.headroom(offering) * offering.machine.capacity[0] for offering in cheapest)
 
-    def _need(self, waiting: Waiting) -> tuple[int, bool, int, float]:
+    def need(self, waiting: Waiting) -> tuple[int, bool, int, float]:
         """Rank a deployment: those that cannot rent come first, by priority, and then the dearest to rent for."""
         deployment = waiting.deployment
         demand = deployment.demand
@@ -64,19 +65,18 @@ class Sharing:
             return -demand.priority * self._is_scarce, True, 0, -round(waiting.rent / max(1, demand.devices), 6)
         return -demand.priority * self._is_scarce, False, -demand.priority, 0
 
-    def within_guarantees(self, waiting: Waiting) -> Iterator[tuple[str, Quota, tuple[int, ...], int]]:
-        """Yield each place where a guarantee covers more such replicas: its quota, their masks there, and how many."""
-        demand = waiting.deployment.demand
+    def within_guarantees(self, demand: Demand, masks: tuple[int, ...]) -> Iterator[tuple[Quota, tuple[int, ...], int]]:
+        """Yield each guarantee that covers more such replicas: its quota, their masks there, and how many."""
         for place, quota, unused in self._state.quota_rules.unused_guarantees(demand.key[0]):
             in_place = self._supply.by_reservation.get(place, 0)
-            gpus = self._admission.gpus_of(demand.engines, [mask & in_place for mask in waiting.masks])
+            gpus = self._admission.gpus_of(demand.engines, [mask & in_place for mask in masks])
             if 0 < gpus <= unused:
-                yield place, quota, _preferring(waiting.masks, in_place), unused // gpus
+                yield quota, preferring(masks, in_place), unused // gpus
 
     def place_owners(self, waiting: list[Waiting]) -> None:
         """Give replicas the free room that their teams are guaranteed."""
         for one in waiting:
-            for *_, masks, count in self.within_guarantees(one):
+            for _, masks, count in self.within_guarantees(one.deployment.demand, one.masks):
                 self._rollout.add_greedily(one.deployment, masks, min(count, one.deployment.to_place))
 
     def place_borrowers(self, waiting: list[Waiting]) -> None:
@@ -113,7 +113,7 @@ class Sharing:
                 is_usable = any(mask & offerings for mask in one.masks) and one.deployment.to_place > 0
                 if is_usable and (one.gpus <= may_fit or len(one.masks) > 1) and kind_of(one) not in without_room:
                     borrowed = self._usage.borrowed(place, self._quotas.team_in(place, namespace))
-                    return (self._need(one), borrowed, -one.deployment.demand.priority, namespace), one
+                    return (self.need(one), borrowed, -one.deployment.demand.priority, namespace), one
             return None
 
         queue = [(turn[0], namespace) for namespace in by_namespace if (turn := turn_of(namespace))]
@@ -122,13 +122,13 @@ class Sharing:
             queued_as, namespace = heapq.heappop(queue)
             if (turn := turn_of(namespace)) and turn[0] <= queued_as:
                 one = turn[1]
-                if not self._rollout.add_greedily(one.deployment, _preferring(one.masks, offerings), 1):
+                if not self._rollout.add_greedily(one.deployment, preferring(one.masks, offerings), 1):
                     without_room.add(kind_of(one))
                 turn = turn_of(namespace)
             if turn:
                 heapq.heappush(queue, (turn[0], namespace))
 
 
-def _preferring(masks: tuple[int, ...], offerings: int) -> tuple[int, ...]:
+def preferring(masks: tuple[int, ...], offerings: int) -> tuple[int, ...]:
     """Confine a replica's engines to some offerings, apart from those that can use none of them."""
     return tuple(mask & offerings or mask for mask in masks)

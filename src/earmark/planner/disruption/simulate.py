@@ -77,7 +77,7 @@ class Simulator:
         """The offerings that work may move to by choice."""
         self.pays_back_at: datetime | None = None
         """The first time at which a move that was turned down would be expected to pay for itself."""
-        self._snapshot = snapshot
+        self._snapshot, self.to_the_end = snapshot, snapshot.to_the_end
         self._has_time_passed = False
 
     def must_stop_searching(self) -> bool:

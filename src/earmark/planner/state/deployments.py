@@ -39,6 +39,8 @@ class DeploymentState:
     """The offerings that a quota closes to the replicas that it lacks."""
     awaited: tuple[Refusal, ...] = ()
     """One entry for each replica that waits for room which other work is leaving, and so is placed nowhere else."""
+    being_freed: tuple[Refusal, ...] = ()
+    """The same for room that would take long to free, so that the replica may run elsewhere meanwhile."""
 
     @property
     def wanted(self) -> int:

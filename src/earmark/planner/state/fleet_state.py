@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import add, sub
 
 from earmark.api.providers import GROUP_QUOTAS
@@ -328,11 +328,12 @@ class FleetState:
         free = tuple(map(sub, node.free, held_by_pods(node.group, pods)))
         self._change(node, True, node.phase, free, node.replicas, (*node.pods, *pods))
 
-    def remove_pods(self, node: Node) -> tuple[Pod, ...]:
-        """Take all ordinary pods off a node and return them. The node is given up unless replicas remain."""
-        pods = node.pods
+    def remove_pods(self, node: Node, only: Collection[Pod] | None = None) -> tuple[Pod, ...]:
+        """Take some or all ordinary pods off a node and return them. The node is given up if that leaves it idle."""
+        pods = node.pods if only is None else tuple(pod for pod in node.pods if pod in only)
+        left = () if only is None else tuple(pod for pod in node.pods if pod not in only)
         free = tuple(map(add, node.free, held_by_pods(node.group, pods)))
-        self._change(node, free != node.group.machine.capacity, node.phase, free, node.replicas, ())
+        self._change(node, free != node.group.machine.capacity, node.phase, free, node.replicas, left)
         return pods
 
     def set_phase(self, node: Node, phase: NodePhase) -> None:

@@ -1,5 +1,7 @@
 """A planned node group as a NodeGroup object."""
 
+from operator import attrgetter
+
 from earmark.api import labels
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
@@ -18,7 +20,9 @@ def node_group(group: Group) -> Json:
     spec |= {"size": len(nodes), "nodes": nodes}
     spec.pop("evictions", None)
     if group.evictions:
-        spec["evictions"] = [eviction.dump() for eviction in group.evictions]
+        spec["evictions"] = [
+            eviction.dump() for eviction in sorted(group.evictions, key=attrgetter("node", "kind", "namespace", "name"))
+        ]
     return {"apiVersion": NodeGroup.names.api_version, "kind": "NodeGroup", "metadata": metadata, "spec": spec}
 
 

@@ -54,7 +54,8 @@ def load_replicas(
             _withdraw_unstarted(state, deployment, overcommitted)
     for old, new in sorted(moving.items(), key=lambda pair: pair[0].name):
         deployment = deployments.get(old.deployment_key)
-        if deployment and old in deployment.staying and new in deployment.staying:
+        is_current = deployment and (old in deployment.staying or (_is_reclaimed(new) and old in deployment.outdated))
+        if deployment and is_current and new in deployment.staying:
             _resume_move(state, deployment, old, new)
     for deployment in deployments.values():  # By now a replica that is moving counts once.
         if deployment.demand.min_clusters > 1:
@@ -213,13 +214,17 @@ def _withdraw_unstarted(state: FleetState, deployment: DeploymentState, overcomm
             _withdraw(state, deployment, replica)
 
 
+def _is_reclaimed(new: Replica) -> bool:
+    return new.move is not None and new.move.reason == "Reclaimed"
+
+
 def _resume_move(state: FleetState, deployment: DeploymentState, old: Replica, new: Replica) -> None:
     """Go on with a move that an earlier plan began, unless a do-not-disrupt annotation has since called it off.
 
     One on an ordinary pod does so too, if the move was to save money and would now empty no node.
     """
     assert new.move
-    is_marked = old.do_not_disrupt or deployment.demand.do_not_disrupt
+    is_marked = (old.do_not_disrupt or deployment.demand.do_not_disrupt) and not _is_reclaimed(new)
     rented = [node for node in state.nodes_of([old]) if node.is_rented]
     is_pointless = bool(rented) and all(any(pod.do_not_disrupt for pod in node.pods) for node in rented)
     if (is_marked or (is_pointless and new.move.reason == "Cheaper")) and is_movable(state, new):

@@ -85,14 +85,17 @@ class QuotaRules:
         return bool(has_gpus) and self._usage.borrowed(place, team) <= 0
 
     def entitled_to_return(
-        self, removed: Mapping[Occupant, Counter[str]], for_namespaces: Iterable[str]
+        self, removed: Mapping[Occupant, Counter[str]], for_namespaces: Iterable[str], *, are_removed: bool = True
     ) -> dict[Occupant, str]:
         """Return the work that another team's guarantee covers, each with the reservation that it must stay in.
 
         The `removed` work has been taken off its nodes, and comes with the GPUs that it had in each place. A guarantee
-        does not protect a team's work from the team itself.
+        does not protect a team's work from the team itself. Work that is only to be removed still counts in the totals.
         """
         entitled, returned, namespaces = dict[Occupant, str](), Counter[tuple[str, Team]](), set(for_namespaces)
+        for occupant, held in () if are_removed else removed.items():
+            for place, gpus in held.items():
+                returned[place, self._quotas.team_in(place, occupant.namespace)] -= gpus
         for occupant, held in sorted(removed.items(), key=lambda item: -item[1].total()):
             for place, gpus in held.items():
                 team = self._quotas.team_in(place, occupant.namespace)

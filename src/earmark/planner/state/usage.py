@@ -1,8 +1,9 @@
 """What each team holds in a plan in progress: GPUs, its share of rented nodes, and GPUs in each reservation."""
 
+import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,6 +91,16 @@ class Usage:
         if self.quotas and is_replaced != (occupant in self._replaced):
             self._replaced ^= {occupant}
             self.changed.update(nodes)
+
+    @contextlib.contextmanager
+    def expecting(self, gpus: Mapping[str, int]) -> Iterator[None]:
+        """Count some namespaces' GPUs that are promised but not placed, for the length of the block."""
+        holdings = [_Holding(namespace, count, 0, is_unpriced=False) for namespace, count in gpus.items()]
+        for holding in holdings:
+            self._count(holding, None, 1)
+        yield
+        for holding in holdings:
+            self._count(holding, None, -1)
 
     def is_counted(self, occupant: Occupant, node: Node) -> bool:
         if isinstance(occupant, Replica):

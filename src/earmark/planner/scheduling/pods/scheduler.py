@@ -173,6 +173,28 @@ class PodScheduler:
         self._left_behind.update(excused)
         return len(excused) == len(left) < sum(pod.is_urgent for pod in pods)
 
+    def requeue(self, pod: Pod) -> None:
+        """Have a pod that was taken off its node wait for another."""
+        self._waiting = [*self._waiting, pod]
+
+    def defer(self, pod: Pod, problem: Problem) -> None:
+        """Give a waiting pod no node in this plan."""
+        self._waiting, self._refused[pod] = [other for other in self._waiting if other is not pod], problem
+
+    def try_within(self, pod: Pod, offerings: int) -> Node | None:
+        """Put a waiting pod on a node of these offerings and return that. It counts as waiting still, for a trial."""
+        mark = self._state.mark()
+        with self._state.open_only(offerings):
+            is_left = pack(self.nodes, [pod], NewNodes.FREE)
+        self._state.redo(changes := self._state.undo(mark))
+        return None if is_left else changes[-1][0]
+
+    def place_within(self, pod: Pod, offerings: int) -> bool:
+        """Give a waiting pod a node of these offerings, and return whether there is one."""
+        if is_placed := self.try_within(pod, offerings) is not None:
+            self._waiting = [other for other in self._waiting if other is not pod]
+        return is_placed
+
     def nodes_for_others(self) -> list[Node]:
         """Return the nodes whose free room would hold the pending pods that are left to others. Changes nothing."""
         pods = [
@@ -223,5 +245,5 @@ class PodScheduler:
         if Reason.RESERVATION_FULL in reasons and self.nodes.is_backfill(pod):
             message = f"It is backfill, so it waits for reserved GPUs to fall idle. {message}"
         return Problem(
-            ConditionReason.NO_NODE if reasons.isdisjoint(_LIMITS) else ConditionReason.QUOTA_EXCEEDED, message
+            ConditionReason.NO_NODE if reasons.isdisjoint(_LIMITS) else ConditionReason.QUOTA_LIMIT_REACHED, message
         )

@@ -1,0 +1,346 @@
+"""Finds the work that may take GPUs from other work, and the victims that would give it room.
+
+An owner within its guarantee takes from borrowers, a model from backfill pods, and a deployment that preempts from work
+of a lower priority. Each search runs in a preview of the state, and `evictor` then does what can be done now.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from earmark.planner.demand.cluster_pods import Pod
+from earmark.planner.demand.replicas import Assignment, Replica
+from earmark.planner.demand.shapes import EngineShape
+from earmark.planner.disruption.admission import Arrival
+from earmark.planner.disruption.clearing import Clearing, Room
+from earmark.planner.disruption.evictor import Claimant, Evictor
+from earmark.planner.disruption.in_the_way import Requester, nodes_in
+from earmark.planner.disruption.sharing import Sharing, Waiting, preferring
+from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority, Victims
+from earmark.planner.disruption.within_limits import make_room_within_limits
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
+from earmark.planner.scheduling.pods.scheduler import PodScheduler
+from earmark.planner.scheduling.replicas.attempt import barred
+from earmark.planner.state.deployments import DeploymentState
+from earmark.planner.state.node import Node, NodePhase
+from earmark.planner.state.usage import Charge
+from earmark.planner.supply.gpus import gpus_of_pod
+from earmark.planner.supply.quotas import Quota
+
+
+class _Preview:
+    """Takes room for one claimant after another, and remembers the rooms that somebody has to leave."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator, self._state, self._admission = simulator, simulator.state, simulator.rollout.admission
+        self.rooms: dict[Claimant, Room] = {}
+        self._being_freed: set[Node] = set()
+        self._clearings: dict[Victims, Clearing] = {}
+        self._clusters: dict[DeploymentState, Counter[str]] = {}
+        self._failed: set[object] = set()
+
+    def take(
+        self, claimant: Claimant, *, otherwise: tuple[int, ...] = (), ceiling: float = 0, is_contested: bool = False
+    ) -> bool:
+        """Find room for a replica, and return whether there is any.
+
+        Nobody is displaced for one that has free room at no more than the ceiling, there or on the offerings in
+        `otherwise`. It is then placed as usual, unless the room `is_contested` by work that would take it first.
+        """
+        deployment, old = claimant.deployment, claimant.rented
+        assert deployment
+        demand = deployment.demand
+        clusters = self._clusters.setdefault(deployment, deployment.clusters) - Counter([old.cluster] if old else ())
+        avoided = barred(self._state, demand, clusters)
+        masks = tuple(mask & ~avoided for mask in claimant.masks)
+        if (kind := (claimant.namespace, claimant.engines, masks, otherwise, claimant.victims)) in self._failed:
+            return False
+        replaces = old or deployment.next_replaced
+        for within, is_claimed in ((masks, is_contested), ([mask & ~avoided for mask in otherwise], False)):
+            if within and (spot := self._admission.assign(demand, within, clusters, replaces, ceiling)[0]):
+                room = Room(list(spot.assignments))
+                self._state.add_replica(Replica.stand_in(claimant.namespace, claimant.engines, room.assignments))
+                if is_claimed or not self._being_freed.isdisjoint(nodes_in(self._simulator, room.assignments)):
+                    self.rooms[claimant] = room
+                break
+        else:
+            reserved = tuple(mask & self._state.supply.reserved for mask in masks)
+            cleared = self._clear(claimant, masks, replaces)
+            if not (cleared := cleared or (reserved != masks and self._clear(claimant, reserved, replaces)) or None):
+                self._failed.add(kind)
+                return False
+            room = self._keep(claimant, cleared)
+        self._clusters[deployment] = clusters + Counter([self._state.groups[room.assignments[0].group or ""].cluster])
+        return True
+
+    def take_for_pod(self, claimant: Claimant) -> bool:
+        """Find room for a pending pod. The pod scheduler has the last word, since it knows the pod's neighbours."""
+        assert claimant.pod
+        (pod, scheduler), state = claimant.pod, self._state
+        if (kind := (pod.needs, claimant.masks)) in self._failed:
+            return False
+        mark, room = state.mark(), Room()
+        if not (node := scheduler.try_within(pod, claimant.masks[0])):
+            room = (
+                self._clearing(claimant).take_room(claimant.engines, claimant.masks, self._requester(claimant)) or room
+            )
+            if room.stand_in:
+                state.remove_replica(room.stand_in)
+            node = scheduler.try_within(pod, claimant.masks[0]) if room.assignments else None
+        if node is None or node.group.offering is None:
+            state.undo(mark)
+            self._failed.add(kind)
+            return False
+        room.assignments = [Assignment(node.group.offering.pool.spec.name, node.group.name, (node.name,))]
+        self._keep(claimant, room)
+        return True
+
+    def _clear(self, claimant: Claimant, masks: tuple[int, ...], replaces: Replica | None) -> Room | None:
+        """Take room from victims, if the claimant's limits then allow it there."""
+        state, mark = self._state, self._state.mark()
+        if not all(masks) or not (
+            room := self._clearing(claimant).take_room(claimant.engines, masks, self._requester(claimant))
+        ):
+            return None
+        if not (room.stand_in and state.quota_rules.binds(claimant.namespace)):
+            return room
+        assert claimant.deployment
+        with_it = state.mark()
+        state.remove_replica(room.stand_in)
+        is_refused = self._admission.refusal(Arrival(claimant.deployment.demand, room.assignments, replaces))
+        state.undo(mark if is_refused else with_it)
+        return None if is_refused else room
+
+    def _keep(self, claimant: Claimant, room: Room) -> Room:
+        self.rooms[claimant] = room
+        self._being_freed.update(
+            room.leaving.values(), nodes_in(self._simulator, room.assignments) if room.leaving else ()
+        )
+        return room
+
+    def _clearing(self, claimant: Claimant) -> Clearing:
+        """Each kind of victim has a search of its own, so that one team cannot use up the bound on another's."""
+        if claimant.victims not in self._clearings:
+            self._clearings[claimant.victims] = Clearing(self._simulator, self._state.supply.everything)
+        return self._clearings[claimant.victims]
+
+    def _requester(self, claimant: Claimant) -> Requester:
+        return Requester.taking_from(claimant.victims, claimant.namespace)
+
+
+class Reclaim:
+    """The steps of a plan that come before the optimiser, and the one for work that it could not place."""
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
+        self._supply, self._quotas = simulator.state.supply, simulator.state.quotas
+        self.evictor, self._sharing = Evictor(simulator), Sharing(simulator.state, simulator.rollout)
+        self._victims: dict[object, Victims] = {}
+        self._has_backfill = any(
+            self._quotas.is_backfill(pod)
+            for scheduler in simulator.schedulers.values()
+            if self._quotas or any(needs.priority < 0 for needs in scheduler.nodes.all_needs)
+            for pod in scheduler.nodes.cluster_pods.pods
+        )
+        self._has_evicted = False
+
+    def before_placing(self) -> bool:
+        """Share out and take back reserved room. Returns whether any work was displaced."""
+        if not (self._quotas or self._has_backfill):
+            return False
+        may_evict = self._simulator.to_the_end or not self._has_evicted
+        self._has_evicted = True
+        self._rollout.divide_limits()
+        changed = may_evict and make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
+        waiting = self._sharing.waiting()
+        self._sharing.place_owners(waiting)
+        if may_evict and self._quotas.owners:
+            changed |= self._search(lambda preview: self._for_owners(preview, waiting))
+        self._sharing.place_borrowers(waiting)
+        if may_evict and self._has_backfill:
+            changed |= self._search(lambda preview: self._for_models(preview, waiting))
+        return changed
+
+    def preempt(self) -> bool:
+        """Make room for the deployments that preempt and still lack replicas. Returns whether any was found."""
+        changed = bool(self._quotas) and make_room_within_limits(self._simulator, self.evictor, backfill_only=False)
+        lacking = [each for each in self._rollout.unsettled if each.to_place > 0 and each.demand.preempts]
+        return (bool(lacking) and self._search(lambda preview: self._by_priority(preview, lacking))) or changed
+
+    def _search(self, find: Callable[[_Preview], None]) -> bool:
+        preview, mark = _Preview(self._simulator), self._state.mark()
+        find(preview)
+        self._state.undo(mark)
+        if preview.rooms:
+            self._simulator.count_under_way()
+        return bool(preview.rooms) and self.evictor.carry_out(preview.rooms)
+
+    def _shared(self, kind: type[Borrowers] | type[LowerPriority], whose: Quota | int, devices: int) -> Victims:
+        """Return the one object for an owner's or a priority's victims, set for this many devices."""
+        if (victims := self._victims.get((kind, whose))) is None:
+            victims = self._victims[kind, whose] = kind(self._simulator, self.evictor.deadlines, whose)  # type: ignore[arg-type]
+        victims.devices_wanted = devices
+        return victims
+
+    # Owners
+
+    def _for_owners(self, preview: _Preview, waiting: list[Waiting]) -> None:
+        """Serve the replicas that owners lack, their pending pods, their rollouts, and then what they rent."""
+        for one in waiting:
+            otherwise = tuple(mask & self._supply.reserved for mask in one.masks)
+            self._within_guarantees(preview, one.deployment, one.masks, [None] * one.deployment.to_place, otherwise)
+        for scheduler in self._simulator.schedulers.values():
+            for pod in sorted(scheduler.waiting, key=lambda pod: -self._quotas.priority_of(pod)):
+                self._for_pod(preview, pod, scheduler)
+        unused = self._state.quota_rules.unused_guarantees
+        namespaces = {name for quota in self._quotas.all for name in quota.source.spec.namespaces if any(unused(name))}
+        owners = [each for key, each in self._simulator.deployments.items() if key[0] in namespaces]
+        owners = [each for each in sorted(owners, key=lambda each: -each.demand.priority) if not each.demand.problem]
+        for deployment in filter(self._is_due_to_surge, owners):
+            masks = self._rollout.masks(deployment)
+            self._within_guarantees(preview, deployment, masks, [None], masks, ceiling=math.inf)
+        rented = {deployment: list(self._rented(deployment)) for deployment in owners} if self._may_move_back else {}
+        for deployment in sorted(filter(rented.get, rented), key=lambda each: -each.demand.devices):
+            self._within_guarantees(preview, deployment, self._simulator.masks(deployment), [*rented[deployment]])
+
+    def _within_guarantees(
+        self,
+        preview: _Preview,
+        deployment: DeploymentState,
+        masks: tuple[int, ...],
+        replicas: list[Replica | None],
+        otherwise: tuple[int, ...] = (),
+        ceiling: float = 0,
+    ) -> None:
+        """Take room for as many replicas as the guarantees cover: rented ones, or for each None a new one."""
+        demand, ceiling = deployment.demand, math.inf if len(masks) > 1 else ceiling
+        for quota, there, count in self._sharing.within_guarantees(demand, masks) if replicas and all(masks) else ():
+            for left in range(min(count, len(replicas)), 0, -1):
+                victims = self._shared(Borrowers, quota, left * demand.devices)
+                claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replicas[0])
+                if not preview.take(claimant, otherwise=otherwise, ceiling=ceiling, is_contested=True):
+                    break
+                del replicas[0]
+
+    def _is_due_to_surge(self, deployment: DeploymentState) -> bool:
+        """Return whether a rollout wants a new replica beside the old ones, and would otherwise stop one first."""
+        is_between_steps = deployment.missing == 0 and all(map(self._state.is_routed, deployment.staying))
+        return bool(deployment.outdated) and is_between_steps and all(map(self._state.is_ready, deployment.outdated))
+
+    @property
+    def _may_move_back(self) -> bool:
+        return self._simulator.settings.budget > 0
+
+    def _rented(self, deployment: DeploymentState) -> Iterator[Replica]:
+        """Yield a deployment's replicas that are wholly on rented nodes, and that nobody has objected to moving."""
+        if deployment.missing < 0:
+            return
+        replacements = deployment.replacements.values() if deployment.leaving else ()
+        for replica in deployment.staying:
+            nodes = self._state.nodes_of([replica])
+            if nodes and all(node.is_rented and node.phase is not NodePhase.DRAINING for node in nodes):
+                objections = (self._simulator.blockers.against_displacing(replica, node) for node in nodes)
+                if replica not in replacements and not any(objections):
+                    yield replica
+
+    def _for_pod(self, preview: _Preview, pod: Pod, scheduler: PodScheduler) -> None:
+        rules, gpus = self._state.quota_rules, gpus_of_pod(self._supply, pod.needs.shape)
+        for place, quota, unused in rules.unused_guarantees(pod.namespace) if gpus and pod.is_urgent else ():
+            allowed = offering_index_for(self._supply, scheduler.nodes.cluster, [pod.needs]).allowed(pod.needs)
+            mask = allowed & self._supply.by_reservation.get(place, 0) & self._state.open
+            if gpus <= unused and mask and not rules.refusal(pod.namespace, Charge(gpus)):
+                engines, victims = (EngineShape((pod.needs.shape,)),), self._shared(Borrowers, quota, gpus)
+                if preview.take_for_pod(Claimant(pod.namespace, engines, (mask,), victims, pod=(pod, scheduler))):
+                    return
+
+    # Models against backfill
+
+    def _for_models(self, preview: _Preview, waiting: list[Waiting]) -> None:
+        """Give backfill pods' GPUs to missing replicas, whose teams take turns, and then to those that are rented."""
+        reserved = (node for each in self._simulator.schedulers.values() for node in each.nodes.with_pods())
+        groups = {node.group for node in reserved if node.reservation and any(map(self._quotas.is_backfill, node.pods))}
+        places = {group.reservation_id for group in groups if group.reservation_id}
+        offerings = sum(self._supply.by_reservation.get(place, 0) for place in places)
+        left = {one: one.deployment.to_place for one in waiting if any(mask & offerings for mask in one.masks)}
+        taken = Counter[str]()
+        queue = [(self._sharing.need(one), 0, turn, one) for turn, one in enumerate(left) if left[one] > 0]
+        heapq.heapify(queue)
+        while queue:
+            need, queued_with, turn, one = heapq.heappop(queue)
+            demand = one.deployment.demand
+            if queued_with == taken[demand.key[0]]:
+                victims = self._shared(Backfill, demand.priority, left[one] * demand.devices)
+                masks = self._rollout.admission.without_closed(demand, preferring(one.masks, offerings))
+                claimant = Claimant(demand.key[0], demand.engines, masks, victims, one.deployment)
+                left[one] = left[one] - 1 if preview.take(claimant, otherwise=one.masks) else 0
+                taken[demand.key[0]] += one.gpus
+            if left[one]:
+                heapq.heappush(queue, (need, taken[demand.key[0]], turn, one))
+        contested = self._wanted_by_backfill()
+        if self._may_move_back and offerings | contested:
+            self._for_rented_nodes(preview, offerings, contested)
+
+    def _wanted_by_backfill(self) -> int:
+        """Return the reserved offerings whose free room pending backfill pods would take."""
+        wanted = 0
+        for cluster, scheduler in self._simulator.schedulers.items():
+            for needs in {pod.needs for pod in scheduler.waiting if self._quotas.is_backfill(pod)}:
+                wanted |= offering_index_for(self._supply, cluster, [needs]).allowed(needs)
+        return wanted & self._supply.reserved & (self._state.growable | self._state.with_room(1))
+
+    def _for_rented_nodes(self, preview: _Preview, offerings: int, contested: int) -> None:
+        """Empty rented nodes onto backfill pods' GPUs, the dearest first and as many as the fleet's budget allows."""
+        simulator, state = self._simulator, self._state
+        simulator.count_under_way()
+        nodes = (node for node in state.nodes() if node.is_rented and node.replicas and not node.pods)
+        moving: set[Replica] = set()
+        for node in sorted(nodes, key=lambda node: (-node.group.cost / len(node.replicas), node.name)):
+            replicas = [replica for replica in node.replicas if replica not in moving]
+            if (moving and not simulator.budgets.spare(Replica) > len(moving)) or not simulator.budgets.has_room(
+                Replica
+            ):
+                return
+            if node.phase is not NodePhase.OPEN or not all(self._is_at_rest(replica, node) for replica in replicas):
+                continue
+            mark, rooms = state.mark(), dict(preview.rooms)
+            if (
+                all(self._take_for_rented(preview, replica, offerings, contested) for replica in replicas)
+                and preview.rooms != rooms
+            ):
+                moving.update(replicas)
+            else:
+                state.undo(mark)
+                preview.rooms = rooms
+
+    def _is_at_rest(self, replica: Replica, node: Node) -> bool:
+        deployment = self._simulator.deployments.get(replica.deployment_key)
+        if deployment is None or deployment.demand.problem or self._simulator.blockers.blocker(replica, node):
+            return False
+        return (
+            deployment.missing >= 0
+            and replica in deployment.staying
+            and replica not in deployment.replacements.values()
+        )
+
+    def _take_for_rented(self, preview: _Preview, replica: Replica, offerings: int, contested: int) -> bool:
+        deployment = self._simulator.deployments[replica.deployment_key]
+        demand, masks = deployment.demand, self._simulator.masks(deployment)
+        there = tuple(mask & (offerings | contested) for mask in masks)
+        victims = self._shared(Backfill, demand.priority, demand.devices)
+        otherwise = tuple(mask & self._supply.reserved for mask in masks)
+        claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replica)
+        return all(there) and preview.take(claimant, otherwise=otherwise, is_contested=bool(there[0] & contested))
+
+    # Priority
+
+    def _by_priority(self, preview: _Preview, lacking: list[DeploymentState]) -> None:
+        for deployment in sorted(lacking, key=lambda each: (-each.demand.priority, -each.demand.devices)):
+            demand, pending = deployment.demand, self._rollout.pending(deployment)
+            for left in range(pending.replicas if pending else 0, 0, -1):
+                assert pending
+                victims = self._shared(LowerPriority, demand.priority, left * demand.devices)
+                claimant = Claimant(demand.key[0], demand.engines, pending.masks, victims, deployment)
+                if not preview.take(claimant, ceiling=math.inf):
+                    break
