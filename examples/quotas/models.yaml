@@ -1,4 +1,5 @@
-# Search uses half of its guarantee, and support borrows two of the idle GPUs. Scale ranker to 4 to take them back.
+# Search uses half of its guarantee, and support borrows two of the idle GPUs.
+# Search takes them back when its load rises, as in the made-up demand.csv, or when its minReplicas is raised to 4.
 apiVersion: v1
 kind: Namespace
 metadata: {name: search}
@@ -7,7 +8,7 @@ apiVersion: modelplane.ai/v1alpha1
 kind: ModelDeployment
 metadata: {name: ranker, namespace: search}
 spec:
-  replicas: 2
+  autoscaling: {minReplicas: 2, maxReplicas: 4, targetConcurrency: 16}
   template:
     spec:
       engines:

@@ -1,6 +1,7 @@
 # One reservation of 16 GPUs, shared by two teams and by batch work.
 #
 #   earmark plan -f examples/quotas
+#   earmark simulate -f examples/quotas --demand examples/quotas/demand.csv
 #
 #   earmark up --cloud examples/cloud.yaml
 #   earmark kubectl apply -f examples/quotas/platform.yaml -f examples/quotas/models.yaml

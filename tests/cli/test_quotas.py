@@ -1,24 +1,35 @@
 """Quotas in `earmark plan`, `explain` and `simulate`."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from earmark import sdk
 from earmark.cli import explain
+from earmark.cli.timeline import print_timeline
 from earmark.errors import BadInputError
+from earmark.planner.output.explain import explain_deployment
 from earmark.planner.settings import Settings
 from tests import builders as b
 from tests.driving import as_list
 from tests.planner.planning import Planned
+from tests.planner.team_pods import backfill
 
-EXAMPLE = Path(__file__).parents[2] / "examples/quotas"
-FLEET = [b.machine(price=2), b.cluster("east", b.reserved_first()), b.reservation(count=4)]
+FLEET = [
+    b.machine(price=2, capacity={"cpu": 16, "memory": "64Gi"}),
+    b.cluster("east", b.reserved_first()),
+    b.reservation(count=4),
+]
 
 
 def planned(*documents, **options):
     return sdk.plan(list(b.flattened(documents)), at=b.NOW, **options)
+
+
+def running(*documents):
+    """The documents, with the nodes, replicas and bound pods of their plan."""
+    first = Planned(*documents)
+    return list(first.then(list(first.bound()), started=True).given.values())
 
 
 @pytest.fixture
@@ -122,3 +133,74 @@ def test_explain_lists_a_quotas_problems_and_its_own_waiting_work(explained):
     text = explained("quota/team", FLEET, quotas, b.deployment(replicas=4), b.deployment(namespace="rival", gpus=9))
     for words in ("holds 3 GPUs of the 3 allowed", "Overcommitted: ", "Does not fit: team/model"):
         assert words in text
+
+
+@pytest.mark.parametrize("policy", ["Never", "PreemptLowerPriority"])
+def test_explain_offers_a_guarantee_and_preemption_only_where_they_would_help(explained, policy):
+    full = running(
+        FLEET, b.quota("rival", {"bought": 3}), b.deployment("rival", 4, "rival", capacity="RequireReserved")
+    )
+    model = b.deployment(replicas=2, priority=5, capacity="RequireReserved", preemptionPolicy=policy)
+    assert explained("md/model", full, model, output="json").get("wouldHelp", []) == [
+        "A guarantee of 1 GPU on reservation bought would place 1 more replica.",
+        "placement.preemptionPolicy: PreemptLowerPriority would place 1 more replica,"
+        " by stopping work of a lower priority.",
+    ] * (policy == "Never")
+
+
+def test_explain_tells_a_borrower_what_it_gives_up(explained):
+    lent = running(FLEET, b.quota("rival", {"bought": 4}), b.deployment(replicas=4, capacity="RequireReserved"))
+    text = explained("md/model", lent, b.deployment("rival", 1, "rival"))
+    assert "It gives up the GPUs of 1 running replica: borrowed GPUs taken back" in text
+
+
+def test_both_sides_of_a_take_back_are_told_the_deadline():
+    lent = Planned(FLEET, b.deployment("rival", 4, "rival"), live=True).then(b.deployment(), started=True)
+    plan = lent.then(b.quota(guaranteed={"bought": 1}, reclaimWithin="45m"), started=True).plan
+    owner, borrower = (explain_deployment(plan, plan.deployments[key]) for key in [("team", "model"), ("rival",) * 2])
+    assert (
+        owner["replicas"][0]["notOn"][0]["reason"] == "GPUs being freed for it (by 2027-01-15 12:45 UTC at the latest)"
+    )
+    assert [one["eviction"]["deadline"] for one in borrower["replicas"] if "eviction" in one] == [b.stamp(minutes=45)]
+    assert "rival" not in str(owner)
+    assert "team/" not in str(borrower)
+
+
+def test_an_evicted_pod_is_in_the_plan_its_timeline_and_explain(explained, capsys):
+    fleet = running(FLEET, backfill(4)), b.deployment("rival", namespace="rival")
+    data = planned(fleet, until=b.stamp(hours=1))
+    (evicted,) = data["evicted"]
+    assert (evicted["namespace"], evicted["gpus"], evicted["reason"]) == ("batch", 1, "backfill gave way to a model")
+    assert data["timeline"][0]["evicted"] == [evicted]
+    assert "It is evicted: backfill gave way to a model. It waits." in explained(f"pod/{evicted['name']}", fleet)
+    print_timeline(data, b.NOW, b.NOW)
+    assert "batch: 1 pod evicted" in capsys.readouterr().out
+
+
+def test_a_timeline_shows_a_deadline_until_the_borrower_has_moved():
+    lent = running(FLEET, b.quota(guaranteed={"bought": 4}), b.deployment("rival", 4, "rival"))
+    start, end = planned(lent, b.deployment(), until=b.stamp(hours=1))["timeline"]
+    assert [(row["namespace"], row["deadline"]) for row in start["pendingEvictions"]] == [
+        ("rival", b.stamp(minutes=30))
+    ]
+    assert ("pendingEvictions" in end, start["quotas"][0]["used"], end["quotas"][0]["used"]) == (False, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("within", "waited", "moved", "stopped"), [("30m", 10, 2, 0), ("4m", 4, 0, 2), ("0s", 0, 0, 2)]
+)
+def test_a_replay_keeps_deadlines_and_adds_up_each_team(within, waited, moved, stopped):
+    fleet = FLEET, b.quota(guaranteed={"bought": 4}, reclaimWithin=within), b.deployment("rival", 4, "rival")
+    demand = [
+        {"time": b.stamp(minutes=at), "deployment": "team/model", "concurrency": load}
+        for at, load in {0: 16, 60: 48, 120: 48}.items()
+    ]
+    documents = list(b.flattened([fleet, b.autoscaled(least=1)]))
+    owner, rival = sdk.simulate(documents, demand=demand, policy="hpa")["teams"]
+    used = 1 * 2 + 2 * (60 - waited) / 60
+    assert (owner["name"], owner["guaranteedGpuHours"], owner["waitedMinutes"]) == ("team", 8, waited)
+    assert owner["usedGpuHours"] == pytest.approx(used, abs=0.001)
+    assert owner["lentGpuHours"] == rival["borrowedGpuHours"] == 4
+    assert (rival["kind"], rival["replicasMoved"], rival["replicasStopped"]) == ("Namespace", moved, stopped)
+    later = sdk.simulate(documents, demand=demand, policy="hpa", score_from=b.stamp(minutes=90))["teams"][1]
+    assert (later["replicasMoved"], later["replicasStopped"], later["rentedGpuHours"]) == (0, 0, 1.5)

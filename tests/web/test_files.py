@@ -15,6 +15,7 @@ from benchmarks.synthetic import Synthetic
 from earmark.processes import free_port
 from tests.accounting.test_spares import fleet as fleet_with
 from tests.audit.accounts import audited, aws, ec2, odcr
+from tests.builders import quota
 from tests.driving import as_list, earmark
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -58,6 +59,14 @@ def test_a_saved_plan_shows_its_spares_apart(page, tmp_path):
         expect(page.get_by_role("region", name="Models")).to_contain_text("1 needed, 5 spare")
 
 
+def test_a_plans_quotas_have_a_table(page):
+    with dashboard(EXAMPLES / "quotas") as url:
+        page.goto(url)
+        support = page.get_by_role("region", name="Quotas").get_by_role("row", name="support")
+        expect(support).to_contain_text("10 GPUs of 12 allowed · 8 guaranteed, 2 borrowed")
+        expect(support).to_contain_text("$0.00of $30.00 allowed")
+
+
 def test_hostile_names_stay_text(page, tmp_path):
     def spoil(value, key=""):
         if isinstance(value, dict):
@@ -66,14 +75,14 @@ def test_hostile_names_stay_text(page, tmp_path):
             return [spoil(each) for each in value]
         return value + HOSTILE if isinstance(value, str) and not key.endswith("Time") else value
 
-    plan = json.loads(earmark("plan", "-f", EXAMPLES / "fleet", "-o", "json").stdout)
+    plan = json.loads(earmark("plan", "-f", EXAMPLES / "fleet", "-f", "-", "-o", "json", input=as_list(quota())).stdout)
     plan |= {"unplaced": [{"namespace": "__proto__", "name": "x", "count": 1, "reason": "y"}], "warnings": ["z"]}
     (tmp_path / "<b>plan.json").write_text(json.dumps(spoil(plan)))
     (tmp_path / "audit.json").write_text(json.dumps(spoil(audited(*aws([odcr()], [ec2()])))))
     with dashboard(tmp_path) as url:
         page.goto(url)
         page.get_by_role("button", name="ohio").click()
-        for title in ("Reservations", "Waiting", "Clusters", "Models", "Warnings"):
+        for title in ("Reservations", "Quotas", "Waiting", "Clusters", "Models", "Warnings"):
             expect(page.get_by_role("region", name=title)).to_contain_text(HOSTILE)
         assert page.locator("main img, main script, nav b").count() == 0
         page.get_by_role("link", name="audit.json").click()

@@ -84,6 +84,7 @@ def _team(outcome: Outcome, team: TeamName) -> Json:
         "waitedMinutes": round(sum(time / _MINUTE for held, time in periods if held.waiting), 2),
         "replicasMoved": last.moved - first.moved,
         "replicasStopped": last.stopped - first.stopped,
+        "podsEvicted": last.evicted - first.evicted,
     }
 
 

@@ -13,10 +13,11 @@ from earmark.files.demand import rows_in
 from earmark.files.documents import documents_in
 from earmark.files.simulation import Simulation, simulate
 from earmark.options import ReplayOptions
-from earmark.planner.refusals import plural
+from earmark.planner.refusals import first_few, plural
 from earmark.planner.settings import Settings
 from earmark.planner.supply.reservations import stamp
 
+_MAX_NAMES = 5
 _MAX_PERIODS = 14
 _STEPS = [timedelta(minutes=minutes) for minutes in (5, 15, 30, 60, 120, 240, 360, 720, 1440, 2880, 10080)]
 _POLICIES = {"earmark": "Earmark's autoscaler", "hpa": "an HPA for each deployment"}
@@ -53,18 +54,28 @@ def _print_summary(simulation: Simulation) -> None:
         _period_rows(outcome, simulation.options.capacity),
     )
     print_table(
-        ("team", "guaranteed GPU-h", "used", "borrowed", "lent", "rented", "waited", "moved", "stopped"),
+        ("team", "guaranteed GPU-h", "used", "borrowed", "lent", "rented", "waited", "moved", "stopped", "evicted"),
         map(_team_row, data["teams"]),
     )
-    for entry in data["unplaced"]:
-        what = "the pod" if "kind" in entry else f"up to {plural(entry['count'], 'replica')} of"
-        how_long = plural(math.ceil(entry["minutes"]), "minute")
-        say(f"Did not fit for {how_long}: {what} {entry['namespace']}/{entry['name']}: {entry['reason']}")
+    _print_unplaced(data["unplaced"])
     without = ", without the nodes of unknown price" if data["unpricedNodeHours"] else ""
     say(f"Added cost: {dollars(data['totalAddedCost'])}{without}.")
     say(f"Delayed: {_percent(data['delayedShare'])} of the demand.")
     for warning in data["warnings"]:
         complain(warning, "warning")
+
+
+def _print_unplaced(unplaced: list[Json]) -> None:
+    """Print a line for each deployment, and one for the pods that waited as long for the same reason."""
+    pods: dict[tuple[str, str], list[str]] = {}
+    for entry in unplaced:
+        name, how_long = f"{entry['namespace']}/{entry['name']}", plural(math.ceil(entry["minutes"]), "minute")
+        if "kind" in entry:
+            pods.setdefault((how_long, entry["reason"]), []).append(name)
+        else:
+            say(f"Did not fit for {how_long}: up to {plural(entry['count'], 'replica')} of {name}: {entry['reason']}")
+    for (how_long, reason), names in pods.items():
+        say(f"Did not fit for {how_long}: the pod{'s' * (len(names) > 1)} {first_few(names, _MAX_NAMES)}: {reason}")
 
 
 def _model_row(model: Json) -> tuple[str, ...]:
@@ -85,6 +96,7 @@ def _team_row(team: Json) -> tuple[object, ...]:
         f"{math.ceil(team['waitedMinutes']):,} min",
         team["replicasMoved"],
         team["replicasStopped"],
+        team["podsEvicted"],
     )
 
 

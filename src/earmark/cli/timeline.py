@@ -6,6 +6,7 @@ from datetime import datetime
 
 from earmark.api.base import Json
 from earmark.cli.output import capacity, dollars, print_table, say
+from earmark.planner.refusals import plural
 from earmark.planner.supply.reservations import stamp
 
 _MAX_CHANGES = 6
@@ -16,7 +17,8 @@ def print_timeline(data: Json, start: datetime, until: datetime) -> None:
     """Print what changes at each moment, and the cost of the whole period."""
     entries, rows = data["timeline"], list[tuple[str, ...]]()
     for before, entry in zip([None, *entries], entries, strict=False):
-        first, *rest = _shortened(list(_changes(before, entry)) if before else ["as above"])
+        at_start = "as above, once GPUs have been freed" if "pendingEvictions" in entry else "as above"
+        first, *rest = _shortened([*(_changes(before, entry) if before else [at_start]), *_evictions(before, entry)])
         time = f"{datetime.fromisoformat(entry['at']):%Y-%m-%d %H:%M}"
         rows.append((time, dollars(entry["addedHourlyCost"]) or "", entry["cause"], first))
         rows += [(" ", " ", " ", change) for change in rest]
@@ -41,6 +43,16 @@ def _changes(before: Json, after: Json) -> Iterator[str]:
         if unplaced[name] != unplaced_before[name]:
             yield f"{name}: {unplaced[name]} without room" if unplaced[name] else f"{name}: all have room"
     yield from _differences(placed_before, placed) or _differences(_nodes(before), _nodes(after))
+
+
+def _evictions(before: Json | None, after: Json) -> Iterator[str]:
+    """Describe the pods that are evicted at a moment, and the deadlines that are set then."""
+    for namespace, count in Counter(pod["namespace"] for pod in after.get("evicted", ())).items():
+        yield f"{namespace}: {plural(count, 'pod')} evicted"
+    known = {tuple(map(str, row.values())) for row in (before or {}).get("pendingEvictions", ())}
+    new = [row for row in after.get("pendingEvictions", ()) if tuple(map(str, row.values())) not in known]
+    for row in new:
+        yield f"{row['namespace']}/{row['name']}: must leave by {stamp(datetime.fromisoformat(row['deadline']))}"
 
 
 def _differences(before: Counter[tuple[str, str]], after: Counter[tuple[str, str]]) -> list[str]:

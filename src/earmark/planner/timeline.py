@@ -39,6 +39,8 @@ class Step(NamedTuple):
     made: set[tuple[str, str]]
     """The keys of the replicas that were made at this time."""
     removed: dict[Replica, Refusal]
+    evicted: dict[str, dict[Pod, Refusal]]
+    """By cluster."""
 
 
 class StartTimes(NamedTuple):
@@ -116,10 +118,12 @@ class Playback:
         """Let time pass, and then plan and carry out until nothing changes."""
         self._let_time_pass(now)
         made, removed = set[tuple[str, str]](), dict[Replica, Refusal]()
+        evicted: dict[str, dict[Pod, Refusal]] = {}
         for plans_left in reversed(range(_PLANS_AT_ONE_TIME)):
             result = plan(self._snapshot, now, save=save, between_steps=self._between_steps)
             made |= {replica.key for replica in result.written}
             removed |= result.removed
+            evicted |= {cluster: evicted.get(cluster, {}) | pods for cluster, pods in result.evicted.items()}
             self.carry_out(result)
             has_changed = (
                 result.written or result.removed or any((*result.nominated.values(), *result.evicted.values()))
@@ -127,7 +131,7 @@ class Playback:
             if result.snapshot.to_the_end or not (has_changed and plans_left):
                 break
             unlink_nodes(result.state.groups)
-        return Step(result, made, removed)
+        return Step(result, made, removed, evicted)
 
     def carry_out(self, result: Plan) -> None:
         """Launch a plan's nodes, start its replicas and bind its pods."""

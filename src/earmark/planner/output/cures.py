@@ -84,7 +84,7 @@ class _Trials:
                 cost = math.ceil(round(tried.state.usage.total(unlimited).hourly_cost * 100, 4)) / 100
                 raises.append(f"limits.hourlyCost of quota {quota.name} to {cost:.2f}")
         if raises and (outcome := self._outcome(tried)):
-            yield f"Raising {' and '.join(raises)} {outcome}, with the rest of the team's work."
+            yield f"Raising {' and '.join(raises)} {outcome}. That allows for the team's other work too."
 
     def guarantees(self, gpus_by_place: dict[str, int]) -> Iterator[str]:
         """Try the reservations with the most GPUs that nobody is guaranteed, given the GPUs of one replica in each."""

@@ -10,12 +10,14 @@ from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.supply.gpus import gpus_of_pod, time_text
 from earmark.planner.supply.supply import Supply
 
-EVICTION_REASONS: dict[EvictionReason, Reason] = {
+_REASONS: dict[EvictionReason, Reason] = {
     "Reclaimed": Reason.RECLAIMED,
     "Backfill": Reason.BACKFILL_GAVE_WAY,
     "Preempted": Reason.PREEMPTED,
 }
 """From the word that is stored in a NodeGroup to the reason that users see."""
+GAVE_WAY = frozenset(_REASONS.values())
+"""The reasons for which running work goes because other work needs its GPUs."""
 
 
 def evicted_pods(supply: Supply, evicted: Mapping[str, Mapping[Pod, Refusal]]) -> Iterator[Json]:
@@ -52,7 +54,7 @@ def _rows(evictions: Iterable[tuple[str, Eviction]]) -> list[Json]:
             "name": eviction.name,
             "cluster": cluster,
             "nodes": [],
-            "reason": str(EVICTION_REASONS[eviction.reason]),
+            "reason": str(_REASONS[eviction.reason]),
             "deadline": time_text(eviction.deadline),
         }
         rows.setdefault((cluster, eviction.kind, eviction.namespace, eviction.name), row)["nodes"].append(eviction.node)

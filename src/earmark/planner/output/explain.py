@@ -13,7 +13,7 @@ from earmark.planner.disruption.blockers import why_held
 from earmark.planner.disruption.handover import handover_lead
 from earmark.planner.output.cures import cures_for_deployment
 from earmark.planner.output.evictions import pending_evictions
-from earmark.planner.output.explain_quota import TeamView, guarantees_on
+from earmark.planner.output.explain_quota import TeamView, being_freed, giving_way, guarantees_on
 from earmark.planner.output.replica_count import why_this_count
 from earmark.planner.output.report import capacity_of, has_only_spares
 from earmark.planner.plan import Plan
@@ -46,6 +46,7 @@ def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | 
     autoscaling, team = demand.source.spec.autoscaling, TeamView(plan, demand.key[0])
     of_quotas, details = team.describe(demand.source.spec.template.spec.placement.priority)
     details = [*(why_this_count(plan, deployment, autoscaling) if autoscaling else ()), *details]
+    details += giving_way(plan, demand)
     explained: dict[object, list[Json]] = {}
     entries = [_explain_replica(plan, deployment, replica, explained) for replica in replicas]
     evictions = {(row["kind"], row["namespace"], row["name"]): row for row in pending_evictions(plan)}
@@ -141,7 +142,9 @@ def _why_not_on(
     kept_off = (*deployment.kept_off, *plan.state.quota_rules.closed_to(deployment.demand.key[0], gpus))
     refused = list(refusals(plan.state, deployment.demand, engine, clusters, offerings, kept_off))
     if sum(mask for mask, _ in refused) == offerings:
-        return refused[-1][1]  # Where pools differ, the one that got furthest through the rules is the most telling.
+        refusal = refused[-1][1]  # Where pools differ, the one that got furthest through the rules is the most telling.
+        is_full = refusal.reason is Reason.RESERVATION_FULL
+        return (is_full and being_freed(plan, deployment.demand.key[0], reservation.place, gpus)) or refusal
     return _why_kept(plan, reservation, deployment.demand)
 
 

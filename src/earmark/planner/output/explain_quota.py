@@ -7,16 +7,18 @@ from functools import cached_property
 
 from earmark.api.base import Json
 from earmark.api.capacity_quota import CapacityQuotaStatus
-from earmark.api.reasons import Problem
-from earmark.planner.output.evictions import pending_evictions
+from earmark.api.reasons import ConditionReason, Problem
+from earmark.planner.demand.deployments import Demand
+from earmark.planner.output.evictions import GAVE_WAY, pending_evictions
 from earmark.planner.output.quota_problems import quota_problems
 from earmark.planner.output.quotas import needed_gpus, priority_cap, quota_row, quota_statuses
 from earmark.planner.output.report import unplaced
 from earmark.planner.plan import Plan
-from earmark.planner.refusals import plural
+from earmark.planner.refusals import Reason, Refusal, plural
 from earmark.planner.state.node import Node
 from earmark.planner.state.usage import place_of
 from earmark.planner.supply.quotas import Quota, Team, guarantee_of
+from earmark.planner.supply.reservations import stamp
 
 
 class TeamView:
@@ -69,6 +71,28 @@ class TeamView:
             )
         name = self._plan.snapshot.supply.aliases[place][0].name
         return {"reservation": name, "state": state, "borrowed": borrowed, "message": message}
+
+
+def giving_way(plan: Plan, demand: Demand) -> Iterator[str]:
+    """Yield what a deployment loses to other work in this plan, and a wait for pods that the plan was not given."""
+    lost = (why for old, why in plan.removed.items() if old.deployment_key == demand.key and why.reason in GAVE_WAY)
+    for why, count in Counter(lost).items():
+        yield f"It gives up the GPUs of {plural(count, 'running replica')}: {why}."
+    if not (plan.snapshot.to_the_end or plan.snapshot.cluster_pods or demand.key in plan.unplaced):
+        waits = {
+            one.message for one in demand.source.status.conditions if one.reason == ConditionReason.WAITING_FOR_GPUS
+        }
+        yield from (f"The controller, which also sees ordinary pods, reports: {message}" for message in sorted(waits))
+
+
+def being_freed(plan: Plan, namespace: str, place: str, gpus: int) -> Refusal | None:
+    """Return by when borrowers will have left a reservation where a team's guarantee covers this many more GPUs."""
+    guarantees = plan.state.quota_rules.unused_guarantees(namespace)
+    if not any(there == place and unused >= gpus > 0 for there, _, unused in guarantees):
+        return None
+    evictions = (eviction for group in plan.groups if group.reservation_id == place for eviction in group.evictions)
+    latest = max((eviction.deadline for eviction in evictions if eviction.reason == "Reclaimed"), default=None)
+    return Refusal(Reason.BEING_FREED, f"by {stamp(latest)} at the latest") if latest else None
 
 
 def explain_quota(plan: Plan, quota: Quota) -> Json:

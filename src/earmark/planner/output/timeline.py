@@ -3,6 +3,8 @@
 from datetime import datetime, timedelta
 
 from earmark.api.base import Json
+from earmark.planner.output.evictions import evicted_pods, pending_evictions
+from earmark.planner.output.quotas import quota_rows
 from earmark.planner.output.report import placements
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.supply.gpus import time_text
@@ -19,7 +21,13 @@ def timeline(snapshot: Snapshot, start: datetime, until: datetime) -> Json:
         since, hourly_cost = result.now, result.added_hourly_cost
         for replica in entry["replicas"]:
             replica["new"] = (replica["namespace"], replica["name"]) in step.made
-        if (state := _state(entry)) != last_state or step.made:
+        sharing = {
+            "quotas": quota_rows(result),
+            "evicted": list(evicted_pods(snapshot.supply, step.evicted)),
+            "pendingEvictions": pending_evictions(result),
+        }
+        entry |= {key: rows for key, rows in sharing.items() if rows}
+        if (state := _state(entry)) != last_state or step.made or "evicted" in entry:
             entries.append({"at": time_text(result.now), "cause": cause} | entry)
         last_state = state
     total += hourly_cost * ((until - since) / timedelta(hours=1))
@@ -29,4 +37,5 @@ def timeline(snapshot: Snapshot, start: datetime, until: datetime) -> Json:
 def _state(entry: Json) -> object:
     """Return what counts as a change. The wording of a reason does not."""
     replicas = [(replica["namespace"], replica["name"], replica["pods"]) for replica in entry["replicas"]]
-    return entry["nodes"], replicas, [(one["namespace"], one["name"], one["count"]) for one in entry["unplaced"]]
+    unplaced = [(one["namespace"], one["name"], one["count"]) for one in entry["unplaced"]]
+    return entry["nodes"], replicas, unplaced, entry.get("pendingEvictions")
