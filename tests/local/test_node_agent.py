@@ -1,5 +1,6 @@
 """The local node agent stops and probes a pod as a kubelet does."""
 
+import asyncio
 import contextlib
 
 import aiohttp
@@ -83,6 +84,16 @@ async def test_the_grace_period_ends_a_hook_and_a_process_that_ignores_sigterm(c
     (process := process_of("stubborn")).suspend()
     await client.delete(apis.PODS, ("team", "stubborn"))
     await wait_for(client, "stubborn", lambda pod: pod is None)
+    assert not process.is_running()
+
+
+async def test_a_second_deletion_shortens_the_grace_period(client):
+    await start(client, "slow", grace=86400, lifecycle={"preStop": {"sleep": {"seconds": 86400}}})
+    process = process_of("slow")
+    await client.delete(apis.PODS, ("team", "slow"))
+    await asyncio.sleep(0.5)  # Without this, the agent may see only the second.
+    await client.delete(apis.PODS, ("team", "slow"), gracePeriodSeconds=1)
+    await wait_for(client, "slow", lambda pod: pod is None)
     assert not process.is_running()
 
 

@@ -74,15 +74,17 @@ class Pods:
             uid_to_run = pod["metadata"]["uid"]
 
         if (running := self._running.get(key)) and running.uid != uid_to_run:
+            grace = pod["metadata"].get("deletionGracePeriodSeconds", 0) if pod and on_a_machine else 0
             if not running.task.cancelling():
-                running.runner.grace = (
-                    pod["metadata"].get("deletionGracePeriodSeconds", 0) if pod and on_a_machine else 0
-                )
+                running.runner.grace = grace
                 running.runner.is_deleted = on_a_machine
                 running.task.add_done_callback(lambda _: self._pod_queue.add(key))
                 running.task.cancel()
             elif not on_a_machine:  # It was stopping, and a machine that is terminated waits for no grace period.
                 running.task.cancel()
+            elif grace < running.runner.grace:  # A second deletion has shortened it.
+                running.runner.grace = grace
+                asyncio.get_running_loop().call_later(grace, running.task.cancel)
             if not running.task.done():
                 return
             del self._running[key]
