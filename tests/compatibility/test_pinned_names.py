@@ -123,7 +123,7 @@ def test_the_values_of_the_loop_label():
         "Overlays",
         "CapacityQuotas",
         "Pods",
-        "Evictions",
+        "PlannedEvictions",
         "Policies",
         "Mirrors",
         "Caches",

@@ -9,7 +9,7 @@ from earmark.api import labels
 from earmark.api.model_replica import ModelReplica
 from earmark.api.node_group import NodeGroup
 from earmark.controllers.model.replicas import Replicas
-from earmark.controllers.planning.evictions import Evictions
+from earmark.controllers.planning.evictions import PlannedEvictions
 from earmark.kube import apis
 from earmark.kube.errors import ApiError
 from tests import builders as b
@@ -39,7 +39,7 @@ async def list_pod(world, **fields):
 
 async def step(world, **wait):
     world.clock.advance(**wait)
-    return await world.reconcile(Evictions, "east")
+    return await world.reconcile(PlannedEvictions, "east")
 
 
 async def evict(world, **fields):

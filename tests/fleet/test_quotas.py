@@ -29,7 +29,9 @@ def scale(fleet, team, replicas):
 def where(fleet, team):
     """The capacity type of each of a team's replicas, or None for one that is not ready."""
     replicas = fleet.items("modelreplicas", "-n", team)
-    return [replica["status"]["capacityType"] if condition(replica)["status"] == "True" else None for replica in replicas]
+    return [
+        replica["status"]["capacityType"] if condition(replica)["status"] == "True" else None for replica in replicas
+    ]
 
 
 def figures(fleet, team):
@@ -81,7 +83,12 @@ def batch_job():
         resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "train"}],
     )
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": {"spec": pod["spec"]}}}
-    return b.namespace("batch"), priority | {"value": -10}, claim | {"spec": {"spec": {"devices": {"requests": requests}}}}, job
+    return (
+        b.namespace("batch"),
+        priority | {"value": -10},
+        claim | {"spec": {"spec": {"devices": {"requests": requests}}}},
+        job,
+    )
 
 
 def test_a_batch_pod_fills_an_idle_reservation_gives_it_back_and_returns(fleet):

@@ -25,7 +25,7 @@ from earmark.controllers.model.mirrors import Mirrors
 from earmark.controllers.model.replicas import Replicas
 from earmark.controllers.nodegroup.node_groups import NodeGroups
 from earmark.controllers.permissions import LEASE
-from earmark.controllers.planning.evictions import Evictions
+from earmark.controllers.planning.evictions import PlannedEvictions
 from earmark.controllers.planning.forecast import Forecast
 from earmark.controllers.planning.observer import Observer
 from earmark.controllers.planning.plans import Planning
@@ -92,7 +92,9 @@ CONSTRUCTORS: dict[type[Controller], Callable[[Context], Controller]] = {
     Overlays: lambda context: Overlays(context.store, context.clock, context.latest_plan),
     CapacityQuotas: lambda context: CapacityQuotas(context.store, context.latest_plan),
     Pods: lambda context: Pods(context.store, context.connections, context.clock, context.latest_plan),
-    Evictions: lambda context: Evictions(context.store, context.connections, context.clock, context.latest_plan),
+    PlannedEvictions: lambda context: PlannedEvictions(
+        context.store, context.connections, context.clock, context.latest_plan
+    ),
     Policies: lambda context: Policies(context.store, context.connections, context.clock),
     Mirrors: lambda context: Mirrors(context.store, context.connections),
     Caches: lambda context: Caches(context.store, context.connections, context.clouds, context.proxies),

@@ -13,7 +13,7 @@ from earmark.api.node_group import Eviction, NodeGroup
 from earmark.controllers.nodegroup import nodes
 from earmark.controllers.nodegroup.survey import groups_of
 from earmark.controllers.planning.eviction_events import pod_notice
-from earmark.controllers.planning.held_nodes import HeldNodes, Listed, hold_on
+from earmark.controllers.planning.hold_taints import HoldTaints, Listed, hold_on
 from earmark.controllers.runtime.clock import Clock
 from earmark.controllers.runtime.connections import Connection, Connections
 from earmark.controllers.runtime.controller import RECHECK_SECONDS, Controller
@@ -47,17 +47,17 @@ class _Progress:
 class _Cluster:
     """What is remembered of a cluster while it has a held node."""
 
-    held: HeldNodes
+    held: HoldTaints
     pods: dict[Key, _Progress] = field(default_factory=dict)
 
 
-class Evictions(Controller):
+class PlannedEvictions(Controller):
     """The controller that holds each node which work has to leave, and then evicts the ordinary pods that are listed.
 
     Its key is a cluster's. It needs no cloud, so it goes on while one fails.
     """
 
-    name = "Evictions"
+    name = "PlannedEvictions"
 
     def __init__(self, store: Store, connections: Connections, clock: Clock, latest_plan: Latest[Plan]) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class Evictions(Controller):
         if (connection := self.connections.get(name)) is None:
             self._clusters.pop(name, None)
             return RECHECK_SECONDS if self.store.stored(InferenceCluster, name) else None
-        cluster = self._clusters.setdefault(name, _Cluster(HeldNodes(self.store, name)))
+        cluster = self._clusters.setdefault(name, _Cluster(HoldTaints(self.store, name)))
         listed = self._listed(name)
         if not (held := cluster.held.observe(connection, listed)):
             del self._clusters[name]

@@ -15,6 +15,7 @@ from earmark.api.kinds import Stored
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
 from earmark.controllers.planning.cluster_pods import ClusterPodsReader
+from earmark.controllers.planning.draining_replicas import list_draining_replicas
 from earmark.controllers.planning.plan_writer import PlanWriter
 from earmark.controllers.planning.search_schedule import MOST_MOVES, SearchSchedule
 from earmark.controllers.runtime.clock import Clock
@@ -161,18 +162,15 @@ class Planning(Controller):
             return _BATCH_SECONDS
         self._last_plan_seconds = self.clock.monotonic() - started
         log.debug("planned seconds=%.3f", self._last_plan_seconds)
+        list_draining_replicas(result)
         is_written = await self._writer.carry_out(result)
         self.latest_plan.publish(result)
         if not is_written:
             return _RETRY_WRITES_SECONDS
         until_search = max(0.0, self._searches.due_at - self.clock.monotonic())
-        return min(until_search, self._searches.rest_seconds(result), self._seconds_to_deadline(result))
-
-    def _seconds_to_deadline(self, result: Plan) -> float:
-        """Return the time until the next deadline of an eviction, at which a plan has to remove the replica."""
-        deadlines = [entry.deadline for group in result.groups for entry in group.evictions]
-        soonest = min((deadline for deadline in deadlines if deadline > result.now), default=None)
-        return max(0.0, (soonest - self.clock.now()).total_seconds()) if soonest else math.inf
+        due_at = result.evictions_due_at
+        until_eviction = max(0.0, (due_at - self.clock.now()).total_seconds()) if due_at else math.inf
+        return min(until_search, until_eviction, self._searches.rest_seconds(result))
 
     def _inputs(self) -> Hashable:
         """Return a value that changes with a plan's input, and when time opens or closes an offering."""

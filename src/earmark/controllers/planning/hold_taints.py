@@ -50,7 +50,7 @@ class _Hold:
     """All the work that had to leave the cluster's nodes when this one's last did."""
 
 
-class HeldNodes:
+class HoldTaints:
     """Adds and removes one cluster's taints, and gives tolerations to the pods that the plan means for held nodes."""
 
     def __init__(self, store: Store, cluster: str) -> None:
