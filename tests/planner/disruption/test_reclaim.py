@@ -61,7 +61,7 @@ def test_a_what_if_shows_where_taking_back_ends():
 
 
 def test_an_owner_takes_no_more_than_its_guarantee():
-    live = running(fleet(4), b.quota("owner", {"bought": 2}), model("guest", 4))
+    live = running(fleet(4), b.quota("owner", {"bought": 2}), b.quota("guest", {"bought": 2}), model("guest", 4))
     found = where(live.apply(model("owner", 4)).settle())
     assert (found["owner", "reserved"], found["guest", "reserved"]) == (2, 2)
 

@@ -5,6 +5,7 @@ of a lower priority. Each search runs in a preview of the state, and `evictor` t
 """
 
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -191,9 +192,7 @@ class Reclaim:
         for one in waiting:
             otherwise = tuple(mask & self._supply.reserved for mask in one.masks)
             self._within_guarantees(preview, one.deployment, one.masks, [None] * one.deployment.to_place, otherwise)
-        for scheduler in self._simulator.schedulers.values():
-            for pod in sorted(scheduler.waiting, key=lambda pod: -self._quotas.priority_of(pod)):
-                self._for_pod(preview, pod, scheduler)
+        self._for_pods(preview)
         unused = self._state.quota_rules.unused_guarantees
         namespaces = {name for quota in self._quotas.all for name in quota.source.spec.namespaces if any(unused(name))}
         owners = [each for key, each in self._simulator.deployments.items() if key[0] in namespaces]
@@ -245,15 +244,26 @@ class Reclaim:
                 if replica not in replacements and not any(objections):
                     yield replica
 
-    def _for_pod(self, preview: _Preview, pod: Pod, scheduler: PodScheduler) -> None:
+    def _for_pods(self, preview: _Preview) -> None:
+        """Serve owners' pending pods by priority. Those that go elsewhere keep their share of the team's limit."""
+        schedulers, priority_of = self._simulator.schedulers.values(), self._quotas.priority_of
+        pods = {pod: each for each in schedulers for pod in each.waiting if self._quotas.of(pod.namespace)}
+        ahead = Counter[str]()
+        for _, alike in itertools.groupby(sorted(pods, key=lambda pod: -priority_of(pod)), key=priority_of):
+            left = [pod for pod in alike if pod.is_urgent and not self._for_pod(preview, pod, pods[pod], ahead)]
+            for pod in left:
+                ahead[pod.namespace] += gpus_of_pod(self._supply, pod.needs.shape)
+
+    def _for_pod(self, preview: _Preview, pod: Pod, scheduler: PodScheduler, ahead: Counter[str]) -> bool:
         rules, gpus = self._state.quota_rules, gpus_of_pod(self._supply, pod.needs.shape)
-        for place, quota, unused in rules.unused_guarantees(pod.namespace) if gpus and pod.is_urgent else ():
+        for place, quota, unused in rules.unused_guarantees(pod.namespace) if gpus else ():
             allowed = offering_index_for(self._supply, scheduler.nodes.cluster, [pod.needs]).allowed(pod.needs)
             mask = allowed & self._supply.by_reservation.get(place, 0) & self._state.open
-            if gpus <= unused and mask and not rules.refusal(pod.namespace, Charge(gpus)):
+            if gpus <= unused and mask and not rules.refusal(pod.namespace, Charge(gpus + ahead[pod.namespace])):
                 engines, victims = (EngineShape((pod.needs.shape,)),), self._shared(Borrowers, quota, gpus)
                 if preview.take_for_pod(Claimant(pod.namespace, engines, (mask,), victims, pod=(pod, scheduler))):
-                    return
+                    return True
+        return False
 
     # Models against backfill
 
