@@ -1,6 +1,8 @@
 """The sharing benchmark's measures, on records and loads that are small enough to work out."""
 
-from benchmarks.sharing import Scenario, read_counts, sizes_for
+import numpy as np
+
+from benchmarks.sharing import CLOSED, EVICTION, MOVES, Scenario, read_counts, replay, sizes_for
 from benchmarks.sharing_measures import Seen, Sizes, State, Stops, Totals, Waits, moves, owners_waits, stops, totals
 
 SIZES = Sizes({"owner": 1, "borrower": 1})
@@ -74,3 +76,13 @@ def test_counts_fall_a_step_late_and_guarantees_fill_whole_nodes(tmp_path):
     assert {team: its.tolist() for team, its in counts.items()} == {"client-1": [4, 4, 1, 0], "client-2": [0, 0, 1, 1]}
     assert sizes_for(counts, Scenario()).guaranteed == {"client-1": 2, "client-2": 1}
     assert sizes_for(counts, Scenario(replicas_a_node=4)).guaranteed == {"client-1": 3, "client-2": 1}
+
+
+def test_the_three_ways_through_the_planner():
+    # The owner is quiet for an hour, and then wants its replica for an hour. Starts take 10 minutes, or 3 if reserved.
+    counts, found = {"owner": np.repeat([0, 1], 6), "borrower": np.repeat(2, 12)}, {}
+    for way in (CLOSED, EVICTION, MOVES):
+        states = replay(counts, SIZES, way, 2, 12)
+        total, lost = totals(states, SIZES), stops(states, SIZES).lost_minutes
+        found[way] = total.rented_node_minutes, total.idle, total.filled, owners_waits(states, SIZES).minutes, lost
+    assert found == {CLOSED: (100, 40, 0, [3], 0), EVICTION: (60, 0, 40, [3], 10), MOVES: (60, 0, 40, [13], 0)}
