@@ -99,14 +99,15 @@ def totals(states, sizes):
         reserved = state.count(lambda replica: replica.is_reserved)
         rented = state.count(lambda replica: not replica.is_reserved)
         at_work = state.count(lambda replica: replica.is_reserved and replica.is_serving)
-        fillable = min((guaranteed - wanted).total(), (wanted - guaranteed).total())
+        beyond = wanted - guaranteed
+        fillable = min((guaranteed - wanted).total(), beyond.total())
         total.rented_node_minutes += minutes * state.rented_nodes
         total.beyond_reservation += minutes * max(0, wanted.total() - reservation)
         total.idle += minutes * (reservation - reserved.total())
         total.fillable += minutes * fillable
         total.filled += minutes * min(fillable, ((reserved & wanted) - guaranteed).total())
         total.filled_and_serving += minutes * min(fillable, ((at_work & wanted) - guaranteed).total())
-        total.rented_by_owners += minutes * (((wanted & guaranteed) - reserved) & rented).total()
+        total.rented_by_owners += minutes * (((wanted & guaranteed) - reserved) & (rented - beyond)).total()
         total.unserved_beyond_guarantees += minutes * (wanted - (serving | guaranteed)).total()
     return total
 
@@ -138,11 +139,13 @@ def stops(states, sizes):
             made_up_for = (stop for stop in missing[new.team] if new.created >= stop[0] or new.replaces == stop[1])
             if stop := next(made_up_for, None):
                 missing[new.team].remove(stop)
-        for team, stopped in missing.items():
-            names = [old.name for old in gone if old.team == team][: shortfall[team]]
-            found.count += len(names)
-            found.with_on_demand_open += len(names) if names and _can_rent(team, state, sizes) else 0
-            missing[team] = [*stopped, *((state.minute, name) for name in names)][: shortfall[team]]
+        stopped = []
+        for team in missing:
+            own = [old for old in gone if old.team == team][: shortfall[team]]
+            missing[team] = [*missing[team], *((state.minute, old.name) for old in own)][: shortfall[team]]
+            stopped += own
+        found.count += len(stopped)
+        found.with_on_demand_open += _could_have_moved(stopped, before, state, sizes)
     return found
 
 
@@ -165,8 +168,10 @@ def _gone_and_arrived(before, state):
     return [old for old in gone if (old.team, old.name) not in replaced], arrived
 
 
-def _can_rent(team, state, sizes):
-    """Return whether there is room to rent, or the team has a replica starting in what there was."""
-    rented = [replica for replica in state.replicas if not replica.is_reserved]
-    has_room = len(rented) < sizes.most_rented_nodes * sizes.replicas_a_node
-    return has_room or any(replica.team == team and not replica.is_serving for replica in rented)
+def _could_have_moved(stopped, before, state, sizes):
+    """Return how many stopped replicas were moving, or would fit rentable room that was left or went to new work."""
+    moving = {(replica.team, replica.replaces) for replica in before.replicas}
+    others = sum((old.team, old.name) not in moving for old in stopped)
+    rented = (replica for replica in state.replicas if not replica.is_reserved)
+    taken = sum(replica.created < state.minute or replica.replaces is not None for replica in rented)
+    return len(stopped) - others + min(others, max(0, sizes.most_rented_nodes * sizes.replicas_a_node - taken))

@@ -62,6 +62,15 @@ def test_a_stop_with_nothing_to_rent_lasts_until_the_count_falls():
     assert stops(states, SIZES._replace(most_rented_nodes=0)) == Stops(count=1, lost_minutes=25)
 
 
+def test_on_demand_is_open_to_a_stopped_replica_unless_others_had_or_moved_into_all_of_it():
+    one_node, quiet = SIZES._replace(most_rented_nodes=1), State(0, QUIET, [OWN, LENT], 0)
+    assert stops(evicted(), one_node).with_on_demand_open == 1
+    new = starting("borrower", "new", 10, is_reserved=False, replaces="own")
+    assert stops([quiet, State(10, BUSY, [OWN, new], 1)], one_node) == Stops(count=1)
+    too_slow = [State(10, BUSY, [OWN, LENT, new], 1), State(15, BUSY, [LENT, new], 1)]
+    assert stops([quiet, *too_slow], one_node) == Stops(count=1, with_on_demand_open=1)
+
+
 def test_scaling_down_is_no_stop_and_a_wait_that_is_never_met_still_counts():
     waiting, fewer = {"owner": 1, "borrower": 1}, {"owner": 0, "borrower": 1}
     states = [State(0, QUIET, [OWN, LENT], 0), State(10, waiting, [OWN], 0), State(30, fewer, [OWN], 0)]
