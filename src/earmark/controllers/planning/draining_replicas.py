@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 
+from earmark.api.base import Json
 from earmark.api.capacity_quota import DEFAULT_RECLAIM_TIME
 from earmark.api.node_group import Eviction, EvictionReason
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason
-from earmark.planner.state.node import Node
+from earmark.planner.state.node import Node, Occupant
 from earmark.planner.state.usage import place_of
 from earmark.planner.supply.quotas import Quota
 
@@ -33,7 +34,7 @@ def list_draining_replicas(plan: Plan) -> None:
     for node, replicas in by_node.items():
         for replica, reason, time_allowed in _in_the_way(plan, node, replicas):
             deadline = (plan.now + time_allowed).replace(microsecond=0)
-            names = {"namespace": replica.namespace, "name": replica.name, "node": node.name}
+            names: Json = {"namespace": replica.namespace, "name": replica.name, "node": node.name}
             _add(node.group.evictions, Eviction(kind="ModelReplica", reason=reason, deadline=deadline, **names))
 
 
@@ -62,7 +63,7 @@ def _waiting_owners(plan: Plan, node: Node, draining: list[Replica]) -> set[Quot
         return set()
     if sum(usage.gpus_on(node, one) for one in (*node.occupants, *draining)) <= usage.gpus_per_node(node.group):
         return set()
-    waiting = (
+    waiting: tuple[Occupant, ...] = (
         *(replica for replica in node.replicas if not (replica.ready or replica in plan.spares)),
         *(pod for pod in node.pods if pod.node_name != node.node_name),
     )

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from earmark.api.node_group import Eviction, EvictionReason
 from earmark.planner.demand.replicas import Replica
-from earmark.planner.output.evictions import EVICTION_REASONS
 from earmark.planner.plan import Plan
+from earmark.planner.refusals import Reason
 from earmark.planner.supply.reservations import stamp
 
 _CAUSES: dict[EvictionReason, str] = {
@@ -13,7 +13,7 @@ _CAUSES: dict[EvictionReason, str] = {
     "Backfill": "its priority is negative, and a model needs its reserved GPUs",
     "Preempted": "work of a higher priority needs its GPUs",
 }
-_OF_REMOVALS = {shown: stored for stored, shown in EVICTION_REASONS.items()}
+_OF_REMOVALS: dict[Reason, EvictionReason] = {Reason.RECLAIMED: "Reclaimed", Reason.PREEMPTED: "Preempted"}
 
 Notice = tuple[EvictionReason, str]
 """The reason and the message of an Event."""
