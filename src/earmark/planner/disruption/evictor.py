@@ -89,6 +89,7 @@ class Evictor:
                 self._remove_what_can_go(claimant, room)
             for claimant, room in waiting.items():
                 self._place(claimant, room)
+            self.release()
         else:
             for claimant, room in waiting.items():
                 for old in filter(self._has_yet_to_move, room.moved):

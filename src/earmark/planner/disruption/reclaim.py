@@ -216,6 +216,8 @@ class Reclaim:
         """Take room for as many replicas as the guarantees cover: rented ones, or for each None a new one."""
         demand, ceiling = deployment.demand, math.inf if len(masks) > 1 else ceiling
         for quota, there, count in self._sharing.within_guarantees(demand, masks) if replicas and all(masks) else ():
+            if replicas and replicas[0] and any(mask & ~self._supply.reserved for mask in there):
+                continue  # Some engine would still be rented for, and a saving could move the replica out again.
             for left in range(min(count, len(replicas)), 0, -1):
                 victims = self._shared(Borrowers, quota, left * demand.devices)
                 claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replicas[0])

@@ -278,7 +278,8 @@ class Rollout:
         for old, new in deployment.replacements.items() if deployment.leaving else ():
             # A replica that the deployment lacks, or that is slow to start, may never come to serve instead.
             cannot_wait = deployment.missing > 0 or deployment.leaving[old].reason.reason in _IN_THE_WAY
-            if cannot_wait and new in deployment.staying and self._state.is_routed(new) and old.may_be_disrupted:
+            has_taken_over = new in deployment.staying and self._state.is_routed(new) and old.may_be_disrupted
+            if (cannot_wait and has_taken_over) or (deployment.missing > 0 and self.is_new(old)):
                 self.remove(deployment, old)
         for choose in (self._least_needed, self._first_replaced):
             while replica := choose(deployment):
