@@ -4,8 +4,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
+from earmark.api.reasons import ConditionReason
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, plural
 from earmark.planner.settings import HORIZON as HORIZON
@@ -34,12 +36,19 @@ class Stranded(NamedTuple):
     down_until: datetime | None = None
     """When their replacements would serve. None if no reservation that is known would take them."""
     is_preempted: bool = False
-    """They make way for work of a higher priority. The reservation is then empty if they were on none."""
+    """They make way for other work, by default of a higher priority. The reservation is empty if they were on none."""
+    is_reclaimed: bool = False
+    """That work is of a team that is guaranteed the GPUs which they borrow."""
+    is_at_quota_limit: bool = False
+    """A limit of their own team's keeps them from some of the room that there is."""
 
     def __str__(self) -> str:
         place = f"reservation {self.reservation}" if self.reservation else "the nodes"
         when = f"must leave {place} from {stamp(self.drains_at)}"
-        when += ", when work of a higher priority needs the room" if self.is_preempted else ""
+        if self.is_reclaimed:
+            when += ", when the team that is guaranteed those GPUs needs them"
+        elif self.is_preempted:
+            when += ", when work of a higher priority needs the room"
         sentences = (
             f"{plural(self.replicas, 'replica')} {when}, and would have nowhere to go.",
             self._outage,
@@ -66,7 +75,9 @@ class Stranded(NamedTuple):
     def _cure(self) -> str:
         extend = f"extend {self.reservation}" + (f" by at least {self._minutes}" if self.down_until else "")
         first = "raise the deployment's priority" if self.is_preempted else extend
-        return f"To avoid that, {first}, reserve other capacity, or let it use a pool with on-demand room."
+        first = f"ask for a guarantee in {self.reservation}" if self.is_reclaimed else first
+        last = "raise its quota's limits" if self.is_at_quota_limit else "let it use a pool with on-demand room"
+        return f"To avoid that, {first}, reserve other capacity, or {last}."
 
 
 def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> Iterator[Stranded]:
@@ -80,7 +91,8 @@ def stranded(result: Plan, between_steps: Callable[[], None] = lambda: None) -> 
     playback = Playback(dataclasses.replace(result.snapshot, to_the_end=True), result.now, between_steps)
     playback.carry_out(result)
     losses, times = _Losses(result, calendar), _times(result)
-    if any(deployment.leaving and deployment.missing > 0 for deployment in result.deployments.values()):
+    is_draining = any(deployment.leaving and deployment.missing > 0 for deployment in result.deployments.values())
+    if is_draining or any(group.evictions for group in result.groups):
         times.insert(0, result.now)
     for time in times:
         if time - result.now > HORIZON and not losses.are_open:
@@ -121,7 +133,7 @@ class _Losses:
     def note(self, step: Step) -> None:
         for key in dict.fromkeys((*step.plan.unplaced, *self._open, *self._waiting)):
             deployment, lost = step.plan.deployments[key], self._open.setdefault(key, [])
-            more = max(0, deployment.missing) - len(lost) - self._waiting.get(key, 0)
+            more = max(0, deployment.missing) + deployment.over_limit - len(lost) - self._waiting.get(key, 0)
             while more < 0 and lost:
                 self._closed.append(lost.pop(0)._replace(down_until=step.plan.now + deployment.demand.expected_start))
                 more += 1
@@ -132,7 +144,9 @@ class _Losses:
     def _new_losses(self, step: Step, deployment: DeploymentState) -> Iterator[Stranded]:
         """Yield an entry for each replica that is on an ending reservation or has just gone, the latest loss first."""
         result, demand, calendar = step.plan, deployment.demand, self._calendar
-        why, lead = result.unplaced[demand.key].message, self._settings.lead_for(demand.start_time)
+        unplaced, lead = result.unplaced[demand.key], self._settings.lead_for(demand.start_time)
+        is_at_limit = unplaced.reason is ConditionReason.QUOTA_LIMIT_REACHED
+        loss = partial(Stranded, deployment=demand.key, replicas=1, why=unplaced.message, is_at_quota_limit=is_at_limit)
         found = []
         gone = (replica for replica in step.removed if replica.deployment_key == demand.key)
         for replica in (*deployment.leaving, *gone):
@@ -140,14 +154,15 @@ class _Losses:
                 None, (result.state.groups.get(assignment.group or "") for assignment in replica.assignments)
             )
             places = [group.reservation_id for group in groups if group.reservation_id]
-            if replica in step.removed and step.removed[replica].reason is Reason.PREEMPTED:
-                name = calendar.name_of(places[0]) if places else ""
-                found.append(Stranded(name, result.now, demand.key, 1, why, result.now, is_preempted=True))
+            reason = step.removed[replica].reason if replica in step.removed else None
+            if reason in (Reason.PREEMPTED, Reason.RECLAIMED):
+                name, is_reclaimed = calendar.name_of(places[0]) if places else "", reason is Reason.RECLAIMED
+                found.append(loss(name, result.now, down_from=result.now, is_preempted=True, is_reclaimed=is_reclaimed))
             elif ending := [place for place in places if place in calendar.reclaimed_in]:
                 place = min(ending, key=calendar.reclaimed_in.__getitem__)
                 reclaimed = calendar.now + calendar.reclaimed_in[place]
                 if reclaimed - result.now <= lead and calendar.reclaimed_in[place] - lead <= HORIZON:
-                    found.append(Stranded(calendar.name_of(place), reclaimed - lead, demand.key, 1, why, reclaimed))
+                    found.append(loss(calendar.name_of(place), reclaimed - lead, down_from=reclaimed))
         return iter(sorted(found, key=lambda loss: loss.drains_at, reverse=True))
 
     def found(self) -> Iterator[Stranded]:
