@@ -34,6 +34,7 @@ _Masks = tuple[int, ...]
 _Spares = list[tuple[DeploymentState, Replica]]
 _Search = tuple[object, _Masks, Callable[[], _Spares]]
 """A key that is equal for searches that would fail alike, where to look, and the spares that may be displaced."""
+_SearchFor = Callable[[DeploymentState], _Search | None]
 
 
 class SpareReplicas:
@@ -265,26 +266,36 @@ class SpareReplicas:
         """Give one spare after another to the deployment that needs it most, until none has room."""
         deployments = [deployment for deployment in self._shares.deployments if deployment.takes_new_spares]
         self._close_nodes_outside_their_reservation()
-        for search_for, why in self._searches(may_displace=may_displace):
-            queue = [self._entry(deployment, position) for position, deployment in enumerate(deployments)]
-            heapq.heapify(queue)
-            without_room: set[object] = set()
-            while queue and most_new > 0:
-                deployment = deployments[position := heapq.heappop(queue)[-1]]
-                if len(deployment.spares) >= deployment.demand.most_spares or not (search := search_for(deployment)):
-                    continue
-                kind, masks, in_the_way = search
-                if kind in without_room:
-                    continue
-                if self._add_displacing(deployment, masks, in_the_way(), why) if why else self._add(deployment, masks):
-                    heapq.heappush(queue, self._entry(deployment, position))
-                    most_new -= 1
-                else:
-                    without_room.add(kind)
+        while True:  # A displaced spare may leave more room than the one that displaced it takes.
+            removed_before = len(self._rollout.removed)
+            for search_for, why in self._searches(may_displace=may_displace):
+                most_new -= self._add_in_turn(deployments, search_for, why, most_new)
+            if len(self._rollout.removed) == removed_before:
+                return
 
-    def _searches(
-        self, *, may_displace: bool
-    ) -> Iterator[tuple[Callable[[DeploymentState], _Search | None], Refusal | None]]:
+    def _add_in_turn(
+        self, deployments: list[DeploymentState], search_for: _SearchFor, why: Refusal | None, most: float
+    ) -> int:
+        """Add spares by one kind of search, and return how many. Given `why`, others may be displaced for them."""
+        queue = [self._entry(deployment, position) for position, deployment in enumerate(deployments)]
+        heapq.heapify(queue)
+        added, without_room = 0, set[object]()
+        while queue and added < most:
+            deployment = deployments[position := heapq.heappop(queue)[-1]]
+            if len(deployment.spares) >= deployment.demand.most_spares or not (search := search_for(deployment)):
+                continue
+            kind, masks, in_the_way = search
+            if kind in without_room:
+                continue
+            has_room = (added or not why) and self._add(deployment, masks)
+            if has_room or (why and self._add_displacing(deployment, masks, in_the_way(), why)):
+                heapq.heappush(queue, self._entry(deployment, position))
+                added += 1
+            else:
+                without_room.add(kind)
+        return added
+
+    def _searches(self, *, may_displace: bool) -> Iterator[tuple[_SearchFor, Refusal | None]]:
         """Yield the ways to find room in their order, each with what a spare that it displaces is told, if it may."""
         if self._simulator.borrowing:
             yield self._within_guarantee, None
