@@ -39,10 +39,13 @@ def one_after_another(*changes, settings=None):
     return fleet
 
 
-def moves_until_still(fleet):
-    """Count the replicas that go, by team and reason. Every deployment must serve in full throughout."""
+def moves_until_still(fleet, days=0):
+    """Count the replicas that go, by team and reason. Every deployment must serve in full throughout.
+
+    Replicas that have moved as often as one day allows may take this many more `days`.
+    """
     gone, serving = Counter(), Counter(replica.deployment for replica in fleet.last.replicas if replica.ready)
-    for _ in range(60):
+    for _ in range(200):
         fleet.plan()
         plan = fleet.last
         gone.update((replica.namespace, why.reason) for replica, why in plan.removed.items())
@@ -50,7 +53,9 @@ def moves_until_still(fleet):
         assert all(ready[key[1]] >= min(serving[key[1]], own.wanted) for key, own in plan.deployments.items())
         fleet.carry_out().wait(minutes=6)
         if not (plan.written or plan.removed):
-            break
+            if (days := days - 1) < 0:
+                break
+            fleet.wait(days=1)
     fleet.wait(days=2).plan()
     assert (fleet.last.written, fleet.last.removed) == ({}, {})
     return gone
