@@ -195,3 +195,10 @@ def test_those_that_borrow_most_leave_first_in_a_what_if():
 def test_a_borrower_that_cannot_move_stays_on_gpus_that_are_no_longer_lent(borrower):
     fleet = one_after_another([platform(), borrower])
     assert not moves_until_still(fleet.apply(platform(lend=False)[-1]))
+
+
+def test_a_giver_does_not_take_back_what_it_frees_beside_gpus_that_are_not_lent():
+    kept, fixed = b.quota("owner", {"bought": 2}, lend=False), team("fixed", 8, capacity="RequireReserved")
+    fleet = one_after_another([platform(reserved=14), kept, fixed], team("early", 8), settings=Settings(budget=0.5))
+    assert moves_until_still(fleet.apply(team("late", 5))).total() == 4
+    assert reserved(fleet.last) == {"fixed": 8, "early": 2, "late": 2}

@@ -137,6 +137,8 @@ class FairShares:
         self._failed: set[object] = set()
         self._failures = 0
         self._is_over = False
+        self._is_room_promised = False
+        """A giver has begun to leave. What the quotas count as idle from then on is its taker's."""
 
     def run(self, *, may_swap: bool) -> None:
         """Move rented replicas into free room, and with `may_swap` into that of teams which borrow more."""
@@ -199,7 +201,8 @@ class FairShares:
 
     def _move_in(self, team: Team, replica: Replica) -> bool:
         state, kind = self._state, ("free", self._candidates.kind_of_replica(replica))
-        if kind in self._failed or not self._shared.offerings & (state.growable | state.with_room(1)):
+        has_room = self._shared.offerings & (state.growable | state.with_room(1)) and not self._is_room_promised
+        if kind in self._failed or not has_room:
             return False
         if not (has_started := self._start(team, [replica], [], [replica])):
             self._failed.add(kind)
@@ -302,7 +305,7 @@ class FairShares:
         for changed, change in changes.items():
             self._shares[changed] += change
         if not changes[team]:
-            self._shares[team] = after
+            self._shares[team], self._is_room_promised = after, True
             # The rest of the node needs the givers' new room, and could take the room that another exchange frees.
             self._is_over = len(takers) > len(entering)
         return True
