@@ -159,10 +159,12 @@ class Consolidation:
         A swap that is an `exchange` only has to be fair and to add no cost, and a later round finds its second half.
         """
         state, mark = self._state, self._state.mark()
-        if exchange and not self._candidates.emptied_by(waiting):
-            first = self._step_aside(in_the_way, [], 0, "FairShare")
+        if exchange is None:
+            first = self._step_aside(in_the_way, waiting, math.inf, "MakingRoom")
         else:
-            first = self._step_aside(in_the_way, waiting, math.inf, "FairShare" if exchange else "MakingRoom")
+            emptying = waiting if self._candidates.emptied_by(waiting) else []
+            with state.open_only(~exchange.shared.offerings):
+                first = self._step_aside(in_the_way, emptying, math.inf if emptying else 0, "FairShare")
         if first is not None:
             rented, halfway = newly_rented(state, first), self._preview_end(first)
             second = self._move_in(exchange) if exchange else self._simulate(waiting, math.inf)
