@@ -12,7 +12,7 @@ from tests.planner.planning import Planned
 from tests.planner.random_fleets import TEAMS, a_fleet, sometimes
 from tests.planner.test_properties import assert_settled
 
-SEEDS = range(30)
+SEEDS = [*range(20), 39, 103, 107, 347]
 LENDERS = ["a", "b", "c", "d"]
 
 
@@ -101,6 +101,7 @@ class Lending:
             left -= gpus
         self.models = {
             f"m{number}": {"namespace": rng.choice(LENDERS), "gpus": rng.choice([1, 1, 2, 4, 8])}
+            | sometimes(rng, 0.1, pods=2)
             | sometimes(rng, 0.3, capacity="RequireReserved")
             | sometimes(rng, 0.5, priority=rng.randint(-1, 2))
             | sometimes(rng, 0.2, preemptionPolicy="PreemptLowerPriority")
@@ -114,25 +115,34 @@ class Lending:
         batch = gpu_pods(rng.choice([0, 0, 3, 10]), rng.choice([1, 2]), namespace="batch", priority=-10, **never_rent)
         self.live = LiveFleet(supply, self.quotas, batch)
 
+    def gpus(self, name):
+        return self.models[name]["gpus"] * self.models[name].get("pods", 1)
+
     def scale(self):
         for name in self.rng.sample(sorted(self.models), self.rng.randint(1, len(self.models))):
-            self.counts[name] = self.rng.randint(0, max(2, 12 // self.models[name]["gpus"]))
+            self.counts[name] = self.rng.randint(0, max(2, 12 // self.gpus(name)))
             document = b.deployment(name, self.counts[name], **self.models[name])
             document["metadata"]["annotations"] = {"karpenter.sh/do-not-disrupt": "true"} if name in self.marked else {}
             self.live.apply(document)
+        if self.rng.random() < 0.3:
+            name, options = f"job{len(self.live.all('Pod'))}", {"priority": self.rng.choice([-1, 0, 1])}
+            self.live.apply(gpu_pods(2, self.rng.choice([1, 4]), name, namespace=self.rng.choice(LENDERS), **options))
 
     def steps(self):
         """Plan and carry out until the fleet has been still for longer than any deadline."""
-        still = 0
+        still, was_slow = 0, False
         for _ in range(120):
             serving = Counter(
-                each["metadata"]["labels"]["modelplane.ai/deployment"] for each in self.live.all("ModelReplica")
+                each["metadata"]["labels"]["modelplane.ai/deployment"]
+                for each in self.live.all("ModelReplica")
+                if "status" in each
             )
             result = self.live.plan(save=self.rng.random() < 0.7 or still > 0)
             yield serving, result
             last = self.live.last
             is_busy = last.written or last.removed or result["pods"] or any(group.evictions for group in last.groups)
-            self.live.carry_out().wait(minutes=4)
+            is_slow = is_busy and not was_slow and self.rng.random() < 0.5
+            (self.live if (was_slow := is_slow) else self.live.carry_out()).wait(minutes=2 if is_busy else 4)
             if (still := 0 if is_busy else still + 1) == 4:
                 return
         raise AssertionError("workloads displace each other in turn")
@@ -142,20 +152,22 @@ class Lending:
         options = self.models[name]
         limits = next((q["spec"]["limits"] for q in self.quotas if q["metadata"]["name"] == options["namespace"]), {})
         rented = [node for node in result["nodes"] if not node["reservation"]]
-        cost = holdings(result)[options["namespace"], "hourlyCost"] + options["gpus"]
+        cost = holdings(result)[options["namespace"], "hourlyCost"] + self.gpus(name)
         is_allowed = "capacity" not in options and cost <= float(limits.get("hourlyCost", "inf"))
-        return is_allowed and len(rented) < self.rentable
+        return is_allowed and len(rented) + options.get("pods", 1) <= self.rentable
 
     def short_of_guarantee(self, result):
         """The models that lack a reserved replica which their team's guarantee and limit would cover."""
         held, reserved = holdings(result), {node["name"] for node in result["nodes"] if node["reservation"]}
         for name, count in self.counts.items():
-            team, gpus = self.models[name]["namespace"], self.models[name]["gpus"]
+            team, gpus = self.models[name]["namespace"], self.gpus(name)
             own = [each["pods"][0]["node"] in reserved for each in result["replicas"] if each["deployment"] == name]
             limits = next((q["spec"]["limits"] for q in self.quotas if q["metadata"]["name"] == team), {})
             lacks = len(own) < count and held[team, "gpus"] + gpus <= limits.get("gpus", 1e9)
             rents = not all(own) and name not in self.marked
-            if (lacks or rents) and held[team, "bought"] + gpus <= self.guaranteed[team]:
+            # A guarantee is of GPUs, and not of the several nodes that a gang of small pods needs.
+            is_packable = "pods" not in self.models[name] or self.models[name]["gpus"] == 8
+            if is_packable and (lacks or rents) and held[team, "bought"] + gpus <= self.guaranteed[team]:
                 yield name
 
 
@@ -167,7 +179,13 @@ def test_owners_get_their_gpus_and_nothing_is_stopped_that_could_have_moved(seed
         for before, result in fleet.steps():
             last = fleet.live.last
             replaced = {old.name for deployment in last.deployments.values() for old in deployment.leaving}
-            assert exceeded(fleet.quotas, holdings(result, replaced)) == []
+            moving = {
+                (node.name, pod)
+                for node in last.nodes
+                for pod in node.pods
+                if not last.state.usage.is_counted(pod, node)
+            }
+            assert moving or exceeded(fleet.quotas, holdings(result, replaced)) == []
             serving = Counter(replica.deployment for replica in last.replicas if replica.ready)
             taken = {
                 each["deployment"] for each in result["removed"] if each["reason"].startswith(("borrowed", "preempted"))

@@ -55,14 +55,18 @@ class Admission:
 
     def refusal(self, arrival: Arrival) -> tuple[int, Refusal] | None:
         """Return why the quotas refuse an arrival, with the offerings that this rules out. None if they allow it."""
-        demand, old = arrival.demand, arrival.replaces
+        demand = arrival.demand
         if not self._rules.binds(demand.key[0]):
             return None
-        replaced = None
-        if old:
-            is_counted = any(old in node.replicas and self._usage.is_counted(old, node) for node in self._nodes(old))
-            replaced = self._usage.charge_for(old.assignments, old.engines) if is_counted else Charge()
-        return self._rules.refusal(demand.key[0], self._usage.charge_for(arrival.assignments, demand.engines), replaced)
+        charge = self._usage.charge_for(arrival.assignments, demand.engines)
+        return self._rules.refusal(demand.key[0], charge, self.credit(arrival.replaces))
+
+    def credit(self, old: Replica | None) -> Charge | None:
+        """Return what a team's totals still count for a replica that is being replaced, or None without one."""
+        if old is None:
+            return None
+        is_counted = any(old in node.replicas and self._usage.is_counted(old, node) for node in self._nodes(old))
+        return self._usage.charge_for(old.assignments, old.engines) if is_counted else Charge()
 
     def allows_all(self, arrivals: Sequence[Arrival]) -> bool:
         """Return whether the quotas allow these arrivals together. Changes nothing."""

@@ -3,6 +3,7 @@
 It works in a preview of the state, in which moves take no time. The caller undoes the preview and starts the moves.
 """
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -161,8 +162,9 @@ class Clearing:
         for occupant in room.entitled:
             if isinstance(occupant, Pod) or (victims and victims.is_held(occupant, room.leaving[occupant])):
                 return False
-        charge = state.usage.charge_for(room.assignments, engines)
-        if any(gpus > rules.open_to(requester.namespace, place) for place, gpus in charge.reserved.items()):
+        # The caller has seen to the limit on GPUs, which is the same wherever the replica goes.
+        charge = dataclasses.replace(state.usage.charge_for(room.assignments, engines), gpus=0)
+        if rules.refusal(requester.namespace, charge, self._simulator.rollout.admission.credit(requester.replaces)):
             return False
         room.stand_in = Replica.stand_in(requester.namespace, engines, room.assignments)
         state.add_replica(room.stand_in)
@@ -202,11 +204,12 @@ class Clearing:
                 state.add_replica(Replica.stand_in(replica.namespace, demand.engines, spot.assignments))
             return True
         namespace = replica.namespace if state.quotas else ""
-        onward = requester._replace(preempts_below=None, namespace=namespace)
+        onward = requester._replace(preempts_below=None, namespace=namespace, replaces=replica)
         if replica in room.entitled:
             onward = onward._replace(displaced_by=requester.rights_of)
         elif requester.victims:
-            onward = Requester.taking_from(requester.victims.for_the_displaced(), namespace)
+            others = requester.victims.for_the_displaced()
+            onward = Requester(others.may_take, None, namespace, others, replaces=replica)
         masks = [mask & self._supply.reserved for mask in masks] if refused else masks
         if chain > 1 and (other := self.take_room(demand.engines, masks, onward, chain - 1)):
             room.moved |= {replica: other.assignments} | other.moved

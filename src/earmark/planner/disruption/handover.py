@@ -218,6 +218,8 @@ class Handover:
             need, demand = needs[pending], pending.demand
             may_move = self._has_no_objection if need.must_move else self._may_move_by_choice
             requester = Requester(may_move, demand.priority if need.may_preempt else None, self._team_of(demand))
+            if self._state.quota_rules.binds(demand.key[0]):
+                requester = requester._replace(replaces=need.deployment.next_replaced)
             while attempt.missing[pending]:
                 masks = tuple(mask & ~attempt.barred(pending) for mask in pending.masks)
                 if (kind := (demand.engines, masks, requester)) in failed:

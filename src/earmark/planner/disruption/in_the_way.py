@@ -36,14 +36,12 @@ class Requester(NamedTuple):
     """Who may be stopped. With these, ordinary pods leave one by one. Without, they leave only by a node's drain."""
     displaced_by: str | None = None
     """The namespace whose rights it uses instead, if it is only moving within its guarantee to make room for that."""
+    replaces: Replica | None = None
+    """The replica whose place it takes, and whose rent its team is then rid of."""
 
     @property
     def rights_of(self) -> str:
         return self.namespace if self.displaced_by is None else self.displaced_by
-
-    @classmethod
-    def taking_from(cls, victims: Victims, namespace: str) -> "Requester":
-        return cls(victims.may_take, None, namespace, victims)
 
 
 class Loss(NamedTuple):

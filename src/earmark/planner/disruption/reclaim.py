@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.disruption.admission import Arrival
 from earmark.planner.disruption.clearing import Clearing, Room
 from earmark.planner.disruption.evictor import Claimant, Evictor
 from earmark.planner.disruption.in_the_way import Requester, nodes_in
@@ -68,8 +67,9 @@ class _Preview:
                 break
         else:
             reserved = tuple(mask & self._state.supply.reserved for mask in masks)
-            cleared = self._clear(claimant, masks, replaces)
-            if not (cleared := cleared or (reserved != masks and self._clear(claimant, reserved, replaces)) or None):
+            # The best few options may all be rented nodes that a limit on cost rules out.
+            tried = (self._clear(claimant, within, replaces) for within in dict.fromkeys((masks, reserved)))
+            if (cleared := next(filter(None, tried), None)) is None:
                 self._failed.add(kind)
                 return False
             room = self._keep(claimant, cleared)
@@ -84,9 +84,7 @@ class _Preview:
             return False
         mark, room = state.mark(), Room()
         if not (node := scheduler.try_within(pod, claimant.masks[0])):
-            room = (
-                self._clearing(claimant).take_room(claimant.engines, claimant.masks, self._requester(claimant)) or room
-            )
+            room = self._clear(claimant, claimant.masks) or room
             if room.stand_in:
                 state.remove_replica(room.stand_in)
             node = scheduler.try_within(pod, claimant.masks[0]) if room.assignments else None
@@ -98,21 +96,13 @@ class _Preview:
         self._keep(claimant, room)
         return True
 
-    def _clear(self, claimant: Claimant, masks: tuple[int, ...], replaces: Replica | None) -> Room | None:
-        """Take room from victims, if the claimant's limits then allow it there."""
-        state, mark = self._state, self._state.mark()
-        if not all(masks) or not (
-            room := self._clearing(claimant).take_room(claimant.engines, masks, self._requester(claimant))
-        ):
-            return None
-        if not (room.stand_in and state.quota_rules.binds(claimant.namespace)):
-            return room
-        assert claimant.deployment
-        with_it = state.mark()
-        state.remove_replica(room.stand_in)
-        is_refused = self._admission.refusal(Arrival(claimant.deployment.demand, room.assignments, replaces))
-        state.undo(mark if is_refused else with_it)
-        return None if is_refused else room
+    def _clear(self, claimant: Claimant, masks: tuple[int, ...], replaces: Replica | None = None) -> Room | None:
+        """Take room from victims. Each kind has a search of its own, so that no team uses up the bound on another's."""
+        victims = claimant.victims
+        if victims not in self._clearings:
+            self._clearings[victims] = Clearing(self._simulator, self._state.supply.everything)
+        requester = Requester(victims.may_take, None, claimant.namespace, victims, replaces=replaces)
+        return self._clearings[victims].take_room(claimant.engines, masks, requester) if all(masks) else None
 
     def _keep(self, claimant: Claimant, room: Room) -> Room:
         self.rooms[claimant] = room
@@ -120,15 +110,6 @@ class _Preview:
             room.leaving.values(), nodes_in(self._simulator, room.assignments) if room.leaving else ()
         )
         return room
-
-    def _clearing(self, claimant: Claimant) -> Clearing:
-        """Each kind of victim has a search of its own, so that one team cannot use up the bound on another's."""
-        if claimant.victims not in self._clearings:
-            self._clearings[claimant.victims] = Clearing(self._simulator, self._state.supply.everything)
-        return self._clearings[claimant.victims]
-
-    def _requester(self, claimant: Claimant) -> Requester:
-        return Requester.taking_from(claimant.victims, claimant.namespace)
 
 
 class Reclaim:
