@@ -190,8 +190,8 @@ def test_owners_get_their_gpus_and_nothing_is_stopped_that_could_have_moved(seed
             taken = {
                 each["deployment"] for each in result["removed"] if each["reason"].startswith(("borrowed", "preempted"))
             }
-            for name, count in fleet.counts.items():
-                if serving[name] < min(count, before[name]):
+            for name in fleet.counts:
+                if serving[name] < min(last.deployments[fleet.models[name]["namespace"], name].wanted, before[name]):
                     assert name in taken
                     is_own_limit = any(
                         "limits" in each["reason"] for each in result["unplaced"] if each["name"] == name

@@ -5,7 +5,6 @@ that are leaving or have a deadline cost nothing, and drops the deadline of one 
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from earmark.api.base import Json
@@ -13,7 +12,7 @@ from earmark.api.node_group import Eviction, EvictionReason
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import MoveReason, Replica
-from earmark.planner.demand.shapes import EngineShape
+from earmark.planner.disruption.claimants import Claimant
 from earmark.planner.disruption.clearing import Room
 from earmark.planner.disruption.held_nodes import HeldNodes
 from earmark.planner.disruption.in_the_way import nodes_in, nodes_of
@@ -21,7 +20,6 @@ from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.victims import OccupantKey, Victims, key_of
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.pods.rounds import NewNodes
-from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.look_ahead import offerings_in
 from earmark.planner.state.node import Node, Occupant
@@ -34,20 +32,6 @@ _WHY: dict[EvictionReason, Refusal] = {
 }
 _LONGEST_WAIT_FOR_BACKFILL = timedelta(minutes=3)
 """A model that can rent waits no longer than this for a pod's grace period."""
-
-
-@dataclass(frozen=True, eq=False)
-class Claimant:
-    """One replica or pending pod that may take others' room."""
-
-    namespace: str
-    engines: tuple[EngineShape, ...]
-    masks: tuple[int, ...]
-    victims: Victims
-    deployment: DeploymentState | None = None
-    rented: Replica | None = None
-    """The replica that would move there. Without one, a new replica is added."""
-    pod: tuple[Pod, PodScheduler] | None = None
 
 
 class Evictor:

@@ -9,107 +9,23 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 from earmark.planner.demand.cluster_pods import Pod
-from earmark.planner.demand.replicas import Assignment, Replica
+from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.disruption.clearing import Clearing, Room
-from earmark.planner.disruption.evictor import Claimant, Evictor
-from earmark.planner.disruption.in_the_way import Requester, nodes_in
+from earmark.planner.disruption.claimants import Claimant, Preview
+from earmark.planner.disruption.evictor import Evictor
 from earmark.planner.disruption.sharing import Sharing, Waiting, preferring
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority, Victims
+from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority
 from earmark.planner.disruption.within_limits import make_room_within_limits
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
-from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.node import Node, NodePhase
 from earmark.planner.state.usage import Charge
 from earmark.planner.supply.gpus import gpus_of_pod
-from earmark.planner.supply.quotas import Quota
-
-
-class _Preview:
-    """Takes room for one claimant after another, and remembers the rooms that somebody has to leave."""
-
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator, self._state, self._admission = simulator, simulator.state, simulator.rollout.admission
-        self.rooms: dict[Claimant, Room] = {}
-        self._being_freed: set[Node] = set()
-        self._clearings: dict[Victims, Clearing] = {}
-        self._clusters: dict[DeploymentState, Counter[str]] = {}
-        self._failed: set[object] = set()
-
-    def take(
-        self, claimant: Claimant, *, otherwise: tuple[int, ...] = (), ceiling: float = 0, is_contested: bool = False
-    ) -> bool:
-        """Find room for a replica, and return whether there is any.
-
-        Nobody is displaced for one that has free room at no more than the ceiling, there or on the offerings in
-        `otherwise`. It is then placed as usual, unless the room `is_contested` by work that would take it first.
-        """
-        deployment, old = claimant.deployment, claimant.rented
-        assert deployment
-        demand = deployment.demand
-        clusters = self._clusters.setdefault(deployment, deployment.clusters) - Counter([old.cluster] if old else ())
-        avoided = barred(self._state, demand, clusters)
-        masks = tuple(mask & ~avoided for mask in claimant.masks)
-        if (kind := (claimant.namespace, claimant.engines, masks, otherwise, claimant.victims)) in self._failed:
-            return False
-        replaces = old or deployment.next_replaced
-        for within, is_claimed in ((masks, is_contested), ([mask & ~avoided for mask in otherwise], False)):
-            if within and (spot := self._admission.assign(demand, within, clusters, replaces, ceiling)[0]):
-                room = Room(list(spot.assignments))
-                self._state.add_replica(Replica.stand_in(claimant.namespace, claimant.engines, room.assignments))
-                if is_claimed or not self._being_freed.isdisjoint(nodes_in(self._simulator, room.assignments)):
-                    self.rooms[claimant] = room
-                break
-        else:
-            reserved = tuple(mask & self._state.supply.reserved for mask in masks)
-            # The best few options may all be rented nodes that a limit on cost rules out.
-            tried = (self._clear(claimant, within, replaces) for within in dict.fromkeys((masks, reserved)))
-            if (cleared := next(filter(None, tried), None)) is None:
-                self._failed.add(kind)
-                return False
-            room = self._keep(claimant, cleared)
-        self._clusters[deployment] = clusters + Counter([self._state.groups[room.assignments[0].group or ""].cluster])
-        return True
-
-    def take_for_pod(self, claimant: Claimant) -> bool:
-        """Find room for a pending pod. The pod scheduler has the last word, since it knows the pod's neighbours."""
-        assert claimant.pod
-        (pod, scheduler), state = claimant.pod, self._state
-        if (kind := (pod.needs, claimant.masks)) in self._failed:
-            return False
-        mark, room = state.mark(), Room()
-        if not (node := scheduler.try_within(pod, claimant.masks[0])):
-            room = self._clear(claimant, claimant.masks) or room
-            if room.stand_in:
-                state.remove_replica(room.stand_in)
-            node = scheduler.try_within(pod, claimant.masks[0]) if room.assignments else None
-        if node is None or node.group.offering is None:
-            state.undo(mark)
-            self._failed.add(kind)
-            return False
-        room.assignments = [Assignment(node.group.offering.pool.spec.name, node.group.name, (node.name,))]
-        self._keep(claimant, room)
-        return True
-
-    def _clear(self, claimant: Claimant, masks: tuple[int, ...], replaces: Replica | None = None) -> Room | None:
-        """Take room from victims. Each kind has a search of its own, so that no team uses up the bound on another's."""
-        victims = claimant.victims
-        if victims not in self._clearings:
-            self._clearings[victims] = Clearing(self._simulator, self._state.supply.everything)
-        requester = Requester(victims.may_take, None, claimant.namespace, victims, replaces=replaces)
-        return self._clearings[victims].take_room(claimant.engines, masks, requester) if all(masks) else None
-
-    def _keep(self, claimant: Claimant, room: Room) -> Room:
-        self.rooms[claimant] = room
-        self._being_freed.update(
-            room.leaving.values(), nodes_in(self._simulator, room.assignments) if room.leaving else ()
-        )
-        return room
 
 
 class Reclaim:
@@ -119,7 +35,10 @@ class Reclaim:
         self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
         self._supply, self._quotas = simulator.state.supply, simulator.state.quotas
         self.evictor, self._sharing = Evictor(simulator), Sharing(simulator.state, simulator.rollout)
-        self._victims: dict[object, Victims] = {}
+        # One object for each owner or priority, since searches are shared by those who have the same victims.
+        self._borrowers = cache(partial(Borrowers, simulator, self.evictor.deadlines))
+        self._backfill = cache(partial(Backfill, simulator, self.evictor.deadlines))
+        self._lower_priority = cache(partial(LowerPriority, simulator, self.evictor.deadlines))
         self._has_backfill = any(
             self._quotas.is_backfill(pod)
             for scheduler in simulator.schedulers.values()
@@ -135,7 +54,11 @@ class Reclaim:
         may_evict = self._simulator.to_the_end or not self._has_evicted
         self._has_evicted = True
         self._rollout.divide_limits()
-        changed = may_evict and make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
+        changed = (
+            may_evict
+            and self._has_backfill
+            and make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
+        )
         waiting = self._sharing.waiting()
         self._sharing.place_owners(waiting)
         if may_evict and self._quotas.owners:
@@ -151,24 +74,17 @@ class Reclaim:
         lacking = [each for each in self._rollout.unsettled if each.to_place > 0 and each.demand.preempts]
         return (bool(lacking) and self._search(lambda preview: self._by_priority(preview, lacking))) or changed
 
-    def _search(self, find: Callable[[_Preview], None]) -> bool:
-        preview, mark = _Preview(self._simulator), self._state.mark()
+    def _search(self, find: Callable[[Preview], None]) -> bool:
+        preview, mark = Preview(self._simulator), self._state.mark()
         find(preview)
         self._state.undo(mark)
         if preview.rooms:
             self._simulator.count_under_way()
         return bool(preview.rooms) and self.evictor.carry_out(preview.rooms)
 
-    def _shared(self, kind: type[Borrowers] | type[LowerPriority], whose: Quota | int, devices: int) -> Victims:
-        """Return the one object for an owner's or a priority's victims, set for this many devices."""
-        if (victims := self._victims.get((kind, whose))) is None:
-            victims = self._victims[kind, whose] = kind(self._simulator, self.evictor.deadlines, whose)  # type: ignore[arg-type]
-        victims.devices_wanted = devices
-        return victims
-
     # Owners
 
-    def _for_owners(self, preview: _Preview, waiting: list[Waiting]) -> None:
+    def _for_owners(self, preview: Preview, waiting: list[Waiting]) -> None:
         """Serve the replicas that owners lack, their pending pods, their rollouts, and then what they rent."""
         for one in waiting:
             otherwise = tuple(mask & self._supply.reserved for mask in one.masks)
@@ -187,7 +103,7 @@ class Reclaim:
 
     def _within_guarantees(
         self,
-        preview: _Preview,
+        preview: Preview,
         deployment: DeploymentState,
         masks: tuple[int, ...],
         replicas: list[Replica | None],
@@ -200,7 +116,7 @@ class Reclaim:
             if replicas and replicas[0] and any(mask & ~self._supply.reserved for mask in there):
                 continue  # Some engine would still be rented for, and a saving could move the replica out again.
             for left in range(min(count, len(replicas)), 0, -1):
-                victims = self._shared(Borrowers, quota, left * demand.devices)
+                victims = self._borrowers(quota).wanting(left * demand.devices)
                 claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replicas[0])
                 if not preview.take(claimant, otherwise=otherwise, ceiling=ceiling, is_contested=True):
                     break
@@ -227,7 +143,7 @@ class Reclaim:
                 if replica not in replacements and not any(objections):
                     yield replica
 
-    def _for_pods(self, preview: _Preview) -> None:
+    def _for_pods(self, preview: Preview) -> None:
         """Serve owners' pending pods by priority. Those that go elsewhere keep their share of the team's limit."""
         schedulers, priority_of = self._simulator.schedulers.values(), self._quotas.priority_of
         pods = {pod: each for each in schedulers for pod in each.waiting if self._quotas.of(pod.namespace)}
@@ -237,20 +153,20 @@ class Reclaim:
             for pod in left:
                 ahead[pod.namespace] += gpus_of_pod(self._supply, pod.needs.shape)
 
-    def _for_pod(self, preview: _Preview, pod: Pod, scheduler: PodScheduler, ahead: Counter[str]) -> bool:
+    def _for_pod(self, preview: Preview, pod: Pod, scheduler: PodScheduler, ahead: Counter[str]) -> bool:
         rules, gpus = self._state.quota_rules, gpus_of_pod(self._supply, pod.needs.shape)
         for place, quota, unused in rules.unused_guarantees(pod.namespace) if gpus else ():
             allowed = offering_index_for(self._supply, scheduler.nodes.cluster, [pod.needs]).allowed(pod.needs)
             mask = allowed & self._supply.by_reservation.get(place, 0) & self._state.open
             if gpus <= unused and mask and not rules.refusal(pod.namespace, Charge(gpus + ahead[pod.namespace])):
-                engines, victims = (EngineShape((pod.needs.shape,)),), self._shared(Borrowers, quota, gpus)
+                engines, victims = (EngineShape((pod.needs.shape,)),), self._borrowers(quota).wanting(gpus)
                 if preview.take_for_pod(Claimant(pod.namespace, engines, (mask,), victims, pod=(pod, scheduler))):
                     return True
         return False
 
     # Models against backfill
 
-    def _for_models(self, preview: _Preview, waiting: list[Waiting]) -> None:
+    def _for_models(self, preview: Preview, waiting: list[Waiting]) -> None:
         """Give backfill pods' GPUs to missing replicas, whose teams take turns, and then to those that are rented."""
         reserved = (node for each in self._simulator.schedulers.values() for node in each.nodes.with_pods())
         groups = {node.group for node in reserved if node.reservation and any(map(self._quotas.is_backfill, node.pods))}
@@ -264,7 +180,7 @@ class Reclaim:
             need, queued_with, turn, one = heapq.heappop(queue)
             demand = one.deployment.demand
             if queued_with == taken[demand.key[0]]:
-                victims = self._shared(Backfill, demand.priority, left[one] * demand.devices)
+                victims = self._backfill(demand.priority).wanting(left[one] * demand.devices)
                 masks = self._rollout.admission.without_closed(demand, preferring(one.masks, offerings))
                 claimant = Claimant(demand.key[0], demand.engines, masks, victims, one.deployment)
                 left[one] = left[one] - 1 if preview.take(claimant, otherwise=one.masks) else 0
@@ -283,7 +199,7 @@ class Reclaim:
                 wanted |= offering_index_for(self._supply, cluster, [needs]).allowed(needs)
         return wanted & self._supply.reserved & (self._state.growable | self._state.with_room(1))
 
-    def _for_rented_nodes(self, preview: _Preview, offerings: int, contested: int) -> None:
+    def _for_rented_nodes(self, preview: Preview, offerings: int, contested: int) -> None:
         """Empty rented nodes onto backfill pods' GPUs, the dearest first and as many as the fleet's budget allows."""
         simulator, state = self._simulator, self._state
         simulator.count_under_way()
@@ -317,23 +233,23 @@ class Reclaim:
             and replica not in deployment.replacements.values()
         )
 
-    def _take_for_rented(self, preview: _Preview, replica: Replica, offerings: int, contested: int) -> bool:
+    def _take_for_rented(self, preview: Preview, replica: Replica, offerings: int, contested: int) -> bool:
         deployment = self._simulator.deployments[replica.deployment_key]
         demand, masks = deployment.demand, self._simulator.masks(deployment)
         there = tuple(mask & (offerings | contested) for mask in masks)
-        victims = self._shared(Backfill, demand.priority, demand.devices)
+        victims = self._backfill(demand.priority).wanting(demand.devices)
         otherwise = tuple(mask & self._supply.reserved for mask in masks)
         claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replica)
         return all(there) and preview.take(claimant, otherwise=otherwise, is_contested=bool(there[0] & contested))
 
     # Priority
 
-    def _by_priority(self, preview: _Preview, lacking: list[DeploymentState]) -> None:
+    def _by_priority(self, preview: Preview, lacking: list[DeploymentState]) -> None:
         for deployment in sorted(lacking, key=lambda each: (-each.demand.priority, -each.demand.devices)):
             demand, pending = deployment.demand, self._rollout.pending(deployment)
             for left in range(pending.replicas if pending else 0, 0, -1):
                 assert pending
-                victims = self._shared(LowerPriority, demand.priority, left * demand.devices)
+                victims = self._lower_priority(demand.priority).wanting(left * demand.devices)
                 claimant = Claimant(demand.key[0], demand.engines, pending.masks, victims, deployment)
                 if not preview.take(claimant, ceiling=math.inf):
                     break

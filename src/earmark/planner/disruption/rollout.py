@@ -12,6 +12,7 @@ from earmark.planner.demand.replicas import Assignment, Move, Replica
 from earmark.planner.disruption.admission import Admission, Arrival, without
 from earmark.planner.disruption.claims import around_claims, place_lasting_first
 from earmark.planner.disruption.gpu_limits import GpuLimits
+from earmark.planner.disruption.retirement import Retirement
 from earmark.planner.refusals import Reason, Refusal
 from earmark.planner.scheduling.replicas.attempt import PendingReplicas, barred
 from earmark.planner.scheduling.replicas.greedy import Spot, assign_best
@@ -44,7 +45,7 @@ class Rollout:
         self.admission = Admission(state)
         # A bound method would make a cycle, which would keep the whole plan until the garbage collector ran.
         self.gpu_limits = GpuLimits(state, deployments, partial(Rollout.gpus_of, weakref.proxy(self)))
-        self._names = names
+        self._names, self._retirement = names, Retirement(state)
         self._gpus: dict[DeploymentState, int] = {}
         self._masks: dict[object, tuple[int, tuple[int, ...]]] = {}
         """For deployments that are alike: the offerings that were open when `masks` was asked, and its answer."""
@@ -281,96 +282,16 @@ class Rollout:
             has_taken_over = new in deployment.staying and self._state.is_routed(new) and old.may_be_disrupted
             if (cannot_wait and has_taken_over) or (deployment.missing > 0 and self.is_new(old)):
                 self.remove(deployment, old)
-        for choose in (self._least_needed, self._first_replaced):
-            while replica := choose(deployment):
-                count_unrouted = not self._waits_for_gateways(deployment, replica)
-                if self._serves(deployment, replica) and not self._has_serving_to_spare(deployment, count_unrouted):
-                    break
-                self.remove(deployment, replica)
+        for replica in self._retirement.unneeded(deployment):
+            self.remove(deployment, replica)
         return len(deployment.kept) != before
-
-    def _serves(self, deployment: DeploymentState, replica: Replica) -> bool:
-        """Return whether a replica counts as serving. An impaired one does only while it is to be replaced."""
-        return self._state.is_ready(replica) or (replica.impaired and replica not in deployment.staying)
-
-    def _has_serving_to_spare(self, deployment: DeploymentState, count_unrouted: bool = False) -> bool:
-        serving = (replica for replica in deployment.kept if self._serves(deployment, replica))
-        routed = (replica for replica in serving if replica.impaired or self._state.is_routed(replica))
-        return sum(1 for _ in (serving if count_unrouted else routed)) > deployment.wanted
-
-    def _waits_for_gateways(self, deployment: DeploymentState, old: Replica) -> bool:
-        """Return whether a replica stays until every gateway has another.
-
-        It does unless some gateway lacks it too, or it has to leave a reservation that is ending.
-        """
-        disruption = deployment.leaving.get(old)
-        if disruption and disruption.forced and any(node.group.is_ending for node in self._state.nodes_of([old])):
-            return False
-        return old.impaired or self._state.is_routed(old)
-
-    def _first_replaced(self, deployment: DeploymentState) -> Replica | None:
-        """Choose the next to go of the leaving and outdated replicas, while the deployment has too many."""
-        is_ready, is_routed = self._state.is_ready, self._state.is_routed
-        if len(deployment.kept) <= deployment.wanted:
-            return None
-
-        def takes_over(new: Replica, old: Replica) -> bool:
-            return is_routed(new) if old.impaired or is_routed(old) else is_ready(new)
-
-        clusters = Counter(replica.cluster for replica in deployment.kept)
-        still_needed = {
-            old
-            for old, new in deployment.replacements.items()
-            if new in deployment.staying and self._serves(deployment, old)
-            if not (takes_over(new, old) and old.may_be_disrupted)
-        }
-        return min(
-            (old for old in (*deployment.leaving, *deployment.outdated) if old not in still_needed),
-            key=lambda old: (
-                self._serves(deployment, old),
-                is_ready(old),
-                self._waits_for_gateways(deployment, old),
-                old in deployment.outdated,
-                -clusters[old.cluster],
-            ),
-            default=None,
-        )
-
-    def _least_needed(self, deployment: DeploymentState) -> Replica | None:
-        """Choose the replica to scale down: one that keeps the spread and the service whole, and then the dearest."""
-        if len(deployment.staying) <= deployment.wanted:
-            return None
-        clusters = Counter(replica.cluster for replica in deployment.staying)
-        has_spare_clusters = len(clusters) > deployment.demand.min_clusters
-        needs_all_serving = not self._has_serving_to_spare(deployment)
-
-        def rank(replica: Replica) -> tuple[object, ...]:
-            keeps_spread = has_spare_clusters or clusters[replica.cluster] > 1
-            keeps_service = needs_all_serving and not self._state.is_routed(replica)
-            tie_break = not replica.ready, clusters[replica.cluster], replica.index
-            cost, share = self._expense(replica)
-            return keeps_spread, keeps_service, cost, replica.spare, share, *tie_break
-
-        return max((replica for replica in deployment.staying if replica.readable), key=rank, default=None)
-
-    def _expense(self, replica: Replica) -> tuple[float, float]:
-        """Return a replica's share of what its nodes cost, and its share of what runs on them."""
-        cost = total_share = 0.0
-        for assignment, engine in zip(replica.assignments, replica.engines, strict=True):
-            for node, need in self._state.pods_of(assignment, engine):
-                if offering := node.group.offering:
-                    share = need[0] / max(1, offering.machine.capacity[0] - node.free[0])
-                    total_share += share
-                    if node.is_rented and self._state.pool_nodes[offering.pool] > offering.pool.minimum:
-                        cost += share * node.group.cost
-        return round(cost, 6), total_share
 
     def _roll(self, deployment: DeploymentState) -> bool:
         """Replace one more replica that is outdated, or that must move and found no room. Returns whether it did.
 
         The new replica starts beside the old one if there is room for both, and otherwise takes its place.
         """
-        demand, serves = deployment.demand, partial(self._serves, deployment)
+        demand, serves = deployment.demand, partial(self._retirement.serves, deployment)
         replaceable = sorted(self._replaceable(deployment), key=lambda old: (serves(old), self._state.is_ready(old)))
         if not replaceable or deployment.awaited or len(deployment.staying) >= deployment.wanted:
             return False
@@ -433,7 +354,7 @@ class Rollout:
         deployment = self._deployments.get(replica.deployment_key)
         if deployment is None or replica not in self._replaceable(deployment):
             return False
-        return not self._serves(deployment, replica) or self._may_stop_serving(deployment)
+        return not self._retirement.serves(deployment, replica) or self._may_stop_serving(deployment)
 
     def replace_in_place(self, old_replicas: list[Replica], reason: Refusal | None = None) -> bool:
         """Stop these replicas and place a replacement for each, if every one of them then fits."""

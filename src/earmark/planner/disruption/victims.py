@@ -5,6 +5,7 @@ Each right runs one way only, and a guarantee holds against all three, so no two
 
 from collections.abc import Container
 from datetime import timedelta
+from typing import Self
 
 from earmark.api.capacity_quota import DEFAULT_RECLAIM_TIME
 from earmark.api.node_group import EvictionReason
@@ -37,6 +38,11 @@ class Victims:
         self._simulator, self._state, self._notified = simulator, simulator.state, notified
         self.devices_wanted = 0
         """By all the replicas that still wait. Freeing more than this is no gain."""
+
+    def wanting(self, devices: int) -> Self:
+        """Set the devices that are wanted, and return the victims."""
+        self.devices_wanted = devices
+        return self
 
     def may_take(self, occupant: Occupant, node: Node) -> bool:
         """Return whether an occupant's room may be taken, by a move or otherwise."""
@@ -160,12 +166,12 @@ class LowerPriority(Victims):
 
 
 class Backfill(LowerPriority):
-    """Pods of a negative priority on reserved nodes, for any model of a higher one."""
+    """Pods of a negative priority, for any model of a higher one."""
 
     reason = "Backfill"
 
     def may_take(self, occupant: Occupant, node: Node) -> bool:
-        return self.may_stop(occupant) and place_of(node) is not None and super().may_take(occupant, node)
+        return self.may_stop(occupant) and super().may_take(occupant, node)
 
     def may_stop(self, occupant: Occupant) -> bool:
         return isinstance(occupant, Pod) and self._state.quotas.is_backfill(occupant) and super().may_stop(occupant)

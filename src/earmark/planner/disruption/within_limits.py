@@ -4,11 +4,12 @@ from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.evictor import Evictor
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.disruption.victims import LowerPriority
+from earmark.planner.disruption.victims import Backfill, LowerPriority, Victims
 from earmark.planner.refusals import Reason
 from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.node import Node, Occupant
+from earmark.planner.supply.quotas import Quota
 
 _Victim = tuple[Occupant, Node]
 
@@ -18,11 +19,21 @@ def make_room_within_limits(simulator: Simulator, evictor: Evictor, *, backfill_
 
     Returns whether any work went.
     """
-    limited = (each for each in simulator.deployments.values() if _is_limited(each)) if simulator.state.quotas else ()
-    changed = False
+    deployments = (each for each in simulator.deployments.values() if _is_limited(each))
+    if not (limited := [each for each in deployments if backfill_only or each.demand.preempts]):
+        return False
+    state, changed, by_quota = simulator.state, False, dict[Quota, dict[Occupant, Node]]()
+    for node in state.nodes():
+        for occupant in node.pods if backfill_only else node.occupants:
+            for quota in state.quotas.of(occupant.namespace):
+                by_quota.setdefault(quota, {}).setdefault(occupant, node)
     for deployment in sorted(limited, key=lambda each: -each.demand.priority):
-        if backfill_only or deployment.demand.preempts:
-            changed |= _Search(simulator, evictor, deployment, backfill_only=backfill_only).run()
+        quotas = state.quotas.of(deployment.demand.key[0])
+        teammates = {one: node for quota in quotas for one, node in by_quota.get(quota, {}).items()}
+        victims = (Backfill if backfill_only else LowerPriority)(
+            simulator, evictor.deadlines, deployment.demand.priority
+        )
+        changed |= _Search(simulator, evictor, deployment, victims).run(teammates)
     return changed
 
 
@@ -34,16 +45,15 @@ def _is_limited(deployment: DeploymentState) -> bool:
 class _Search:
     """The search for one deployment."""
 
-    def __init__(
-        self, simulator: Simulator, evictor: Evictor, deployment: DeploymentState, *, backfill_only: bool
-    ) -> None:
+    def __init__(self, simulator: Simulator, evictor: Evictor, deployment: DeploymentState, victims: Victims) -> None:
         self._simulator, self._state, self._evictor, self._deployment = simulator, simulator.state, evictor, deployment
-        self._victims = LowerPriority(simulator, evictor.deadlines, deployment.demand.priority)
-        self._victims.reason = "Backfill" if backfill_only else "Preempted"
-        self._backfill_only = backfill_only
+        self._victims = victims
 
-    def run(self) -> bool:
-        deployment, rollout, candidates, changed = self._deployment, self._simulator.rollout, self._candidates(), False
+    def run(self, teammates: dict[Occupant, Node]) -> bool:
+        """Remove the least important of the team's work for one replica after another. Returns whether any went."""
+        deployment, rollout, changed = self._deployment, self._simulator.rollout, False
+        candidates = [victim for victim in teammates.items() if self._may_remove(*victim)]
+        candidates.sort(key=lambda victim: self._victims.reluctance(*victim)[1:])
         while _is_limited(deployment) and candidates and (chosen := self._fewest(candidates)):
             changed, candidates = True, [victim for victim in candidates if victim not in chosen]
             are_gone = [self._remove(*victim) for victim in chosen]
@@ -54,33 +64,14 @@ class _Search:
                 break
         return changed
 
-    def _candidates(self) -> list[_Victim]:
-        """Return the team's lesser work that counts against its limits, the least important first."""
-        state, quotas, victims = self._state, self._state.quotas, self._victims
-        own, found = set(quotas.of(self._deployment.demand.key[0])), dict[Occupant, Node]()
-        with_pods = (node for scheduler in self._simulator.schedulers.values() for node in scheduler.nodes.with_pods())
-        for node in with_pods if self._backfill_only else state.nodes():
-            for one in node.pods if self._backfill_only else node.occupants:
-                is_teammate = not own.isdisjoint(quotas.of(one.namespace)) and state.usage.is_counted(one, node)
-                is_eligible = is_teammate and (not self._backfill_only or self._is_backfill(one))
-                if (
-                    is_eligible
-                    and victims.may_take(one, node)
-                    and victims.may_stop(one)
-                    and state.usage.gpus_on(node, one)
-                ):
-                    found.setdefault(one, node)
-        ranked = sorted(found.items(), key=lambda victim: victims.reluctance(*victim)[1:])
-        return [victim for victim in ranked if not self._is_another_teams_by_right(*victim)]
-
-    def _is_backfill(self, occupant: Occupant) -> bool:
-        return isinstance(occupant, Pod) and self._state.quotas.is_backfill(occupant)
-
-    def _is_another_teams_by_right(self, occupant: Occupant, node: Node) -> bool:
-        """A quota that only sets limits can span teams that have guarantees of their own."""
-        rules = self._state.quota_rules
+    def _may_remove(self, occupant: Occupant, node: Node) -> bool:
+        usage, rules, victims = self._state.usage, self._state.quota_rules, self._victims
+        is_counted = occupant in node.occupants and usage.is_counted(occupant, node)
+        if not (is_counted and victims.may_take(occupant, node) and victims.may_stop(occupant)):
+            return False
+        # A quota that only sets limits can span teams that have guarantees of their own.
         held = {occupant: rules.reserved_gpus(occupant, [node])}
-        return bool(rules.entitled_to_return(held, [self._deployment.demand.key[0]], are_removed=False))
+        return not (rules.entitled_to_return(held, [self._deployment.demand.key[0]], are_removed=False))
 
     def _fewest(self, candidates: list[_Victim]) -> list[_Victim]:
         """Return the first candidates without which one more replica is allowed and fits, less those not needed."""
