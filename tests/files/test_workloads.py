@@ -87,6 +87,27 @@ def test_a_job_wants_the_pods_that_it_would_run_at_once(spec, status, count):
     assert len(names(workload("Job", status=status, **spec))) == count
 
 
+def test_work_that_kueue_holds_back_is_no_demand_and_draws_no_warning():
+    queued = EAST | {"kueue.x-k8s.io/queue-name": "batch"}
+    gates = {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]}
+    held = [
+        workload("Job", "held", queued, suspend=True),
+        workload("Job", "gated", pod_spec=gates),
+        pod("one", **gates),
+    ]
+    report = planned(*held, workload("Job", "admitted", queued, parallelism=2, suspend=False))
+    assert [placed["name"] for placed in report["pods"]] == ["admitted-0", "admitted-1"]
+    assert (report["unplaced"], report["warnings"], report["errors"]) == ([], [], [])
+
+
+def test_kueues_own_kinds_are_skipped_with_what_that_means():
+    kinds = "ClusterQueue", "ResourceFlavor", "WorkloadPriorityClass"
+    report = planned(*(made("kueue.x-k8s.io/v1beta2", kind, "any") for kind in kinds))
+    reasons = [entry["reason"] for entry in report["unread"]]
+    for reason, advice in zip(reasons, ["planned as admitted", "nodeSelector", "priorityClassName"], strict=True):
+        assert advice in reason
+
+
 @pytest.mark.parametrize("labels", [EAST, {}], ids=["labelled", "unlabelled"])
 @pytest.mark.parametrize("with_replica_sets", [True, False])
 def test_a_dump_counts_each_pod_once(labels, with_replica_sets):

@@ -32,6 +32,10 @@ _WORKLOADS = {
     **POD_CLASS_KINDS,
 }
 _WITHOUT_NAMESPACE = {"Node", *CLUSTER_SCOPED_KINDS, *POD_CLASS_KINDS}
+_OF_KUEUE = {
+    "ResourceFlavor": "this is Kueue's; to plan a Job as admitted, copy the flavor's nodeLabels to its nodeSelector",
+    "WorkloadPriorityClass": "this is Kueue's, and sets no pod's priority; use priorityClassName for that",
+}
 
 
 @dataclass
@@ -158,6 +162,8 @@ def _why_unread(content: Json) -> str:
         return "this is Karpenter's; `earmark import` prints Earmark's manifests for it"
     if convert.is_of(convert.NODE_KINDS, content):
         return "this is Karpenter's; `earmark savings` reads it"
+    if str(content.get("apiVersion")).startswith("kueue.x-k8s.io/"):
+        return _OF_KUEUE.get(kind, "this is Kueue's; a Job that is not suspended is planned as admitted")
     if kind in _WORKLOADS:
         return f"only the kind of this name in {f'the group {_WORKLOADS[kind]}' if _WORKLOADS[kind] else 'v1'} is read"
     if _mapping(content, "spec").keys() & {"template", "jobTemplate", "replicas"}:

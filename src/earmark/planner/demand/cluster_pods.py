@@ -123,7 +123,7 @@ def tolerates_cordon(tolerations: Iterable[Toleration]) -> bool:
 
 
 def pod_of(document: Json, claims: Referenced, *, what_if: bool) -> Pod:
-    """Digest a Pod. In a what-if, one without a node waits for one whatever its status. Raises InvalidError."""
+    """Digest a Pod. In a what-if, one without a node or a gate waits, whatever its status. Raises InvalidError."""
     volumes = volumes_of(document, referenced := indexed(claims))
     needs, metadata, spec = needs_for(document, referenced, volumes), document["metadata"], document["spec"]
     node_name = str(spec.get("nodeName") or "") or None
@@ -131,7 +131,8 @@ def pod_of(document: Json, claims: Referenced, *, what_if: bool) -> Pod:
     pod.claims = tuple(filter(None, (claim.get("resourceClaimName") for claim in spec.get("resourceClaims") or ())))
     scheduled = {} if what_if else condition_of(document, "PodScheduled")
     is_waiting = scheduled.get("reason") == "Unschedulable" and not document["status"].get("nominatedNodeName")
-    pod.is_urgent = not is_deleting(document) and (what_if or bool(node_name) or is_waiting)
+    is_waiting = (what_if or is_waiting) and not spec.get("schedulingGates")
+    pod.is_urgent = not is_deleting(document) and (bool(node_name) or is_waiting)
     pod.exclusive_claims = tuple(volumes.exclusive_claims.items())
     if until := protected_until(document):
         pod.do_not_disrupt, pod.protected_until = True, None if until == FOREVER else until

@@ -268,7 +268,9 @@ class Evictor:
                 deployment.being_freed += (refusal,)
                 return
             deployment.awaited += (refusal,)
-        if not claimant.rented:
+        if claimant.pod:
+            self.awaited_gpus[claimant.namespace] += scheduler.nodes.gpus_of(pod.needs)
+        elif not claimant.rented:
             self.awaited_gpus[claimant.namespace] += self._state.usage.charge_for(
                 room.assignments, claimant.engines
             ).gpus

@@ -45,7 +45,7 @@ def consolidate_pods(simulator: Simulator, cluster: ClusterNodes, *, may_evict: 
         trials = _trials(cluster, _candidates(simulator, cluster, may_evict))
         if any(_move(simulator, nodes, new_nodes) for nodes, new_nodes in trials):
             continue
-        if not ((may_evict and _admit_unschedulable(simulator, cluster)) or _vacate(simulator, cluster, may_evict)):
+        if not (_admit_unschedulable(simulator, cluster, may_evict) or _vacate(simulator, cluster, may_evict)):
             break
     # A spread may have been held back by a domain that has no node in the end.
     scheduler = simulator.schedulers[cluster.cluster]
@@ -84,11 +84,15 @@ def _vacate(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> boo
     return _start(simulator, first_vacated(simulator, cluster, attempt))
 
 
-def _admit_unschedulable(simulator: Simulator, cluster: ClusterNodes) -> bool:
+def _admit_unschedulable(simulator: Simulator, cluster: ClusterNodes, may_evict: bool) -> bool:
     """Have pods that can run elsewhere give a reserved slot up to pods that cannot. Returns whether they did."""
+    if not (may_evict or simulator.state.quotas):
+        return False
     scheduler = simulator.schedulers[cluster.cluster]
     pods = within_gpu_limits(cluster, [pod for pod in scheduler.waiting if not cluster.is_backfill(pod)])
-    trial = first_vacated(simulator, cluster, lambda vacating: vacating.for_pods(scheduler, pods)) if pods else None
+    if not pods:
+        return False
+    trial = first_vacated(simulator, cluster, lambda vacating: vacating.for_pods(scheduler, pods), may_evict=may_evict)
     if has_started := _start(simulator, trial):
         scheduler.add_nodes(simulator.rollout.look_ahead)
     return has_started

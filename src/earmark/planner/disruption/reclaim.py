@@ -62,6 +62,7 @@ class Reclaim:
         waiting = self._sharing.waiting()
         self._sharing.place_owners(waiting)
         if may_evict and self._quotas.owners:
+            self._place_owners_pods(waiting)
             changed |= self._search(lambda preview: self._for_owners(preview, waiting))
         self._sharing.place_borrowers(waiting)
         if may_evict and self._has_backfill:
@@ -83,6 +84,21 @@ class Reclaim:
         return bool(preview.rooms) and self.evictor.carry_out(preview.rooms)
 
     # Owners
+
+    def _place_owners_pods(self, waiting: list[Waiting]) -> None:
+        """Pack owners' pods into free room together, unless owners' replicas may need that room first.
+
+        A team with pods in several clusters is left to `_for_pods`, which ranks them all.
+        """
+        schedulers, unused = self._simulator.schedulers.values(), self._state.quota_rules.unused_guarantees
+        if any(one.deployment.to_place > 0 and any(unused(one.deployment.demand.key[0])) for one in waiting):
+            return
+        in_each = ({quota for pod in one.waiting for quota in self._quotas.of(pod.namespace)} for one in schedulers)
+        clusters = Counter(itertools.chain(*in_each))
+        later = {name for quota, count in clusters.items() if count > 1 for name in quota.source.spec.namespaces}
+        for scheduler in schedulers:
+            if not scheduler.nodes.evictions:
+                scheduler.use_guarantees(but_for=later)
 
     def _for_owners(self, preview: Preview, waiting: list[Waiting]) -> None:
         """Serve the replicas that owners lack, their pending pods, their rollouts, and then what they rent."""

@@ -23,10 +23,12 @@ from earmark.planner.state.node import Node, NodePhase, Occupant
 _KINDS_TRIED, _DRAINS_TRIED = 20, 3
 """For each reservation: the kinds of node whose pods are offered other room, and how many that get it are judged."""
 _RENTALS_TRIED = 8
+_FEW_NODES = 100
+"""In a larger cluster each trial takes too long for a plan that pods are waiting for, so only running pods give way."""
 
 _Taker = frozenset[str]
 """The namespaces of some work that wants a slot."""
-_NOBODY: _Taker = frozenset([""])
+_NO_TEAM = ""
 
 
 class Rental(NamedTuple):
@@ -119,19 +121,20 @@ class Vacating:
 
     def _not_guaranteed_against(self, nodes: list[Node], takers: Collection[_Taker]) -> Collection[_Taker]:
         """Return the takers for which the nodes may be drained, as no other team's guarantee covers a pod there."""
-        state, rules = self._state, self._state.quota_rules
+        state, rules, team_in = self._state, self._state.quota_rules, self._state.quotas.team_in
         if self._place not in state.quotas.owners:
             return takers
-        mark = state.mark()
         held: dict[Occupant, Counter[str]] = {
             pod: rules.reserved_gpus(pod, [node]) for node in nodes for pod in node.pods
         }
+        mark = state.mark()
         for node in nodes:
             state.remove_pods(node)
-        is_covered = bool(rules.entitled_to_return(held, _NOBODY))
-        allowed = [taker for taker in takers if not (is_covered and rules.entitled_to_return(held, taker))]
+        owners = {team_in(self._place, pod.namespace) for pod in rules.entitled_to_return(held, [_NO_TEAM])}
         state.undo(mark)
-        return allowed
+        if len(owners) != 1:
+            return () if owners else takers
+        return [taker for taker in takers if all(team_in(self._place, namespace) in owners for namespace in taker)]
 
     def _with_rentals(self, mark: int, drain: Trial, rentals: list[Rental]) -> Trial | None:
         """Move rentals into the freed slots until the whole saves enough. `mark` is from before the drain."""
@@ -169,12 +172,19 @@ class Vacating:
 
 
 def first_vacated(
-    simulator: Simulator, cluster: ClusterNodes, attempt: Callable[[Vacating], Trial | None]
+    simulator: Simulator, cluster: ClusterNodes, attempt: Callable[[Vacating], Trial | None], *, may_evict: bool = True
 ) -> Trial | None:
-    """Make an attempt in each reservation where a cluster has nodes that may be drained, until one succeeds."""
+    """Make an attempt in each reservation where a cluster has nodes that may be drained, until one succeeds.
+
+    Under quotas, so may the nodes that this plan has added for pending pods, even without `may_evict`. Whether a pod
+    can be rented for is known only once its team's other pods have nodes.
+    """
     by_place: dict[str, list[Node]] = {}
-    for node in cluster.with_pods() if simulator.budgets.has_room(Pod) else ():
-        if node.group.reservation_id and _may_be_vacated(simulator, node):
+    may_evict, nodes = may_evict and simulator.budgets.has_room(Pod), cluster.with_pods()
+    may_repack = bool(simulator.state.quotas) and len(nodes) <= _FEW_NODES
+    for node in nodes if may_evict or may_repack else ():
+        is_allowed = may_evict if node.is_stored else may_repack
+        if node.group.reservation_id and is_allowed and _may_be_vacated(simulator, node):
             by_place.setdefault(node.group.reservation_id, []).append(node)
     searches = (Vacating(simulator, cluster, place, nodes) for place, nodes in by_place.items())
     return next(filter(None, map(attempt, searches)), None)
@@ -182,10 +192,12 @@ def first_vacated(
 
 def _may_be_vacated(simulator: Simulator, node: Node) -> bool:
     offering = node.group.offering
-    if not (offering and offering.bit & simulator.lasting and node.is_stored and node.phase is NodePhase.OPEN):
+    if not (offering and offering.bit & simulator.lasting and node.phase is NodePhase.OPEN):
         return False
     if node.replicas or simulator.state.slots(node.group.reservation_id) == math.inf:
         return False
+    if not node.is_stored:
+        return not any(pod.node_name for pod in node.pods)
     return all(pod.node_name == node.node_name for pod in node.pods) and not simulator.blockers.of_pods_on(node)
 
 

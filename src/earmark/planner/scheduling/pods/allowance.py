@@ -31,6 +31,8 @@ class Terms(NamedTuple):
     namespaces: frozenset[str] = frozenset()
     """Those that split its price evenly, because no work on it holds a GPU."""
     is_split_by_gpus: bool = False
+    borrowable: float = math.inf
+    """The idle GPUs of its reservation that teams may have beyond their guarantees."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,13 @@ class Allowance:
         if isinstance(where, Node):
             return self._terms_on(where)
         if where.reservation_id or not where.cost:
-            return Terms(where.reservation_id)
+            return self._terms_in(where.reservation_id)
         return Terms(None, math.inf if where.price is None else where.cost, self.cluster.gpus_per_node(where))
 
     def _terms_on(self, node: Node) -> Terms:
         usage, group = self.cluster.state.usage, node.group
         if not node.is_rented:
-            return Terms(place_of(node))
+            return self._terms_in(place_of(node))
         price, gpus = group.cost if group.is_priced else math.inf, usage.gpus_per_node(group)
         counted = [occupant for occupant in node.occupants if usage.is_counted(occupant, node)]
         if gpus and any(usage.gpus_on(node, occupant) for occupant in counted):
@@ -87,7 +89,7 @@ class Allowance:
             for quota in quotas.of(namespace):
                 if quota.is_limited and not self._is_within_limits(quota, terms, added, namespace):
                     return False
-            if not self._may_use(terms.place, added, namespace):
+            if not self._may_use(terms, added, namespace):
                 return False
         return True
 
@@ -125,7 +127,7 @@ class Allowance:
         own = {place for namespace in added for quota in quotas.of(namespace) for place in quota.guaranteed}
         for place in own if self.only_guaranteed else quotas.not_lending:
             offerings = supply.by_reservation.get(place, 0)
-            mask = mask | offerings if self.allows(Terms(place), added, added) else mask & ~offerings
+            mask = mask | offerings if self.allows(self._terms_in(place), added, added) else mask & ~offerings
         for namespace, gpus in added.items():
             mask &= self._affordable(namespace, gpus)
         return mask
@@ -160,19 +162,32 @@ class Allowance:
             return False
         return (more := terms.price * _added_share(terms, added, own)) <= _SLACK or more <= dollars + _SLACK
 
-    def _may_use(self, place: str | None, added: Added, namespace: str) -> bool:
+    def _may_use(self, terms: Terms, added: Added, namespace: str) -> bool:
         """Return whether a namespace's GPUs are within its guarantee, or else are ones that it may borrow."""
-        usage, quotas = self.cluster.state.usage, self.cluster.state.quotas
-        if not (place and added[namespace] and (self.only_guaranteed or place in quotas.not_lending)):
+        if not ((place := terms.place) and added[namespace]):
             return not self.only_guaranteed
-        by_team: Counter[Team] = Counter()
+        if (borrowed := sum(added.values())) <= terms.borrowable:
+            return True
+        usage, quotas = self.cluster.state.usage, self.cluster.state.quotas
+        by_team: dict[Team, int] = {}
         for name, gpus in added.items():
-            by_team[quotas.team_in(place, name)] += gpus
+            team = quotas.team_in(place, name)
+            by_team[team] = by_team.get(team, 0) + gpus
         team = quotas.team_in(place, namespace)
-        if (is_guaranteed := usage.borrowed(place, team) + by_team[team] <= 0) or self.only_guaranteed:
-            return is_guaranteed
-        kept = sum(max(0, -usage.borrowed(place, owner) - by_team[owner]) for owner in quotas.not_lending[place])
-        return not kept or by_team.total() <= max(usage.idle_in(place) - kept, self.left_behind[place])
+        if usage.borrowed(place, team) + by_team[team] <= 0:
+            return True
+        for team, gpus in by_team.items():
+            if isinstance(team, Quota) and not team.source.spec.lend:  # Its own were never among the borrowable.
+                borrowed -= max(0, min(gpus, -usage.borrowed(place, team)))
+        return borrowed <= terms.borrowable and not self.only_guaranteed
+
+    def _terms_in(self, place: str | None) -> Terms:
+        if self.only_guaranteed or place is None:
+            return Terms(place, borrowable=0)
+        usage = self.cluster.state.usage
+        used, keeping = usage.used_in(place), self.cluster.state.quotas.not_lending.get(place, ())
+        kept = sum(max(0, owner.guaranteed[place] - used.get(owner, 0)) for owner in keeping)
+        return Terms(place, borrowable=max(usage.idle_in(place) - kept, self.left_behind[place]) if kept else math.inf)
 
 
 def _added_share(terms: Terms, added: Added, own: list[str]) -> float:

@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import cache, cached_property
 
 from earmark.api.expected_labels import ExpectedLabels
+from earmark.api.node_group import Eviction
 from earmark.planner.demand.cluster_pods import ClusterNode, ClusterPods, Pod
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.scheduling.pods.census import Census, traits_of
@@ -48,6 +49,11 @@ class ClusterNodes:
         """The nodes that were there before this plan."""
         return {node.node_name: node for group in self._groups() for node in group.known.values() if node.is_stored}
 
+    @cached_property
+    def evictions(self) -> list[Eviction]:
+        """The work that the last plan wanted off the cluster's nodes."""
+        return [one for group in self._groups() if group.stored for one in group.stored.spec.evictions or ()]
+
     def gpus_of(self, needs: PodNeeds) -> int:
         if (gpus := self._gpus.get(needs)) is None:
             gpus = self._gpus[needs] = gpus_of_pod(self.state.supply, needs.shape)
@@ -77,7 +83,7 @@ class ClusterNodes:
         offering, state = node.group.offering, self.state
         if node.is_planned or node.phase is not NodePhase.OPEN or (node.registered and node.registered.is_cordoned):
             return False
-        if not (offering and offering.bit & state.open) or state.is_at_limit(offering):
+        if not (offering and offering.bit & state.open & ~state.withheld) or state.is_at_limit(offering):
             return False
         return node.status is not None or bool(offering.bit & state.growable)
 

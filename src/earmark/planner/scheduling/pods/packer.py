@@ -187,7 +187,9 @@ class Packer:
                 return
             self._put(self._state.group(offering).next_node(), load)
             if self._quotas and self._quotas.takes_turns(offering.reservation_id):
-                return
+                fullness, load = self._use_of_slot(offering, load), self._load_for(offering)
+                if not load.kinds or self._use_of_slot(offering, load) < fullness:
+                    return
             if only_while_free and not offering.bit & self._free_offerings():
                 return
 

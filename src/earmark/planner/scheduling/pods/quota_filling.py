@@ -1,5 +1,6 @@
 """Fills a node with as many pods as the quotas allow, and has teams take turns in a shared reservation."""
 
+import copy
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from earmark.planner.scheduling.pods.allowance import Allowance, Terms
 from earmark.planner.scheduling.pods.filling import Filler, Host, Kind, Load
 from earmark.planner.supply.offerings import Offering
-from earmark.planner.supply.quotas import Team
+from earmark.planner.supply.quotas import Team, guarantee_of
 
 _SLACK = 1e-6
 
@@ -50,18 +51,19 @@ class QuotaFiller:
 
     def fill(self, room: Sequence[int], kinds: int, host: Host, terms: Terms) -> Load:
         """Return the pods that a room takes. Teams take turns, unless that would leave dearer pods to be rented for."""
-        kinds &= self.filler.remaining & ~(self._over_gpu_limit | self._refused.get(terms, 0))
+        kinds &= self.filler.remaining & ~(self._over_gpu_limit | self._refused.get(terms._replace(borrowable=0), 0))
         draft = _Draft(self, room, kinds, host, terms)
         if not (terms.place and self.takes_turns(terms.place)):
             return draft.in_order(-1).load
-        in_order = _Draft(self, room, kinds, Host(dict(host.counts), dict(host.caps)), terms)
+        dearest_first = None
         for tier in self._tiers_in(terms.place):
+            if tier.can_rent and not dearest_first and draft.fitting(tier.kinds & self._with_gpus):
+                dearest_first = draft.copy().in_order(-1)
             self._in_turns(draft, tier, terms.place)
-            if not tier.can_rent:
-                self._in_turns(in_order, tier, terms.place)
-            for one in (draft, in_order):
-                one.in_order(tier.kinds)
-        return (in_order if self._saved_by(in_order) > self._saved_by(draft) + _SLACK else draft).load
+            draft.in_order(tier.kinds)
+        if dearest_first and self._saved_by(dearest_first) > self._saved_by(draft) + _SLACK:
+            return dearest_first.load
+        return draft.load
 
     def refuse(self, kind: Kind, terms: Terms) -> None:
         """Remember a kind that a node did not take, if it would not be allowed there even alone."""
@@ -69,16 +71,21 @@ class QuotaFiller:
         if any(gpus > self.allowance.within_gpu_limit(namespace) for namespace, gpus in added.items() if gpus):
             self._over_gpu_limit |= self.alike[kind]
         elif not self.allowance.allows(terms, added, added):
-            self._refused[terms] = self._refused.get(terms, 0) | self.alike[kind]
+            key = terms._replace(borrowable=0)
+            self._refused[key] = self._refused.get(key, 0) | self.alike[kind]
 
     def _saved_by(self, draft: "_Draft") -> float:
         return sum(count * kind.value for kind, count in draft.counts.items() if kind.bit & self._with_gpus)
 
     def _in_turns(self, draft: "_Draft", tier: "_Tier", place: str) -> None:
         """Add one pod after another, each time for the team that has borrowed least."""
-        usage, fitting = self._state.usage, draft.fitting(tier.kinds)
+        if not (fitting := draft.fitting(tier.kinds & self._with_gpus)):
+            return
+        used = self._state.usage.used_in(place).copy()
+        for namespace, gpus in draft.added.items():
+            used[self._state.quotas.team_in(place, namespace)] += gpus
         queue = [
-            (usage.borrowed(place, team) + draft.gpus_of(team), position, kinds)
+            (used.get(team, 0) - guarantee_of(team, place), position, kinds)
             for position, (team, kinds) in enumerate(tier.by_team.items())
             if kinds & fitting
         ]
@@ -124,7 +131,7 @@ class _Draft:
         self._room, self._left = room, list(room)
         self._kinds = kinds & ~self._filler.blocked(host, {*host.counts, *host.caps})
         """Those of which it may yet take more."""
-        self._added: dict[str, int] = {}
+        self.added: dict[str, int] = {}
         self.counts: Counter[Kind] = Counter()
 
     @property
@@ -136,12 +143,13 @@ class _Draft:
         value = sum(count * kind.value for kind, count in self.counts.items())
         return Load(list(self.counts.items()), size, value, offerings)
 
+    def copy(self) -> "_Draft":
+        other = copy.copy(self)
+        other.counts, other._host = self.counts.copy(), Host(dict(self._host.counts), dict(self._host.caps))
+        return other
+
     def fitting(self, kinds: int) -> int:
         return self._filler.fitting(kinds & self._kinds, self._left)
-
-    def gpus_of(self, team: Team) -> int:
-        team_in, place = self._quotas.allowance.cluster.state.quotas.team_in, self._terms.place or ""
-        return sum(gpus for namespace, gpus in self._added.items() if team_in(place, namespace) == team)
 
     def in_order(self, kinds: int) -> "_Draft":
         """Add as many pods of each of these kinds in turn as may be added."""
@@ -158,14 +166,14 @@ class _Draft:
         if wanted <= 0:
             self._kinds &= ~kind.bit
             return 0
-        count, added = next(self._allowed(kind, wanted), (0, self._added))
+        count, added = next(self._allowed(kind, wanted), (0, self.added))
         if count < wanted:
             self._kinds &= ~self._quotas.alike[kind]
         if not count:
             self._quotas.refuse(kind, self._terms)
             return 0
         self.counts[kind] += count
-        self._added = added
+        self.added = added
         self._left = [free - count * need for free, need in zip(self._left, kind.size, strict=True)]
         if kind.covered_by or kind.caps:
             self._host.add(kind.covered_by, kind.caps, count)
@@ -176,6 +184,6 @@ class _Draft:
         """Yield each number of more pods that the quotas allow, the highest first, with what the load then adds."""
         one = self._quotas.added[kind]
         for count in range(most, 0, -1) if one.total() else (most,):
-            added = self._added | {name: self._added.get(name, 0) + count * gpus for name, gpus in one.items()}
+            added = self.added | {name: self.added.get(name, 0) + count * gpus for name, gpus in one.items()}
             if self._quotas.allowance.allows(self._terms, added, one):
                 yield count, added

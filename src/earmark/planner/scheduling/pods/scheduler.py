@@ -1,6 +1,7 @@
 """Finds nodes for one cluster's ordinary pods, and says why a pod gets none."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Container, Iterable
 
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
@@ -18,6 +19,7 @@ from earmark.planner.scheduling.pods.turns import ALL_PODS, Turn
 from earmark.planner.scheduling.pods.under_quotas import (
     allowance_for,
     allowance_for_move,
+    keeping_room,
     pack_guaranteed,
     pack_moved,
     pack_pending,
@@ -30,6 +32,7 @@ _UNMANAGED = Problem(
     ConditionReason.NO_NODE, "Its cluster is not an EKS or GKE InferenceCluster, so Earmark adds no nodes to it"
 )
 _SHARED_CLAIM = unsupported_feature("a ResourceClaim that several pods share")
+_Packing = Callable[[ClusterNodes, list[Pod], NewNodes], list[Pod]]
 _LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
 _TAKEN_BY_THE_CLOUD = (Reason.RESERVATION_DRAINING, Reason.RESERVATION_ENDED, Reason.NODE_INTERRUPTED)
 
@@ -50,6 +53,7 @@ class PodScheduler:
         self._left_behind: set[Pod] = set()
         """Running pods that found no other node, and did not keep their neighbours on one that has to go."""
         self._may_backfill = bool(self._state.quotas) or any(needs.priority < 0 for needs in nodes.all_needs)
+        """If not, the steps for quotas and backfill are skipped."""
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
         provisioning = Provisioning(cluster, nodes.cluster_pods.namespaces) if cluster else None
@@ -78,10 +82,20 @@ class PodScheduler:
         Backfill pods wait for `add_nodes`, so that they get only what the replicas leave.
         """
         backfill, pods = self._split_backfill(self._waiting)
+        awaiting: list[Pod] = []
         if owned := set(with_unused_guarantee(self.nodes, pods)):  # They come before other teams' nominations.
             left = self._keep_nominations([pod for pod in pods if pod in owned])
-            pods = pack_guaranteed(self.nodes, left, NewNodes.NONE) + [pod for pod in pods if pod not in owned]
-        self._waiting = pack_pending(self.nodes, self._keep_nominations(pods), NewNodes.NONE) + backfill
+            left, pods = pack_guaranteed(self.nodes, left, NewNodes.NONE), [pod for pod in pods if pod not in owned]
+            (awaiting if self.nodes.evictions else pods).extend(left)  # Their GPUs may be the ones being freed.
+        pods = self._keep_nominations(pods)
+        with keeping_room(self.nodes, backfill) if pods and self._may_backfill else contextlib.nullcontext():
+            self._waiting = pack_pending(self.nodes, pods, NewNodes.NONE) + awaiting + backfill
+
+    def use_guarantees(self, but_for: Container[str]) -> None:
+        """Give the waiting pods of all other namespaces what is free of their teams' guarantees."""
+        pods = [pod for pod in self._waiting if pod.is_urgent and pod.namespace not in but_for]
+        if placed := set(pods).difference(pack_guaranteed(self.nodes, pods, NewNodes.FREE)):
+            self._waiting = [pod for pod in self._waiting if pod not in placed]
 
     def _keep_nominations(self, pods: list[Pod], *, takes_back: bool = False) -> list[Pod]:
         return keep_nominations(self.nodes, pods, allowance_for(self.nodes, pods), takes_back=takes_back)
@@ -97,44 +111,33 @@ class PodScheduler:
         A pod that could not be moved aside later takes claimed room only as its last choice, and only if its priority
         is as high as the claim's.
         """
-        waiting, later = [pod for pod in self._waiting if pod.is_urgent], list[Pod]()
+        waiting = [pod for pod in self._waiting if pod.is_urgent]
         untried, _ = self._split_backfill([pod for pod in self._waiting if not pod.is_urgent])
-        if turn != ALL_PODS:
-            priority_of = self._state.quotas.priority_of
-            later = [pod for pod in waiting if not turn.least_priority <= priority_of(pod) < turn.below_priority]
-            waiting = [pod for pod in waiting if turn.least_priority <= priority_of(pod) < turn.below_priority]
-        kept_off: list[Pod] = []
-        if self._may_backfill and (nominated := self.nodes.cluster_pods.nominated):
-            # Nodes that were launched for these pods have been given up as idle, unless other work has taken them.
-            backfill, waiting = self._split_backfill(waiting)
-            owned = dict.fromkeys(with_unused_guarantee(self.nodes, backfill))
-            waiting = self._keep_nominations([*waiting, *owned], takes_back=True)
-            backfill = [pod for pod in backfill if pod not in owned]
-            if not turn.only_guaranteed and any(pod.key in nominated for pod in backfill):
-                waiting = self._add_nodes_for(waiting, look_ahead, turn, kept_off)
-                backfill = self._keep_nominations(backfill, takes_back=True)
-            waiting += backfill
-        self._waiting = self._add_nodes_for(waiting, look_ahead, turn, kept_off) + later
-        if untried and turn == ALL_PODS:
+        if self._may_backfill and self.nodes.cluster_pods.nominated:  # Their nodes have been given up as idle.
+            waiting = self._keep_nominations(waiting, takes_back=True)
+        if turn == ALL_PODS:
+            kept_off = self._add_nodes_for(waiting, look_ahead, pack_pending)
             pack_pending(self.nodes, untried, NewNodes.NONE)
-        else:
-            self._waiting += untried
+            return kept_off
+        priority_of = self._state.quotas.priority_of
+        due = dict.fromkeys(pod for pod in waiting if turn.least_priority <= priority_of(pod) < turn.below_priority)
+        kept_off = self._add_nodes_for(list(due), look_ahead, pack_guaranteed if turn.only_guaranteed else pack_pending)
+        self._waiting += [pod for pod in waiting if pod not in due] + untried
         return kept_off
 
-    def _add_nodes_for(self, pods: list[Pod], look_ahead: LookAhead, turn: Turn, kept_off: list[Pod]) -> list[Pod]:
-        """Return the pods that get no node, and add those that were kept off claimed room to `kept_off`."""
-        place = pack_guaranteed if turn.only_guaranteed else pack_pending
+    def _add_nodes_for(self, pods: list[Pod], look_ahead: LookAhead, place: _Packing) -> list[Pod]:
         fixed = self._unable_to_move(pods) if look_ahead.ending & self._state.occupied else []
         self._claims = list(look_ahead.without_spare_nodes(len(fixed))) if fixed else []
         if not self._claims:
-            return place(self.nodes, pods, NewNodes.CHEAPEST)
+            self._waiting = place(self.nodes, pods, NewNodes.CHEAPEST)
+            return []
         with self._state.open_only(~sum(dict(self._kept()))):
             left = place(self.nodes, fixed, NewNodes.CHEAPEST)
         priority, priority_of = max(claim.demand.priority for claim in self._claims), self._state.quotas.priority_of
         refused, elsewhere = [pod for pod in left if priority_of(pod) < priority], set(fixed) - set(left)
         done = elsewhere.union(refused)
-        kept_off += [pod for pod in fixed if pod in elsewhere]
-        return refused + place(self.nodes, [pod for pod in pods if pod not in done], NewNodes.CHEAPEST)
+        self._waiting = refused + place(self.nodes, [pod for pod in pods if pod not in done], NewNodes.CHEAPEST)
+        return [pod for pod in fixed if pod in elsewhere]
 
     def _unable_to_move(self, pods: list[Pod]) -> list[Pod]:
         """Return the pods that may not be evicted, or that fit no rented node. Backfill need not move to make way."""
@@ -163,7 +166,7 @@ class PodScheduler:
         pods = list(pods)
         waives_cost = must_go is not None and must_go.reason not in _TAKEN_BY_THE_CLOUD
         allowance = allowance_for_move(self.nodes, pods, waives_cost=waives_cost)
-        others = keep_nominations(self.nodes, pods, allowance)
+        others = keep_nominations(self.nodes, pods, allowance, takes_back=self._may_backfill)
         left = pack_moved(self.nodes, [pod for pod in others if pod.is_urgent], new_nodes, preferences, allowance)
         pack(self.nodes, [pod for pod in others if not pod.is_urgent], NewNodes.NONE)
         if not (left and must_go and new_nodes is NewNodes.CHEAPEST):
@@ -185,7 +188,7 @@ class PodScheduler:
         """Put a waiting pod on a node of these offerings and return that. It counts as waiting still, for a trial."""
         mark = self._state.mark()
         with self._state.open_only(offerings):
-            is_left = pack(self.nodes, [pod], NewNodes.FREE)
+            is_left = pack(self.nodes, keep_nominations(self.nodes, [pod], takes_back=True), NewNodes.FREE)
         self._state.redo(changes := self._state.undo(mark))
         return None if is_left else changes[-1][0]
 

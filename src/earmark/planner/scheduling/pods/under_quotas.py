@@ -1,17 +1,19 @@
 """Packs pending and moving pods within their teams' quotas, and says which rule refuses a pod."""
 
+import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.pod_needs import PodNeeds
 from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
+from earmark.planner.scheduling.pods.nominations import keep_nominations
 from earmark.planner.scheduling.pods.owners import owners_pods
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
-from earmark.planner.state.node import Node
+from earmark.planner.state.node import Node, NodePhase
 from earmark.planner.state.usage import Charge, place_of
 from earmark.planner.supply.filters import Refused
 
@@ -48,8 +50,32 @@ def pack_guaranteed(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes)
     """Give pending pods only the GPUs that their teams are guaranteed, and return those that are left."""
     allowance = Allowance(cluster, only_guaranteed=True)
     owned = owners_pods(allowance, pods)
-    placed = set(owned).difference(pack(cluster, owned, new_nodes.without_renting, allowance=allowance))
+    others = keep_nominations(cluster, owned, allowance, takes_back=new_nodes is not NewNodes.NONE)
+    placed = set(owned).difference(pack(cluster, others, new_nodes.without_renting, allowance=allowance))
     return [pod for pod in pods if pod not in placed]
+
+
+@contextlib.contextmanager
+def keeping_room(cluster: ClusterNodes, backfill: list[Pod]) -> Iterator[None]:
+    """Keep other pods out of the room that later steps will give to backfill pods, or to pods that are being evicted.
+
+    That is the room which the last plan gave them, and what their teams are guaranteed.
+    """
+    state, nominated = cluster.state, cluster.cluster_pods.nominated
+    names = {nominated.get((one.namespace, one.name)) for one in cluster.evictions if one.kind == "Pod"}
+    destinations = [node for node in cluster.open_nodes() if node.name in names] if names else []
+    for node in destinations:
+        state.set_phase(node, NodePhase.CLOSED)
+    left = keep_nominations(cluster, backfill, allowance_for(cluster, backfill))
+    placed = set(backfill).difference(pack_guaranteed(cluster, left, NewNodes.NONE))
+    yield
+    for node in cluster.with_pods() if placed else ():
+        if not placed.isdisjoint(node.pods):
+            state.remove_pods(node, placed)
+            if not node.is_planned:
+                state.add_idle(node)
+    for node in destinations:
+        state.set_phase(node, NodePhase.OPEN)
 
 
 def pack_moved(
