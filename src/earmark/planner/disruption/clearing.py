@@ -55,13 +55,14 @@ class Clearing:
         self._destinations = destinations & simulator.lasting
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._in_the_way = InTheWay(simulator, self._destinations)
+        self._has_chosen_victims = False
 
     def take_room(
         self, engines: Sequence[EngineShape], masks: Sequence[int], requester: Requester, chain: int = _LONGEST_CHAIN
     ) -> Room | None:
         """Take room for a replica by the option that stops the least work, and then adds the least cost."""
         state, options, cost_before = self._state, [], self._state.cost
-        if requester.victims and chain == _LONGEST_CHAIN:
+        if requester.victims and chain == _LONGEST_CHAIN and self._has_chosen_victims and self._in_the_way.is_thorough:
             self._in_the_way.rank_afresh()
         for within, first in self._options(engines, masks, requester):
             self._simulator.between_steps()
@@ -76,6 +77,7 @@ class Clearing:
             return None
         _, room, changes = min(options, key=lambda option: option[0])
         state.redo(changes)
+        self._has_chosen_victims |= any(eviction.loss.is_news for eviction in room.evictions)
         return room
 
     def _rank(
@@ -115,7 +117,14 @@ class Clearing:
             for eviction in itertools.islice(self._in_the_way.evictions(offering, engine, requester), _OPTIONS_TRIED):
                 work = frozenset((replica.deployment_key, replica.preemptible) for replica in eviction.replicas)
                 by_kind.setdefault((offering, work, bool(eviction.pods)), (offering, eviction))
+                if requester.victims and self._is_good_enough(eviction):
+                    break
         return sorted(by_kind.values(), key=lambda option: option[1].loss)[:_OPTIONS_TRIED]
+
+    def _is_good_enough(self, eviction: NodeEviction) -> bool:
+        """Return whether to try no further node: its victims are chosen, or they can move and many are needed."""
+        loss = eviction.loss
+        return not (loss.without_room or (loss.is_news and (loss.preempted or self._in_the_way.is_thorough)))
 
     def _try(
         self,

@@ -20,7 +20,7 @@ from earmark.planner.supply.offerings import Offering
 
 _NODES_EXAMINED = 20_000
 """The bound on one search. The next plan goes further, since moves under way need no search."""
-_NODES_RANKED_AFRESH = 2_000
+_NODES_RANKED_AFRESH = 600
 """Until this many have been examined, a search for victims ranks the nodes again for each replica."""
 
 
@@ -83,10 +83,14 @@ class InTheWay:
         self._rents: dict[tuple[DeploymentState, str | None], float] = {}
         self._ranked: dict[tuple[Offering, Amounts, Requester], list[Node]] = {}
 
+    @property
+    def is_thorough(self) -> bool:
+        """Whether a search for victims can still afford to weigh every node for each replica."""
+        return _NODES_EXAMINED - self._nodes_left < _NODES_RANKED_AFRESH
+
     def rank_afresh(self) -> None:
-        """Forget the ranking if that is affordable. Who borrows most changes with each victim."""
-        if _NODES_EXAMINED - self._nodes_left < _NODES_RANKED_AFRESH:
-            self._ranked, self._rents = {}, {}
+        """Forget the ranking, since who borrows most changes with each victim."""
+        self._ranked, self._rents = {}, {}
 
     def masks(self, deployment: DeploymentState) -> list[int]:
         """Return the offerings that each engine of a displaced replica may go to."""
@@ -159,7 +163,7 @@ class InTheWay:
     def _priced(self, node: Node, leaving: Sequence[Occupant], need: Amounts, requester: Requester) -> NodeEviction:
         replicas = tuple(one for one in leaving if isinstance(one, Replica))
         pods, victims = tuple(one for one in leaving if isinstance(one, Pod)), requester.victims
-        news = [one for one in leaving if not (victims and (victims.is_going(one) or victims.is_notified(one, node)))]
+        news = [one for one in leaving if victims is None or _is_news(one, node, victims)]
         rents = {replica: self._rent(replica, requester) for replica in news if isinstance(replica, Replica)}
         stuck = [replica for replica, rent in rents.items() if rent == math.inf]
         stopped: list[Occupant] = [replica for replica in stuck if self.may_preempt(replica, requester)]
@@ -198,6 +202,12 @@ class InTheWay:
     ) -> Iterator[list[Occupant]]:
         """Yield sets of occupants whose going is enough: the cheapest for their devices, and for victims others."""
         held, victims = {occupant: self._held(node, occupant) for occupant in movable}, requester.victims
+
+        if victims and (known := [one for one in movable if not _is_news(one, node, victims)]):
+            chosen = _enough(node.free, need, sorted(known, key=victims.is_going, reverse=True), held)
+            if chosen and not self._entitled(node, chosen, requester):
+                yield chosen
+                return
 
         def rank(occupant: Occupant) -> tuple[object, ...]:
             if victims:
@@ -259,6 +269,10 @@ class InTheWay:
 
     def _rent_left(self, namespace: str) -> float:
         return max(0.0, self._simulator.rollout.admission.rent_left(namespace)) + 1e-6
+
+
+def _is_news(occupant: Occupant, node: Node, victims: Victims) -> bool:
+    return not (victims.is_going(occupant) or victims.is_notified(occupant, node))
 
 
 def nodes_of(simulator: Simulator, occupant: Occupant, node: Node) -> list[Node]:
