@@ -73,18 +73,26 @@ class _Trials:
         limited = [quota for quota in self._quotas.of(self._namespace) if quota.is_limited]
         if not (limited and self._without_change):
             return
-        tried = self._with_quotas([_changed(quota.source, "spec.limits", None) for quota in limited])
-        statuses = {quota.name: (quota, status) for quota, status in quota_statuses(tried).items()}
-        raises = []
+        unlimited = self._with_quotas([_changed(quota.source, "spec.limits", None) for quota in limited])
+        if not (at_best := self._outcome(unlimited)):
+            return
+        held = {quota.name: (quota, status) for quota, status in quota_statuses(unlimited).items()}
+        raises, raised = [], []
         for quota in limited:
-            unlimited, status = statuses[quota.name]
+            source, (without_limits, status) = quota.source, held[quota.name]
             if (status.used or 0) > quota.max_gpus:
                 raises.append(f"limits.gpus of quota {quota.name} to {status.used}")
+                source = _changed(source, "spec.limits.gpus", status.used)
             if status.hourly_cost is not None and float(status.hourly_cost) > quota.max_hourly_cost:
-                cost = math.ceil(round(tried.state.usage.total(unlimited).hourly_cost * 100, 4)) / 100
-                raises.append(f"limits.hourlyCost of quota {quota.name} to {cost:.2f}")
-        if raises and (outcome := self._outcome(tried)):
+                cents = math.ceil(round(unlimited.state.usage.total(without_limits).hourly_cost * 100, 4))
+                raises.append(f"limits.hourlyCost of quota {quota.name} to {cents / 100:.2f}")
+                source = _changed(source, "spec.limits.hourly_cost", f"{cents / 100:.2f}")
+            raised.append(source)
+        # Under a limit the team's work is placed in another order, so these amounts need a trial too.
+        if raises and (outcome := self._outcome(self._with_quotas(raised))):
             yield f"Raising {' and '.join(raises)} {outcome}. That allows for the team's other work too."
+        else:
+            yield f"Removing the limits of quota {' and '.join(quota.name for quota in limited)} {at_best}."
 
     def guarantees(self, gpus_by_place: dict[str, int]) -> Iterator[str]:
         """Try the reservations with the most GPUs that nobody is guaranteed, given the GPUs of one replica in each."""
