@@ -30,6 +30,7 @@ spec:
   template:
     spec:
       priorityClassName: backfill
+      nodeSelector: {karpenter.sh/capacity-type: reserved} # It never rents.
       restartPolicy: Never
       tolerations: [{key: nvidia.com/gpu, operator: Exists}]
       resourceClaims: [{name: gpu, resourceClaimTemplateName: one-gpu}]

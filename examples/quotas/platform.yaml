@@ -27,7 +27,7 @@ kind: CapacityQuota
 metadata: {name: batch}
 spec:
   namespaces: [batch]
-  limits: {hourlyCost: "0"} # It never rents.
+  maxPriority: -1 # All of its pods are backfill.
 ---
 apiVersion: modelplane.ai/v1alpha1
 kind: CapacityReservation

@@ -7,6 +7,7 @@ import pytest
 
 from earmark.api.capacity_quota import CapacityQuota
 from earmark.api.kinds import KINDS
+from earmark.api.model_deployment import ModelDeployment
 from earmark.api.node_group import NodeGroup
 from earmark.cli import explain, live, status
 from earmark.controllers.capacity.quotas import CapacityQuotas
@@ -81,3 +82,16 @@ async def test_quotas_that_cannot_be_listed_are_said_to_be_left_out(world, capsy
         assert "team/model" in text
         assert says in warnings
         assert says in (await explained("md/model", world, capsys))["warnings"][0]
+
+
+async def test_explain_takes_the_controllers_word_that_a_replica_waits_for_pods(world, capsys):
+    await world.plan()
+    await world.reconcile(CapacityQuotas)
+    await world.apply(b.deployment(replicas=5))
+    waits = {"type": "ReplicasScheduled", "reason": "WaitingForGPUs", "message": "Soon.", "observedGeneration": 2}
+    await world.set_status(
+        ModelDeployment, "team/model", {"conditions": [world.ready("False")["conditions"][0] | waits]}
+    )
+    data = await explained("md/model", world, capsys)
+    assert (len(data["replicas"]), data["quotas"][0]["used"]) == (4, 4)
+    assert data["unplaced"] == {"count": 1, "reason": "Soon."}

@@ -25,7 +25,7 @@ from earmark.files.what_if import what_if
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.output.explain import explain_cluster, explain_deployment, explain_reservation
 from earmark.planner.output.explain_pod import PodInCluster, ReportedPod, explain_pod, known_pods
-from earmark.planner.output.explain_quota import explain_quota
+from earmark.planner.output.explain_quota import explain_quota, is_from_control_plane
 from earmark.planner.plan import Plan, plan
 from earmark.planner.settings import Settings
 from earmark.planner.snapshot import Snapshots
@@ -117,7 +117,7 @@ def _candidates(result: Plan, kind: str) -> dict[tuple[str, str], object]:
 
 def _explain(result: Plan, kind: str, namespace: str | None, name: str) -> Json:
     candidates = _candidates(result, kind)
-    key = _find(candidates, kind, namespace, name)
+    key = _find(candidates, kind, namespace, name, is_live=is_from_control_plane(result))
     head = {"namespace": key[0] or None, "name": key[1]}
     match candidates[key]:
         case Unreadable(problem=problem):
@@ -135,7 +135,9 @@ def _explain(result: Plan, kind: str, namespace: str | None, name: str) -> Json:
     return head | explain_deployment(result, result.deployments[key])
 
 
-def _find(keys: Collection[tuple[str, str]], kind: str, namespace: str | None, name: str) -> tuple[str, str]:
+def _find(
+    keys: Collection[tuple[str, str]], kind: str, namespace: str | None, name: str, *, is_live: bool
+) -> tuple[str, str]:
     """Return the key of the one object with this name. Raise BadInputError if there are several, or none."""
     visible = [key for key in keys if namespace is None or key[0] in ("", namespace)]
     namespaces = [its_namespace for its_namespace, its_name in visible if its_name == name]
@@ -144,7 +146,7 @@ def _find(keys: Collection[tuple[str, str]], kind: str, namespace: str | None, n
     if not namespaces:
         close = difflib.get_close_matches(name, {other for _, other in visible} - {name}, n=1)
         where = f" in namespace {namespace}" if namespace else ""
-        hint = f"; did you mean {close[0]}?" if close else _ONLY_SOME_PODS * (kind == "Pod")
+        hint = _ONLY_SOME_PODS if kind == "Pod" and is_live else f"; did you mean {close[0]}?" if close else ""
         raise BadInputError(f"there is no {kind} {name}{where}{hint}")
     return namespaces[0], name
 

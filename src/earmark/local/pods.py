@@ -93,6 +93,9 @@ class Pods:
             runner = PodRunner(self._client, self._site, pod, self._port_for(pod))
             self._running[key] = _RunningPod(uid_to_run, runner, asyncio.create_task(runner.run()))
         elif pod and pod["spec"].get("nodeName") and (is_deleting(pod) or await self._has_lost_its_machine(pod)):
+            if pod["metadata"].get("finalizers") and not is_finished(pod):
+                # As a kubelet does. A Job with a podFailurePolicy keeps its finalizer until the pod has finished.
+                await self._client.patch(apis.PODS, key, {"status": {"phase": "Failed"}}, "status")
             await self._client.delete(apis.PODS, key, pod["metadata"]["uid"], gracePeriodSeconds=0)
 
     async def _has_lost_its_machine(self, pod: Json) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.api.inference_cluster import InferenceCluster
+from earmark.api.reasons import ConditionReason
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
@@ -13,10 +14,10 @@ from earmark.planner.disruption.blockers import why_held
 from earmark.planner.disruption.handover import handover_lead
 from earmark.planner.output.cures import cures_for_deployment
 from earmark.planner.output.evictions import pending_evictions
-from earmark.planner.output.explain_quota import TeamView, being_freed, giving_way, guarantees_on
+from earmark.planner.output.explain_quota import TeamView, being_freed, giving_way, guarantees_on, reported_wait
 from earmark.planner.output.replica_count import why_this_count
 from earmark.planner.output.report import capacity_of, has_only_spares
-from earmark.planner.plan import Plan
+from earmark.planner.plan import Plan, Unplaced
 from earmark.planner.refusals import Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.unplaced import refusals
 from earmark.planner.state.deployments import DeploymentState
@@ -39,9 +40,12 @@ _NOT_SELECTED = Refusal(
 
 def explain_deployment(plan: Plan, deployment: DeploymentState, only: Replica | None = None) -> Json:
     """Say where each of a deployment's replicas is, or `only` one, and why it is on no other reservation."""
-    demand, unplaced = deployment.demand, plan.unplaced.get(deployment.demand.key)
-    replicas = [only] if only else sorted(deployment.kept, key=lambda replica: replica.index)
-    needed = [replica for replica in deployment.kept if replica not in plan.spares]
+    demand, kept, unplaced = deployment.demand, deployment.kept, plan.unplaced.get(deployment.demand.key)
+    if (wait := reported_wait(plan, demand)) and (new := [one for one in deployment.staying if one in plan.written]):
+        kept = [replica for replica in kept if replica not in new]
+        unplaced = Unplaced(len(new) + (unplaced.replicas if unplaced else 0), ConditionReason.WAITING_FOR_GPUS, wait)
+    replicas = [only] if only else sorted(kept, key=lambda replica: replica.index)
+    needed = [replica for replica in kept if replica not in plan.spares]
     reserved = sum(_is_reserved(plan, replica) for replica in needed)
     autoscaling, team = demand.source.spec.autoscaling, TeamView(plan, demand.key[0])
     of_quotas, details = team.describe(demand.source.spec.template.spec.placement.priority)

@@ -37,7 +37,7 @@ class TeamView:
             return {}, []
         own = self._quotas.of(self._namespace)
         cap = None if priority is None else priority_cap(self._quotas, self._namespace, priority)
-        statuses, problems = quota_statuses(self._plan), quota_problems(self._plan)
+        statuses, problems = _figures(self._plan), quota_problems(self._plan)
         lines = [] if own else [f"Namespace {self._namespace} is in no quota, so it has no guarantee and no limit."]
         for quota in own:
             lines.append(f"Quota {quota.name}: {_holdings(quota, statuses[quota])}")
@@ -73,16 +73,23 @@ class TeamView:
         return {"reservation": name, "state": state, "borrowed": borrowed, "message": message}
 
 
+def is_from_control_plane(plan: Plan) -> bool:
+    """Return whether a plan is of a running fleet, and was made without the ordinary pods that its controller sees."""
+    return not (plan.snapshot.to_the_end or plan.snapshot.cluster_pods)
+
+
+def reported_wait(plan: Plan, demand: Demand) -> str | None:
+    """Return the controller's word that a deployment waits for GPUs. A plan without the pods there would rent."""
+    conditions = demand.source.status.conditions if is_from_control_plane(plan) else ()
+    current = (condition for condition in conditions if condition.observed_generation == demand.source.generation)
+    return next((one.message for one in current if one.reason == ConditionReason.WAITING_FOR_GPUS), None)
+
+
 def giving_way(plan: Plan, demand: Demand) -> Iterator[str]:
-    """Yield what a deployment loses to other work in this plan, and a wait for pods that the plan was not given."""
+    """Yield what a deployment loses to other work in this plan."""
     lost = (why for old, why in plan.removed.items() if old.deployment_key == demand.key and why.reason in GAVE_WAY)
     for why, count in Counter(lost).items():
         yield f"It gives up the GPUs of {plural(count, 'running replica')}: {why}."
-    if not (plan.snapshot.to_the_end or plan.snapshot.cluster_pods or demand.key in plan.unplaced):
-        waits = {
-            one.message for one in demand.source.status.conditions if one.reason == ConditionReason.WAITING_FOR_GPUS
-        }
-        yield from (f"The controller, which also sees ordinary pods, reports: {message}" for message in sorted(waits))
 
 
 def being_freed(plan: Plan, namespace: str, place: str, gpus: int) -> Refusal | None:
@@ -97,7 +104,7 @@ def being_freed(plan: Plan, namespace: str, place: str, gpus: int) -> Refusal | 
 
 def explain_quota(plan: Plan, quota: Quota) -> Json:
     """Say what a team holds, what is wrong with its quota, and which of its work waits or has to leave."""
-    status, namespaces = quota_statuses(plan)[quota], set(quota.source.spec.namespaces)
+    status, namespaces = _figures(plan)[quota], set(quota.source.spec.namespaces)
     waiting = [entry for entry in unplaced(plan) if entry["namespace"] in namespaces]
     leaving = [entry for entry in pending_evictions(plan) if entry["namespace"] in namespaces]
     return {
@@ -116,6 +123,12 @@ def guarantees_on(plan: Plan, place: str) -> Iterator[str]:
     for owner in owners:
         lends = "" if owner.source.spec.lend else ", and does not lend the rest"
         yield f"quota {owner.name} is guaranteed {plural(owner.guaranteed[place], 'GPU')} and uses {used[owner]}{lends}"
+
+
+def _figures(plan: Plan) -> dict[Quota, CapacityQuotaStatus]:
+    """Return each quota's figures. Those that a controller has written are better than a plan's that lacks the pods."""
+    written = (quota for quota in plan.snapshot.quotas.all if quota.source.status.used is not None)
+    return quota_statuses(plan) | {quota: quota.source.status for quota in written if is_from_control_plane(plan)}
 
 
 def _holdings(quota: Quota, status: CapacityQuotaStatus) -> str:
