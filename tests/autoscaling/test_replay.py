@@ -162,3 +162,18 @@ def test_old_plans_are_freed_without_the_garbage_collector():
         assert sum(isinstance(found, Node) for found in gc.get_objects()) - before < 20
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("within", "annotations"), [("7m", None), ("50m", {"karpenter.sh/do-not-disrupt": "true"})])
+def test_a_borrowers_deadline_needs_no_plan_at_every_tick(monkeypatch, within, annotations):
+    def history():
+        outcome = replayed(fleet, {0: 16, 5: 48, 60: 48}, hpa_policy())
+        return changes(outcome, lambda state: (state.counts, state.hourly_cost, state.teams))
+
+    borrower = b.with_pod(b.deployment("other", 3, "other"), annotations=annotations)
+    quota = b.quota(guaranteed={"bought": 4}, reclaimWithin=within)
+    fleet, moments = [RESERVED, b.reservation(count=4), quota, borrower, b.autoscaled(least=1)], Playback.moments
+    sparing = history()
+    monkeypatch.setattr(Playback, "moments", lambda self, last: [*moments(self, last), Moment(last.now + TICK, "")])
+    assert sparing == history()
+    assert len(sparing) > 3

@@ -90,7 +90,7 @@ async def test_explain_takes_the_controllers_word_that_a_replica_waits_for_pods(
     await world.apply(b.deployment(replicas=5))
     waits = {"type": "ReplicasScheduled", "reason": "WaitingForGPUs", "message": "Soon.", "observedGeneration": 2}
     await world.set_status(
-        ModelDeployment, "team/model", {"conditions": [world.ready("False")["conditions"][0] | waits]}
+        ModelDeployment, ("team", "model"), {"conditions": [world.ready("False")["conditions"][0] | waits]}
     )
     data = await explained("md/model", world, capsys)
     assert (len(data["replicas"]), data["quotas"][0]["used"]) == (4, 4)

@@ -44,9 +44,6 @@ _SPELLINGS = {
     kind.__name__: (kind.__name__.lower(), kind.names.plural, kind.names.short, nickname)
     for kind, nickname in _NICKNAMES.items()
 } | {"Pod": ("pod", "pods", "po")}
-_ONLY_SOME_PODS = (
-    "; a control plane names only a few of the pods that wait or have to leave, so give the others with -f"
-)
 
 
 def run(
@@ -146,7 +143,9 @@ def _find(
     if not namespaces:
         close = difflib.get_close_matches(name, {other for _, other in visible} - {name}, n=1)
         where = f" in namespace {namespace}" if namespace else ""
-        hint = _ONLY_SOME_PODS if kind == "Pod" and is_live else f"; did you mean {close[0]}?" if close else ""
+        hint = f"; did you mean {close[0]}?" if close else ""
+        if kind == "Pod" and is_live:
+            hint = "; a control plane names only a few of the pods that wait or have to leave, so give others with -f"
         raise BadInputError(f"there is no {kind} {name}{where}{hint}")
     return namespaces[0], name
 

@@ -11,7 +11,7 @@ from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.output.quotas import quota_statuses
 from earmark.planner.plan import Plan
 from earmark.planner.refusals import Reason, Refusal, first_few, plural
-from earmark.planner.supply.gpus import gpus_of_node
+from earmark.planner.supply.gpus import gpus_of_slot
 from earmark.planner.supply.offerings import Pool
 from earmark.planner.supply.quotas import Quota
 from earmark.planner.supply.reservations import drains_at, has_ended, namespaces_allowed, phase_of, stamp
@@ -87,7 +87,7 @@ class _Checks:
             for place in self._guaranteed
             if (mask := self._supply.by_reservation.get(place))
         }
-        self._gpus_per_node = {place: self._gpus_of_slot(place) for place in self._pools}
+        self._gpus_per_node = {place: gpus_of_slot(self._supply, place) for place in self._pools}
         self._nodes_needed: Counter[frozenset[Pool]] = Counter()
         """For the guarantees of all the reservations that exactly these pools select."""
         for place, pools in self._pools.items():
@@ -171,11 +171,6 @@ class _Checks:
     def _refusal(self, reservation: CapacityReservation) -> Refusal | None:
         snapshot = self._plan.snapshot
         return phase_of(reservation, self._plan.now, snapshot.settings.drain_lead, what_if=snapshot.by_dates)[1]
-
-    def _gpus_of_slot(self, place: str) -> int:
-        offering = self._supply.first(self._supply.by_reservation[place])
-        class_name = offering.of_class.name if offering.of_class else None
-        return gpus_of_node(self._supply, offering.cluster, class_name, offering.instance_type)
 
     def _slots_guaranteed(self, place: str) -> int:
         return math.ceil(min(self._guaranteed[place] / self._gpus_per_node[place], self._plan.state.ceilings[place]))

@@ -11,7 +11,7 @@ from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.state.node import Group, Node, Occupant
-from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, gpus_on_machine, node_shares
+from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, gpus_of_slot, gpus_on_machine, node_shares
 from earmark.planner.supply.machines import Machine
 from earmark.planner.supply.quotas import Quota, Quotas, Team, guarantee_of
 from earmark.planner.supply.supply import Supply
@@ -74,11 +74,7 @@ class Usage:
 
     def size_of(self, place: str) -> float:
         """Return the GPUs of all the slots that Earmark may use in a reservation, which is infinite if unknown."""
-        if not (offerings := self._supply.by_reservation.get(place)):
-            return 0
-        offering = self._supply.first(offerings)
-        class_name = offering.of_class.name if offering.of_class else None
-        per_node = gpus_of_node(self._supply, offering.cluster, class_name, offering.instance_type)
+        per_node = gpus_of_slot(self._supply, place)
         return self._ceilings.get(place, math.inf) * per_node if per_node else 0
 
     def idle_in(self, place: str) -> float:

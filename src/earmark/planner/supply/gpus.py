@@ -23,6 +23,15 @@ def gpus_of_node(supply: Supply, cluster: str, class_name: str | None, instance_
     return sum(int(quantity.parse(amount)) for name, amount in listed.capacity.items() if is_gpu_resource(name))
 
 
+def gpus_of_slot(supply: Supply, place: str) -> int:
+    """Return the GPUs of one node in a reservation. Zero if no pool can use it."""
+    if not (offerings := supply.by_reservation.get(place)):
+        return 0
+    offering = supply.first(offerings)
+    class_name = offering.of_class.name if offering.of_class else None
+    return gpus_of_node(supply, offering.cluster, class_name, offering.instance_type)
+
+
 def gpus_of_pod(supply: Supply, pod: PodShape) -> int:
     """Return the GPUs that a pod claims or requests as a resource. Its claims must name their device classes."""
     claimed = sum(request.devices for request in pod.requests if request.device_class in supply.gpu_classes)
