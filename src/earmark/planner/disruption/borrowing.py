@@ -16,14 +16,20 @@ class SharedType:
         self._state, self._usage, self._quotas = state, state.usage, state.quotas
         self.places = places
         self.offerings = sum(state.supply.by_reservation[place] for place in places)
+        self._used = {place: state.usage.used_in(place) for place in places}
 
     def team_of(self, namespace: str) -> Team:
         return self._quotas.team_in(self.places[0], namespace)
 
     def share(self, namespace: str) -> int:
         """Return the GPUs that a namespace's team borrows in these reservations."""
-        borrowed, team_in = self._usage.borrowed, self._quotas.team_in
-        return sum(max(0, borrowed(place, team_in(place, namespace))) for place in self.places)
+        usage, quotas, team = self._usage, self._quotas.of(namespace), self.team_of(namespace)
+        if len(quotas) > 1:
+            return sum(max(0, usage.borrowed(place, self._quotas.team_in(place, namespace))) for place in self.places)
+        usage.used_in(self.places[0])  # This brings the counts of them all up to date.
+        guaranteed = quotas[0].guaranteed.items() if quotas else ()
+        covered = sum(min(gpus, self._used[place][team]) for place, gpus in guaranteed if place in self._used)
+        return sum([used.get(team, 0) for used in self._used.values()]) - covered
 
     def turn(self, namespace: str) -> int:
         """Return a team's share, or -1 while a reservation has room and the team a guarantee there that is unused."""

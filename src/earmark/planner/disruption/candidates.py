@@ -74,6 +74,7 @@ class Candidates:
         self._ranked: list[Candidate] | None = None
         self._clearing_prices: dict[Offering, list[tuple[float, Node]]] = {}
         self._nodes_by_owner: dict[Offering, dict[Team, list[Node]]] = {}
+        self._rent_left = cache(simulator.rollout.admission.rent_left)
         self._movable: dict[Replica, DeploymentState] = {}
         for deployment in simulator.deployments.values():
             self._movable |= dict.fromkeys(self._at_rest(deployment), deployment)
@@ -106,6 +107,7 @@ class Candidates:
 
     def pin(self, replicas: Iterable[Replica]) -> None:
         """Keep these replicas where they are for the rest of the round."""
+        self._rent_left.cache_clear()
         for replica in replicas:
             self._movable.pop(replica, None)
 
@@ -201,10 +203,16 @@ class Candidates:
 
     def _bound_team(self, replica: Replica) -> tuple[Quota, ...]:
         """Return a replica's quotas, if they could refuse it a move that a replica of another team is allowed."""
-        quotas = self._state.quotas.of(replica.namespace)
-        not_lending = self._state.quotas.not_lending.keys()
-        is_near_limit = self._simulator.rollout.admission.rent_left(replica.namespace) < self._dearest_rented
-        return quotas if is_near_limit or any(not_lending & quota.guaranteed.keys() for quota in quotas) else ()
+        namespace = replica.namespace
+        is_bound = namespace in self._beside_unlent or self._rent_left(namespace) < self._dearest_rented
+        return self._state.quotas.of(namespace) if is_bound else ()
+
+    @cached_property
+    def _beside_unlent(self) -> set[str]:
+        """The namespaces with a guarantee in a reservation of which some GPUs are not lent."""
+        quotas = self._state.quotas
+        owners = {owner for place in quotas.not_lending for owner in quotas.owners[place]}
+        return {namespace for owner in owners for namespace in owner.source.spec.namespaces}
 
     @cached_property
     def _dearest_rented(self) -> float:
@@ -307,7 +315,7 @@ class Candidates:
             (nodes_with_room,) = group.rooms.values()
             if len(nodes_with_room) == 1 and group.nodes[first.nodes[0]] in nodes_with_room:
                 with_room &= ~group.offering.bit  # The group's only room is where it already is.
-        if state.quotas and kind.rent > self._simulator.rollout.admission.rent_left(replica.namespace) + SLACK:
+        if state.quotas and kind.rent > self._rent_left(replica.namespace) + SLACK:
             return 0 if with_room & self._supply.reserved or has_slot else math.inf
         return 0 if with_room or has_slot else kind.rent
 

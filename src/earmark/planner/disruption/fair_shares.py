@@ -5,6 +5,7 @@ exchange raises the lowest of the shares that it changes, so none can lead back 
 """
 
 import heapq
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -134,7 +135,7 @@ class FairShares:
         """One namespace of each team."""
         self._shares: dict[Team, int] = {}
         self._borrowed: dict[Team, dict[Offering, deque[tuple[float, Node]]]] | None = None
-        self._failed: set[object] = set()
+        self._failed: dict[object, int] = {}
         self._failures = 0
         self._is_over = False
         self._is_room_promised = False
@@ -184,28 +185,34 @@ class FairShares:
         most = max(self._shares.values())
         while rented and self._failures < _FAILURES:
             replica = rented.popleft()
-            if not (self._candidates.is_movable(replica) and self._shares[team] < self._after(team, [replica]) <= most):
+            if not (self._candidates.is_movable(replica) and self._shares[team] < self._after([replica])[team] <= most):
                 continue
-            if self._move_in(team, replica) or (may_swap and self._swap_in(team, replica)):
+            if self._move_in(replica) or (may_swap and self._swap_in(team, replica)):
                 return True
         return False
 
-    def _after(self, team: Team, entering: list[Replica]) -> int:
-        """Return a team's share with these replicas too. What its guarantee would cover is not borrowed."""
-        unused = self._state.quota_rules.unused_guarantees(entering[0].namespace)
-        covered = max((gpus for place, _, gpus in unused if place in self._shared.places), default=0)
-        return self._shares[team] + max(0, sum(map(self._gpus, entering)) - covered)
+    def _after(self, entering: list[Replica]) -> dict[Team, int]:
+        """Return their teams' shares with these replicas too. What a guarantee would cover is not borrowed."""
+        gpus: Counter[Team] = Counter()
+        for replica in entering:
+            gpus[self._team_of(replica.namespace)] += self._gpus(replica)
+        after = {}
+        for team, more in gpus.items():
+            unused = self._state.quota_rules.unused_guarantees(self._namespaces[team])
+            covered = max((count for place, _, count in unused if place in self._shared.places), default=0)
+            after[team] = self._shares[team] + max(0, more - covered)
+        return after
 
     def _gpus(self, replica: Replica) -> int:
         return self._simulator.rollout.gpus_of(self._simulator.deployments[replica.deployment_key])
 
-    def _move_in(self, team: Team, replica: Replica) -> bool:
+    def _move_in(self, replica: Replica) -> bool:
         state, kind = self._state, ("free", self._candidates.kind_of_replica(replica))
         has_room = self._shared.offerings & (state.growable | state.with_room(1)) and not self._is_room_promised
         if kind in self._failed or not has_room:
             return False
-        if not (has_started := self._start(team, [replica], [], [replica])):
-            self._failed.add(kind)
+        if not (has_started := self._start([replica], [], [replica])):
+            self._failed[kind] = 0
         return has_started
 
     def _swap_in(self, team: Team, replica: Replica) -> bool:
@@ -215,34 +222,34 @@ class FairShares:
         freed = sum(emptied.group.cost for emptied in candidates.emptied_by(takers))
         if len(takers) > 1 or not freed:
             kind = candidates.kind_of_replica(replica)
-            if self._swap(team, [replica], [replica], 0, kind):
+            if self._swap([replica], [replica], 0, kind):
                 return True
         if not (freed and all(map(candidates.is_movable, takers))):
             return False
         own = sorted((taker for taker in takers if self._team_of(taker.namespace) == team), key=self._gpus)
         kinds = node.group, len(node.pods), frozenset(Counter(map(candidates.kind_of_replica, takers)).items())
-        for count in range(len(own), 0, -1):
-            entering = own[:count]
-            if self._swap(team, entering, takers, freed, (kinds, *map(candidates.kind_of_replica, entering))):
-                return True
-        return False
+        options = [own[:count] for count in range(len(own), 0, -1)]
+        return any(
+            self._swap(entering, takers, freed, (kinds, *map(candidates.kind_of_replica, entering)))
+            for entering in ([takers, *options] if len(own) < len(takers) else options)
+        )
 
-    def _swap(self, team: Team, entering: list[Replica], takers: list[Replica], freed: float, kind: object) -> bool:
+    def _swap(self, entering: list[Replica], takers: list[Replica], freed: float, kind: object) -> bool:
         """Look for givers whose room would hold the `entering` replicas, and whose own costs no more than `freed`.
 
-        Teams take turns from the lowest share up, so a `kind` of swap that fails for one would fail for the rest.
+        A `kind` of swap that has failed is tried again only where it would lead to a lower share.
         """
-        after = self._after(team, entering)
-        if kind in self._failed or after >= max(self._shares.values()):
+        after = max(self._after(entering).values())
+        if after >= self._failed.get(kind, math.inf) or after >= max(self._shares.values()):
             return False
         worth, passed_over = freed / max(1, sum(map(self._gpus, entering))), set[object]()
         for _ in range(_GIVERS_TRIED):
             if not (givers := self._givers(entering, after, worth, passed_over)):
                 break
-            if self._start(team, entering, givers, takers):
+            if self._start(entering, givers, takers):
                 return True
             passed_over.update(map(self._candidates.kind_of_replica, givers))
-        self._failed.add(kind)
+        self._failed[kind] = after
         return False
 
     def _givers(self, entering: list[Replica], after: int, worth: float, passed_over: set[object]) -> list[Replica]:
@@ -294,18 +301,19 @@ class FairShares:
             nodes.popleft()
         return (node for _, node in takewhile(lambda entry: entry[0] <= worth + SLACK, nodes))
 
-    def _start(self, team: Team, entering: list[Replica], givers: list[Replica], takers: list[Replica]) -> bool:
+    def _start(self, entering: list[Replica], givers: list[Replica], takers: list[Replica]) -> bool:
         """Attempt an exchange, and bring the shares up to date. The takers count at once, even while they wait."""
         before = {name: self._shared.share(name) for name in {replica.namespace for replica in (*givers, *takers)}}
-        exchange, after = Exchange(self._shared, givers, takers, before), self._after(team, entering)
+        exchange, after = Exchange(self._shared, givers, takers, before), self._after(entering)
         if not self._attempt(exchange):
             self._failures += 1
             return False
         changes = {self._team_of(name): share - before[name] for name, share in exchange.shares().items()}
         for changed, change in changes.items():
             self._shares[changed] += change
-        if not changes[team]:
-            self._shares[team], self._is_room_promised = after, True
+        if givers and not self._simulator.to_the_end:
+            self._shares |= after
+            self._is_room_promised = True
             # The rest of the node needs the givers' new room, and could take the room that another exchange frees.
             self._is_over = len(takers) > len(entering)
         return True
