@@ -162,9 +162,10 @@ def test_a_saving_takes_only_what_a_team_borrows():
     assert gone == {("owner", Reason.MAKING_ROOM): 3, ("dear", Reason.CHEAPER_ELSEWHERE): 3}
 
 
-def test_a_teams_dear_work_takes_its_guarantee_from_its_cheap_work():
+@pytest.mark.parametrize("dear", ["first-by-name", "the-last-by-name"])
+def test_a_teams_dear_work_takes_its_guarantee_from_its_cheap_work(dear):
     fleet = one_after_another([platform(reserved=4), cheap_and_dear(), team("owner", 4)])
-    fleet.apply(team("other", 2, memory="20Gi"), b.deployment("dear", 3, "owner", memory="20Gi"))
+    fleet.apply(team("other", 2, memory="20Gi"), b.deployment(dear, 3, "owner", memory="20Gi"))
     gone = moves_until_still(fleet)
     assert (reserved(fleet.last), fleet.last.added_hourly_cost) == ({"owner": 4}, 2.75)
     assert gone.total() == 6
@@ -202,3 +203,28 @@ def test_a_giver_does_not_take_back_what_it_frees_beside_gpus_that_are_not_lent(
     fleet = one_after_another([platform(reserved=14), kept, fixed], team("early", 8), settings=Settings(budget=0.5))
     assert moves_until_still(fleet.apply(team("late", 5))).total() == 4
     assert reserved(fleet.last) == {"fixed": 8, "early": 2, "late": 2}
+
+
+def test_nothing_returns_to_a_guarantee_while_its_team_is_making_room_there():
+    fleet = one_after_another(
+        [platform(reserved=4), cheap_and_dear(), team("owner", 3)], team("other", 1, memory="20Gi")
+    )
+    fleet.apply(b.quota("owner", {"bought": 3}), b.deployment("dear", 1, "owner", memory="20Gi")).plan(save=False)
+    fleet.carry_out().wait(minutes=6).plan()
+    assert [new.move.reason for new in fleet.last.written] == ["MakingRoom"]
+    fleet.wait(minutes=1).plan()
+    assert not fleet.last.written
+
+
+def test_a_replica_that_cannot_rent_gets_the_rest_of_a_guarantee_before_rented_work_returns():
+    documents = platform(4, reserved=4)[:-1], b.quota("owner", {"bought": 3}), team("owner", 6)
+    waiting = b.deployment("large", 2, "owner", gpus=2, capacity="RequireReserved")
+    fleet = one_after_another(documents, waiting)
+    assert (moves_until_still(fleet), fleet.last.unplaced) == ({}, {})
+
+
+def test_new_replicas_share_several_reservations_as_one():
+    others = [b.reservation(name, 3) for name in ("second", "third", "fourth")]
+    owner = b.quota("owner", dict.fromkeys(("bought", "second", "third", "fourth"), 3))
+    result = Planned(platform(reserved=3), others, owner, team("a", 12), team("b", 12), live=True)
+    assert reserved(result.plan) == {"a": 6, "b": 6}

@@ -14,12 +14,14 @@ from functools import cache, partial
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.demand.shapes import EngineShape
+from earmark.planner.disruption.budgets import STUCK_AFTER
 from earmark.planner.disruption.claimants import Claimant, Preview
 from earmark.planner.disruption.evictor import Evictor
 from earmark.planner.disruption.sharing import Sharing, Waiting, preferring
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority
 from earmark.planner.disruption.within_limits import make_room_within_limits
+from earmark.planner.refusals import Reason
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.scheduler import PodScheduler
 from earmark.planner.state.deployments import DeploymentState
@@ -113,9 +115,28 @@ class Reclaim:
         for deployment in filter(self._is_due_to_surge, owners):
             masks = self._rollout.masks(deployment)
             self._within_guarantees(preview, deployment, masks, [None], masks, ceiling=math.inf)
-        rented = {deployment: list(self._rented(deployment)) for deployment in owners} if self._may_move_back else {}
-        for deployment in sorted(filter(rented.get, rented), key=lambda each: -each.demand.devices):
+        making_room = {self._quotas.of(each.demand.key[0]) for each in owners if self._is_making_room(each)}
+        owners = [
+            each for each in owners if self._may_move_back and self._quotas.of(each.demand.key[0]) not in making_room
+        ]
+        rented = {deployment: list(self._rented(deployment)) for deployment in owners}
+        for deployment in sorted(filter(rented.get, rented), key=self._dearest_first):
             self._within_guarantees(preview, deployment, self._simulator.masks(deployment), [*rented[deployment]])
+
+    def _is_making_room(self, deployment: DeploymentState) -> bool:
+        """Return whether a replica is leaving a shared reservation for other work, which a return would keep out."""
+        now = self._simulator.calendar.now
+        return any(
+            move.reason.reason is Reason.MAKING_ROOM and now - (move.started or now) < STUCK_AFTER
+            for old, move in deployment.leaving.items()
+            if any(node.reservation in self._quotas.owners for node in self._state.nodes_of([old]))
+        )
+
+    def _dearest_first(self, deployment: DeploymentState) -> tuple[float, int]:
+        """Rank rented work as savings do, or it and its team's cheaper work would displace each other in turn."""
+        demand = deployment.demand
+        rent = self._rollout.admission.least_rent(demand.engines, self._rollout.masks(deployment))
+        return -round(rent / max(1, demand.devices), 6), -demand.devices
 
     def _within_guarantees(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from earmark.planner.demand.deployments import Demand
+from earmark.planner.disruption.borrowing import Borrowing
 from earmark.planner.disruption.claims import can_rent
 from earmark.planner.disruption.rollout import Rollout
 from earmark.planner.state.deployments import DeploymentState
@@ -31,6 +32,7 @@ class Sharing:
     def __init__(self, state: FleetState, rollout: Rollout) -> None:
         self._state, self._rollout, self._admission = state, rollout, rollout.admission
         self._supply, self._usage, self._quotas = state.supply, state.usage, state.quotas
+        self._borrowing = Borrowing(state)
         self._is_scarce = False
         """Whether some replicas will get no room at all, so that priority decides before anything else."""
 
@@ -78,6 +80,27 @@ class Sharing:
         for one in waiting:
             for _, masks, count in self.within_guarantees(one.deployment.demand, one.masks):
                 self._rollout.add_greedily(one.deployment, masks, min(count, one.deployment.to_place))
+        for one in waiting:
+            self._place_partly_covered(one)
+
+    def _place_partly_covered(self, one: Waiting) -> None:
+        """Give the rest of a guarantee to a replica that cannot rent, if the team's rented work would take it.
+
+        That work would be moved aside for the replica, and would then take the room again.
+        """
+        for place, quota, unused in list(self._state.quota_rules.unused_guarantees(one.deployment.demand.key[0])):
+            total, offerings = self._usage.total(quota), self._supply.by_reservation.get(place, 0)
+            if unused < one.gpus and total.gpus > total.reserved.total() and self._cannot_rent_now(one):
+                self._rollout.add_greedily(one.deployment, tuple(mask & offerings for mask in one.masks), 1)
+
+    def _cannot_rent_now(self, one: Waiting) -> bool:
+        """Return whether a deployment still lacks a replica for which no rented room is open to it."""
+        if one.deployment.to_place <= 0:
+            return False
+        mark, rented = self._state.mark(), [mask & ~self._supply.reserved for mask in one.masks]
+        spot, _ = self._admission.assign(one.deployment.demand, rented, one.deployment.clusters)
+        self._state.undo(mark)
+        return spot is None
 
     def place_borrowers(self, waiting: list[Waiting]) -> None:
         """Share out the free room of each shared reservation that cannot hold all the replicas that want it."""
@@ -100,7 +123,7 @@ class Sharing:
 
     def _share_out(self, place: str, offerings: int, by_namespace: dict[str, list[Waiting]]) -> None:
         """Add one replica after another. Of equal needs, that of the team that has borrowed least comes first."""
-        without_room: set[object] = set()
+        without_room, shared = set[object](), self._borrowing.type_of(place)
 
         def kind_of(one: Waiting) -> object:
             demand = one.deployment.demand
@@ -112,7 +135,7 @@ class Sharing:
             for one in by_namespace[namespace]:
                 is_usable = any(mask & offerings for mask in one.masks) and one.deployment.to_place > 0
                 if is_usable and (one.gpus <= may_fit or len(one.masks) > 1) and kind_of(one) not in without_room:
-                    borrowed = self._usage.borrowed(place, self._quotas.team_in(place, namespace))
+                    borrowed = shared.share(namespace)
                     return (self.need(one), borrowed, -one.deployment.demand.priority, namespace), one
             return None
 
