@@ -187,12 +187,21 @@ async def test_a_pod_that_is_nominated_for_the_node_tolerates_the_hold(world, no
     assert labels.HELD in str((await world.get(apis.PODS, ("team", "small")))["spec"]["tolerations"])
 
 
-async def test_a_new_leader_removes_a_taint_that_nothing_needs(world, node):
+async def test_a_pod_that_tolerates_every_taint_is_repelled_and_a_new_leader_leaves_nothing_behind(world, node):
+    await world.apply(
+        b.namespace(labels.SYSTEM_NAMESPACE), apis.SERVICE_ACCOUNTS.new((labels.SYSTEM_NAMESPACE, "default"))
+    )
+    await world.delete(apis.PODS, POD)
+    await world.run_pod("job", node, namespace="batch", labels={"app": "train"}, tolerations=[{"operator": "Exists"}])
     await evict(world)
+    (repelling,) = await world.items(apis.PODS, namespace=labels.SYSTEM_NAMESPACE)
+    ((term,),) = repelling["spec"]["affinity"]["podAntiAffinity"].values()
+    assert (repelling["spec"]["nodeName"], term["namespaces"]) == (node, ["batch"])
+    assert term["labelSelector"]["matchLabels"]["app"] == "train"
     await world.restart()
     await world.plan()
     await step(world)
-    assert await hold(world, node) is None
+    assert (await hold(world, node), await world.items(apis.PODS, namespace=labels.SYSTEM_NAMESPACE)) == (None, [])
 
 
 async def test_the_entries_change_nothing_in_the_cloud(world, node, monkeypatch):

@@ -13,6 +13,7 @@ from earmark.api.kinds import InvalidError
 from earmark.api.node_group import NodeGroup, ObservedNode
 from earmark.clouds.cloud import Instance
 from earmark.controllers.nodegroup.health import ClusterNodes, Health
+from earmark.controllers.nodegroup.hold_pods import is_hold_pod
 from earmark.controllers.runtime.clock import SYSTEM_CLOCK
 from earmark.controllers.runtime.connections import Connection
 from earmark.kube import apis
@@ -145,7 +146,7 @@ def observe(connection: Connection, names: set[str]) -> dict[str, ObservedNode]:
     """Return what each of the named Nodes shows of its room, apart from any whose kubelet has reported none."""
     daemon_requests: dict[str, dict[str, int]] = {}
     for pod in _cached(connection, apis.PODS) if names else ():
-        if pod["spec"].get("nodeName") in names:
+        if pod["spec"].get("nodeName") in names and not is_hold_pod(pod):
             with contextlib.suppress(InvalidError):
                 add_daemon_pod(daemon_requests, pod)
     registered = ((name, read_node(connection, name)) for name in names)

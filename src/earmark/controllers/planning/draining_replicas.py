@@ -21,21 +21,30 @@ from earmark.planner.supply.quotas import Quota
 
 def list_draining_replicas(plan: Plan) -> None:
     """Add entries for them to a plan that is not written yet. An entry lasts until its replica has gone."""
-    draining = {replica.key: replica for replica in plan.snapshot.replicas if replica.deleting}
-    draining |= {replica.key: replica for replica in plan.removed}
+    draining = _draining(plan)
     for group in plan.groups if draining else ():
         for entry in (group.stored.spec.evictions or ()) if group.stored else ():
             if entry.kind == "ModelReplica" and (entry.namespace, entry.name) in draining:
                 _add(group.evictions, entry)
-    by_node: defaultdict[Node, list[Replica]] = defaultdict(list)
-    for replica in draining.values():
-        for node in plan.state.nodes_of([replica]) if replica.started else ():
-            by_node[node].append(replica)
-    for node, replicas in by_node.items():
+    for node, replicas in draining_by_node(plan).items():
         for replica, reason, time_allowed in _in_the_way(plan, node, replicas):
             deadline = (plan.now + time_allowed).replace(microsecond=0)
             names: Json = {"namespace": replica.namespace, "name": replica.name, "node": node.name}
             _add(node.group.evictions, Eviction(kind="ModelReplica", reason=reason, deadline=deadline, **names))
+
+
+def draining_by_node(plan: Plan) -> dict[Node, list[Replica]]:
+    """Return the deleted replicas that may still have pods on each of a plan's nodes."""
+    by_node: defaultdict[Node, list[Replica]] = defaultdict(list)
+    for replica in _draining(plan).values():
+        for node in plan.state.nodes_of([replica]) if replica.started else ():
+            by_node[node].append(replica)
+    return by_node
+
+
+def _draining(plan: Plan) -> dict[tuple[str, str], Replica]:
+    deleted = (replica for replica in plan.snapshot.replicas if replica.deleting)
+    return {replica.key: replica for replica in (*deleted, *plan.removed)}
 
 
 def _add(entries: list[Eviction], new: Eviction) -> None:

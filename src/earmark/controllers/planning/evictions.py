@@ -11,7 +11,9 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
 from earmark.api.node_group import Eviction, NodeGroup
 from earmark.controllers.nodegroup import nodes
+from earmark.controllers.nodegroup.hold_pods import is_hold_pod
 from earmark.controllers.nodegroup.survey import groups_of
+from earmark.controllers.planning.claimed_gpus import has_pods_to_keep_off
 from earmark.controllers.planning.eviction_events import pod_notice
 from earmark.controllers.planning.hold_taints import HoldTaints, Listed, hold_on
 from earmark.controllers.runtime.clock import Clock
@@ -80,11 +82,12 @@ class PlannedEvictions(Controller):
             self.queue.add_after(("", cluster), _BATCH_SECONDS)
 
     def _pod_changed(self, cluster: str, pod: Json) -> None:
-        if cluster in self._clusters and not pod["spec"].get("nodeName"):
+        if (cluster in self._clusters and not pod["spec"].get("nodeName")) or is_hold_pod(pod):
             self.queue.add_after(("", cluster), _BATCH_SECONDS)
 
     def _planned(self, plan: Plan) -> None:
-        for cluster in {*self._clusters, *(group.cluster for group in plan.groups if group.evictions)}:
+        groups = (group for group in plan.groups if group.evictions or has_pods_to_keep_off(plan, group))
+        for cluster in {*self._clusters, *(group.cluster for group in groups)}:
             self.queue.add(("", cluster))
 
     async def reconcile(self, key: Key) -> float | None:
@@ -94,7 +97,7 @@ class PlannedEvictions(Controller):
             return RECHECK_SECONDS if self.store.stored(InferenceCluster, name) else None
         cluster = self._clusters.setdefault(name, _Cluster(HoldTaints(self.store, name)))
         listed = self._listed(name)
-        if not (held := cluster.held.observe(connection, listed)):
+        if not (held := cluster.held.observe(connection, listed, self.latest_plan.value)):
             del self._clusters[name]
             return None
         keys = ((entry.namespace, entry.name) for entries in listed.values() for entry in entries)
@@ -118,14 +121,14 @@ class PlannedEvictions(Controller):
         return listed
 
     async def _reconcile_node(self, connection: Connection, cluster: _Cluster, name: str, listed: Listed) -> None:
-        plan = self.latest_plan.value
-        await cluster.held.reconcile(connection, name, plan)
+        await cluster.held.reconcile(connection, name)
         # A new leader evicts only once it has planned, since the work that waited may have gone meanwhile.
-        if plan is None or not cluster.held.is_in_force(name, self.clock.now()):
+        if self.latest_plan.value is None or not cluster.held.is_in_force(name, self.clock.now()):
             return
         for entry in listed.get(name, ()):
             pod = connection.get(apis.PODS, (entry.namespace, entry.name)) if entry.kind == "Pod" else None
             if pod and pod["spec"].get("nodeName") == name and is_ordinary(pod):
+                await cluster.held.keep_off(connection, name, pod)
                 await self._evict(connection, entry, pod, cluster.pods[key_of(pod)])
 
     async def _evict(self, connection: Connection, entry: Eviction, pod: Json, progress: _Progress) -> None:

@@ -14,6 +14,7 @@ from earmark.api.inference_cluster import InferenceCluster
 from earmark.api.kinds import Stored
 from earmark.api.model_deployment import ModelDeployment
 from earmark.api.model_endpoint import ModelEndpoint
+from earmark.controllers.planning.claimed_gpus import list_pods_on_claimed_gpus
 from earmark.controllers.planning.cluster_pods import ClusterPodsReader
 from earmark.controllers.planning.draining_replicas import list_draining_replicas
 from earmark.controllers.planning.plan_writer import PlanWriter
@@ -163,6 +164,7 @@ class Planning(Controller):
         self._last_plan_seconds = self.clock.monotonic() - started
         log.debug("planned seconds=%.3f", self._last_plan_seconds)
         list_draining_replicas(result)
+        list_pods_on_claimed_gpus(result)
         is_written = await self._writer.carry_out(result)
         self.latest_plan.publish(result)
         if not is_written:
