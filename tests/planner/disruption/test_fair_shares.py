@@ -7,6 +7,7 @@ import pytest
 from earmark.planner.refusals import Reason
 from earmark.planner.settings import Settings
 from tests import builders as b
+from tests.planner import blocks
 from tests.planner.live_fleet import LiveFleet
 from tests.planner.planning import Planned
 
@@ -228,3 +229,15 @@ def test_new_replicas_share_several_reservations_as_one():
     owner = b.quota("owner", dict.fromkeys(("bought", "second", "third", "fourth"), 3))
     result = Planned(platform(reserved=3), others, owner, team("a", 12), team("b", 12), live=True)
     assert reserved(result.plan) == {"a": 6, "b": 6}
+
+
+@pytest.mark.parametrize(("owner", "home"), [("other", "ending"), ("team", "lasting")])
+def test_a_replica_moves_early_to_its_next_block_unless_that_is_guaranteed_to_the_waiting_team(owner, home):
+    ending, lasting = blocks.block("ending", -1, 48), blocks.block("lasting", -1, 400)
+    before = Planned(blocks.MACHINES, blocks.EAST, ending, blocks.BIG)
+    size = before.plan.deployments["team", "big"].demand.devices
+    waiting = b.deployment("waiting", size // 8, "other", gpus=8, memory="80Gi", priority=1000)
+    quota = b.quota(owner, {"lasting" if owner == "other" else "ending": size})
+    result = before.then(lasting, waiting, quota)
+    assert (result.where("reservation", "big"), result.unplaced) == ({home: 1}, {})
+    assert not result.then().plan.written

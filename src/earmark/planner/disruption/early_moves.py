@@ -1,7 +1,7 @@
 """Moves replicas to their next reservation early, when waiting work of the same priority would take it for good.
 
 Nothing is stopped for an equal priority. So the replicas that run get the room that lasts, and the waiting ones get
-the ending reservation once that is free.
+the ending reservation once that is free. A new replica keeps the room that its own team is guaranteed.
 """
 
 import math
@@ -48,8 +48,6 @@ def _move_claimants(simulator: Simulator, place: str, newcomers: list[Replica]) 
     with state.open_only(state.supply.by_reservation[place]):
         for claim in sorted(claims, key=lambda claim: (-claim.demand.priority, claim.demand.devices)):
             for old in _claimants(simulator, claim) if claim.demand.priority in priorities else ():
-                if not _may_make_way(simulator, old, [], {new.namespace for new in withdrawn}):
-                    continue
                 before = state.mark()
                 trial = simulator.simulate([old], [], reason="MakingRoom", ceiling=math.inf)
                 if trial and simulator.budgets.pod_budgets_allow(trial.disruption):
