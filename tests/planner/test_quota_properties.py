@@ -110,7 +110,9 @@ class Lending:
         self.counts, self.marked = {}, {name for name in self.models if rng.random() < 0.15}
         pools = b.pool("kept", "small", capacityTypes=["reserved"], reservationSelectorTerms=[{"name": "bought"}])
         rented = [b.pool("rented", "small", most=self.rentable)] if self.rentable else []
-        supply = b.machine(gpus=8, price=8), b.cluster("east", pools, *rented), b.reservation(count=self.slots)
+        self.has_one_pool = rng.random() < 0.3
+        pools = [b.reserved_first(most=self.slots + self.rentable)] if self.has_one_pool else [pools, *rented]
+        supply = b.machine(gpus=8, price=8), b.cluster("east", *pools), b.reservation(count=self.slots)
         never_rent = {"nodeSelector": {"karpenter.sh/capacity-type": "reserved"}}
         batch = gpu_pods(rng.choice([0, 0, 3, 10]), rng.choice([1, 2]), namespace="batch", priority=-10, **never_rent)
         self.live = LiveFleet(supply, self.quotas, batch)
@@ -132,10 +134,10 @@ class Lending:
         """Plan and carry out until the fleet has been still for longer than any deadline."""
         still, was_slow = 0, False
         for _ in range(120):
+            ready = [each["metadata"] for each in self.live.all("ModelReplica") if "status" in each]
+            replaced = {each["annotations"].get("earmark.dev/replaces") for each in ready}
             serving = Counter(
-                each["metadata"]["labels"]["modelplane.ai/deployment"]
-                for each in self.live.all("ModelReplica")
-                if "status" in each
+                each["labels"]["modelplane.ai/deployment"] for each in ready if each["name"] not in replaced
             )
             result = self.live.plan(save=self.rng.random() < 0.7 or still > 0)
             yield serving, result

@@ -243,7 +243,10 @@ def test_a_rented_replica_takes_the_gpus_of_backfill():
 
 def test_a_teams_backfill_does_not_use_up_its_limit():
     live = running(fleet(4), b.quota("team", limits={"gpus": 2}), gpu_pods(2, 1, priority=-10, **NEVER_RENT))
-    result = live.apply(model("team", 1)).settle()
+    live.apply(model("team", 1))
+    for _ in range(2):
+        assert (live.plan()["replicas"], len(evictions(live))) == ([], 1)
+    result = live.carry_out().settle()
     assert (where(result), [each["kind"] for each in result["unplaced"]]) == ({("team", "reserved"): 1}, ["Pod"])
 
 
@@ -277,3 +280,8 @@ def test_preemption_makes_room_within_the_teams_own_limit():
     live = running(fleet(4), b.quota("a", limits={"gpus": 3}), model("a", 3, "low"), model("b", 1, priority=-1))
     result = live.apply(model("a", 2, "high", priority=1, **PREEMPTS)).settle()
     assert where(result) == {("high", "reserved"): 2, ("low", "reserved"): 1, ("b", "reserved"): 1}
+
+
+def test_rented_nodes_that_fill_the_pool_do_not_keep_an_owner_from_its_slots():
+    live = running(fleet(2, most=2), b.quota("owner", {"bought": 2}, lend=False), model("guest", 2))
+    assert where(live.apply(model("owner", 1)).settle()) == {("owner", "reserved"): 1, ("guest", "on-demand"): 1}

@@ -212,7 +212,7 @@ class Clearing:
             if state.quotas:
                 state.add_replica(Replica.stand_in(replica.namespace, demand.engines, spot.assignments))
             return True
-        namespace = replica.namespace if state.quotas else ""
+        namespace = replica.namespace if state.quotas.of(replica.namespace) else ""
         onward = requester._replace(preempts_below=None, namespace=namespace, replaces=replica)
         if replica in room.entitled:
             onward = onward._replace(displaced_by=requester.rights_of)

@@ -191,10 +191,8 @@ class Evictor:
         is_overdue = self._has_come(deadline)
         if isinstance(occupant, Pod):
             is_leaving, is_due = self._prepare_pod(victims, occupant, node) if may_move else (True, True)
-            if is_due or is_overdue:
-                self._state.usage.set_replaced(occupant, [node], is_replaced=True)
-                if occupant.is_urgent:
-                    self.evicted.setdefault(node.group.cluster, {})[occupant] = _WHY[victims.reason]
+            if (is_due or is_overdue) and occupant.is_urgent:
+                self.evicted.setdefault(node.group.cluster, {})[occupant] = _WHY[victims.reason]
         else:
             is_due, is_leaving = False, not self._has_yet_to_move(occupant) or not victims.is_held(occupant, node)
         _, kind, namespace, name = key_of(occupant, node)
@@ -225,6 +223,7 @@ class Evictor:
         others = [other for other in scheduler.nodes.with_pods() if pod in other.pods and other is not node]
         if not (has_room and others):
             self._state.undo(mark)
+            self._state.usage.set_replaced(pod, [node], is_replaced=False)
             return True, True
         self._held.hold(others)
         return True, others[0].status is not None and others[0].status.ready

@@ -260,8 +260,8 @@ class Handover:
                 failed |= {kind} if freed else set()
 
     def _team_of(self, demand: Demand) -> str:
-        """Return a requester's namespace. Without quotas it is left out, so that all teams share one search."""
-        return demand.key[0] if self._state.quotas else ""
+        """Return a requester's namespace. One without a quota is left out, so that all such teams share a search."""
+        return demand.key[0] if self._state.quotas.of(demand.key[0]) else ""
 
     def _price_of_nodes(self, placed: Placed) -> float:
         return sum(node.group.cost for node in nodes_in(self._simulator, placed.assignments))

@@ -116,24 +116,31 @@ class InTheWay:
 
     def evictions(self, offering: Offering, engine: EngineShape, requester: Requester) -> Iterator[NodeEviction]:
         """Yield what would leave each node, the cheapest node first. Each answer is for the state as it is by then."""
+        if self._nodes_left < 0:
+            return
         largest = max(offering.machine.needs(engine))
         most_on_a_node = min(engine.copies, offering.machine.capacity[0] // largest[0]) if largest[0] else 1
+        is_gang = requester.victims is not None and not engine.is_one_pod
         for pods in range(1, most_on_a_node + 1):
             need = tuple(pods * amount for amount in largest)
             if (key := (offering, need, requester)) not in self._ranked:
-                found = (self._eviction(node, offering, need, requester) for node in self._nodes_against(offering))
+                nodes = self._nodes_against(
+                    offering, offering.machine.fewest_nodes(engine) if is_gang else 1, requester
+                )
+                found = (self._eviction(node, offering, need, requester) for node in nodes)
                 self._ranked[key] = [one.node for one in sorted(filter(None, found), key=lambda one: one.loss)]
             ranked = self._ranked[key]
             while requester.victims and ranked and not self._eviction(ranked[0], offering, need, requester):
                 ranked = self._ranked[key] = ranked[1:]
             yield from filter(None, (self._eviction(node, offering, need, requester) for node in ranked))
 
-    def _nodes_against(self, offering: Offering) -> Iterator[Node]:
+    def _nodes_against(self, offering: Offering, wanted: int, requester: Requester) -> Iterator[Node]:
         """Yield an offering's nodes, and those of other groups that use up its reservation or its pool."""
         sharing = offering.bit
         if offering.reservation and self._state.slots(offering.reservation_id) < offering.pool.maximum:
             sharing |= self._supply.by_reservation[offering.reservation_id]
-        if not self._state.pool_headroom(offering.pool):
+        is_in_vain = requester.victims and not self._state.slots(offering.reservation_id)
+        if self._state.pool_headroom(offering.pool) < wanted and not is_in_vain:
             sharing |= self._supply.by_pool[offering.pool]
         for other in self._supply.among(sharing & self._state.occupied):
             yield from self._state.group(other).nodes.values()

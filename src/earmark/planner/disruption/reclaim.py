@@ -153,7 +153,7 @@ class Reclaim:
             if replicas and replicas[0] and any(mask & ~self._supply.reserved for mask in there):
                 continue  # Some engine would still be rented for, and a saving could move the replica out again.
             for left in range(min(count, len(replicas)), 0, -1):
-                victims = self._borrowers(quota).wanting(left * demand.devices)
+                victims = self._borrowers(quota, frees_pools=replicas[0] is None).wanting(left * demand.devices)
                 claimant = Claimant(demand.key[0], demand.engines, there, victims, deployment, replicas[0])
                 if not preview.take(claimant, otherwise=otherwise, ceiling=ceiling, is_contested=True):
                     break

@@ -72,7 +72,7 @@ class Sharing:
         for place, quota, unused in self._state.quota_rules.unused_guarantees(demand.key[0]):
             in_place = self._supply.by_reservation.get(place, 0)
             gpus = self._admission.gpus_of(demand.engines, [mask & in_place for mask in masks])
-            if 0 < gpus <= unused:
+            if 0 < gpus <= unused and self._state.quota_rules.could_free(place, gpus):
                 yield quota, preferring(masks, in_place), unused // gpus
 
     def place_owners(self, waiting: list[Waiting]) -> None:

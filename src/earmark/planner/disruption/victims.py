@@ -125,9 +125,12 @@ class Borrowers(Victims):
 
     reason = "Reclaimed"
 
-    def __init__(self, simulator: Simulator, notified: Container[OccupantKey], owner: Quota) -> None:
+    def __init__(
+        self, simulator: Simulator, notified: Container[OccupantKey], owner: Quota, *, frees_pools: bool = True
+    ) -> None:
+        """With `frees_pools`, work on other nodes is in the way too, where its pool's maximum keeps a slot empty."""
         super().__init__(simulator, notified)
-        self._owner, self.time_allowed = owner, owner.source.spec.reclaim_time
+        self._owner, self._frees_pools, self.time_allowed = owner, frees_pools, owner.source.spec.reclaim_time
 
     def may_take(self, occupant: Occupant, node: Node) -> bool:
         if not self._is_known(occupant, node):
@@ -143,10 +146,10 @@ class Borrowers(Victims):
         return self._state.quotas.is_backfill(pod)
 
     def _is_of_another_team(self, occupant: Occupant, node: Node) -> bool:
-        """Work on a rented node is in the way if that node uses up the pool's maximum, and is no borrower."""
-        place = node.group.reservation_id
-        is_guaranteed = place is not None and place in self._owner.guaranteed
-        return is_guaranteed and self._state.quotas.team_in(place or "", occupant.namespace) is not self._owner
+        quotas, place = self._state.quotas, node.group.reservation_id
+        if place is not None and place in self._owner.guaranteed:
+            return quotas.team_in(place, occupant.namespace) is not self._owner
+        return self._frees_pools and self._owner not in quotas.of(occupant.namespace)
 
 
 class LowerPriority(Victims):

@@ -48,21 +48,33 @@ class _Search:
     def __init__(self, simulator: Simulator, evictor: Evictor, deployment: DeploymentState, victims: Victims) -> None:
         self._simulator, self._state, self._evictor, self._deployment = simulator, simulator.state, evictor, deployment
         self._victims = victims
+        self._evicted: list[_Victim] = []
+        """Pods that count until they terminate, so that an eviction which is called off exceeds no limit."""
+        self._promised = 0
+        """The replicas that will be allowed once those have gone."""
 
     def run(self, teammates: dict[Occupant, Node]) -> bool:
         """Remove the least important of the team's work for one replica after another. Returns whether any went."""
         deployment, rollout, changed = self._deployment, self._simulator.rollout, False
         candidates = [victim for victim in teammates.items() if self._may_remove(*victim)]
-        candidates.sort(key=lambda victim: self._victims.reluctance(*victim)[1:])
-        while _is_limited(deployment) and candidates and (chosen := self._fewest(candidates)):
-            changed, candidates = True, [victim for victim in candidates if victim not in chosen]
-            are_gone = [self._remove(*victim) for victim in chosen]
-            if all(are_gone) and rollout.add_greedily(deployment, rollout.masks(deployment), 1):
+        candidates.sort(key=lambda one: (not self._victims.is_notified(*one), self._victims.reluctance(*one)[1:]))
+        while self._lacking() > self._promised and candidates and (chosen := self._fewest(candidates)) is not None:
+            candidates = [victim for victim in candidates if victim not in chosen]
+            self._evicted += [victim for victim in chosen if not self._remove(*victim)]
+            if self._evicted:
+                self._promised += 1
+                continue
+            if not chosen:
+                break
+            changed = True
+            if rollout.add_greedily(deployment, rollout.masks(deployment), 1):
                 deployment.over_limit = max(0, deployment.over_limit - 1)
             rollout.divide_limits()
-            if not (all(are_gone) or deployment.over_limit):
-                break
         return changed
+
+    def _lacking(self) -> int:
+        deployment = self._deployment
+        return (deployment.over_limit or deployment.to_place) if _is_limited(deployment) else 0
 
     def _may_remove(self, occupant: Occupant, node: Node) -> bool:
         usage, rules, victims = self._state.usage, self._state.quota_rules, self._victims
@@ -73,9 +85,11 @@ class _Search:
         held = {occupant: rules.reserved_gpus(occupant, [node])}
         return not (rules.entitled_to_return(held, [self._deployment.demand.key[0]], are_removed=False))
 
-    def _fewest(self, candidates: list[_Victim]) -> list[_Victim]:
+    def _fewest(self, candidates: list[_Victim]) -> list[_Victim] | None:
         """Return the first candidates without which one more replica is allowed and fits, less those not needed."""
         enough = next((count for count in _doubling(len(candidates)) if self._is_enough(candidates[:count])), 0)
+        if not enough:
+            return None
         chosen = candidates[:enough]
         for victim in chosen[::-1]:
             if self._is_enough(others := [other for other in chosen if other is not victim]):
@@ -84,7 +98,7 @@ class _Search:
 
     def _is_enough(self, chosen: list[_Victim]) -> bool:
         state, deployment, rollout, mark = self._state, self._deployment, self._simulator.rollout, self._state.mark()
-        for occupant, node in chosen:
+        for occupant, node in (*self._evicted, *chosen):
             if isinstance(occupant, Pod):
                 state.remove_pods(node, [occupant])
             else:
@@ -92,7 +106,7 @@ class _Search:
         demand, clusters = deployment.demand, deployment.clusters
         masks = [mask & ~barred(state, demand, clusters) for mask in rollout.masks(deployment)]
         # The replicas that the limit allows already, and that have yet to be placed, need their share of it too.
-        waiting = max(0, deployment.missing) if deployment.over_limit else 0
+        waiting = self._promised + (max(0, deployment.missing) if deployment.over_limit else 0)
         with state.usage.expecting({demand.key[0]: waiting * rollout.gpus_of(deployment)}):
             spot, _ = rollout.admission.assign(demand, masks, clusters)
         state.undo(mark)

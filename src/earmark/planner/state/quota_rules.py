@@ -121,6 +121,11 @@ class QuotaRules:
                 if is_its_team and (unused := -self._usage.borrowed(place, quota)) > 0:
                     yield place, quota, unused
 
+    def could_free(self, place: str, gpus: int) -> bool:
+        """Return whether an owner might get this many GPUs. It cannot if other owners' guarantees have used them up."""
+        used = self._usage.used_in(place)
+        return gpus <= self._usage.idle_in(place) or any(used[team] > guarantee_of(team, place) for team in used)
+
     def _rented(self) -> int:
         return self._supply.everything & ~self._supply.costing_at_most(0)
 
