@@ -176,6 +176,18 @@ async def test_work_that_is_never_bound_holds_the_node_for_two_minutes(world, no
     assert await hold(world, node) is None
 
 
+async def test_a_node_that_is_freed_first_is_held_while_work_that_was_listed_with_its_own_remains(world):
+    await world.start(b.machine(gpus=2), b.cluster("east", b.pool(minNodeCount=2)))
+    await world.plan()
+    await list_pod(world)
+    (entry,) = (await world.get(NodeGroup, group(world).key))["spec"]["evictions"]
+    slow = entry | {"name": "slow", "node": group(world).spec.nodes[1]}
+    for entries, held in (([entry, slow], 2), ([slow], 2), (None, 0)):
+        await world.patch(NodeGroup, group(world).key, {"spec": {"evictions": entries}})
+        await step(world, minutes=10)
+        assert sum(labels.HELD in str(node["spec"]) for node in await world.items(apis.NODES)) == held
+
+
 async def test_a_pod_that_is_nominated_for_the_node_tolerates_the_hold(world, node):
     unschedulable = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]}
     await world.set_status(apis.NODES, node, {"allocatable": {"cpu": "8", "memory": "32Gi", "pods": "110"}})

@@ -217,6 +217,18 @@ def test_backfill_gives_way_to_a_model_and_returns():
     assert not live.apply(model("team", 0, gpus=2)).settle()["unplaced"]
 
 
+def test_a_node_that_is_freed_for_a_gang_stays_empty_until_its_other_node_is():
+    backfill = {"priority": -10} | NEVER_RENT
+    slow = gpu_pods(1, 1, "slow", annotations={"karpenter.sh/do-not-disrupt": "true"}, **backfill)
+    live = running(fleet(2), b.quota("owner", {"bought": 2}), gpu_pods(1, 1, "quick", **backfill), slow)
+    nodes = live.apply(model("owner", 1, pods=2, capacity="RequireReserved")).plan()["nodes"]
+    for _ in range(2):
+        result = live.carry_out().wait(minutes=1).plan()
+        assert ([node["name"] for node in result["nodes"]], result["pods"]) == ([node["name"] for node in nodes], [])
+        assert [eviction.name for eviction in evictions(live)] == ["slow-0"]
+    assert where(live.wait(minutes=30).settle()) == {("owner", "reserved"): 1}
+
+
 def test_a_what_if_evicts_backfill_and_rents_for_it_if_it_may():
     first = Planned(fleet(1), gpu_pods(1, 1, priority=-10))
     planned = first.then(list(first.bound()), model("team", 1))

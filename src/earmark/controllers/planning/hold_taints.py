@@ -4,6 +4,7 @@ A Job or a ReplicaSet makes a new pod as soon as one is evicted. Without the tai
 the freed GPUs before the waiting work's pod exists, and the eviction would be repeated for ever.
 """
 
+import itertools
 import logging
 import secrets
 from dataclasses import dataclass
@@ -83,11 +84,13 @@ class HoldTaints:
         held = {name for name, node in present.items() if hold_on(node)}
         self._holds = {name: hold for name, hold in self._holds.items() if name in held}
         self._listed = listed
-        self._leaving = frozenset((entry.namespace, entry.name) for entries in listed.values() for entry in entries)
+        # The NodeGroups are written before their plan is published, so the latest plan may still have other entries.
+        groups = [group for group in plan.groups if group.cluster == self._cluster] if plan else []
+        entries = itertools.chain(*listed.values(), *(group.evictions for group in groups))
+        self._leaving = frozenset((entry.namespace, entry.name) for entry in entries)
         if plan:
             self._claimed = self._claimed_nodes.to_hold(plan, held, self._store.clock.now())
         if plan and plan is not self._plan:
-            groups = (group for group in plan.groups if group.cluster == self._cluster)
             self._plan, self._planned = plan, {node.node_name: node for one in groups for node in one.nodes.values()}
         with_hold_pods = (pod["spec"]["nodeName"] for pod in _hold_pods(connection))
         return sorted(present.keys() & {*held, *listed, *self._claimed, *with_hold_pods})
@@ -114,7 +117,8 @@ class HoldTaints:
         if is_listed:
             hold.alongside = self._leaving
         # A replica of several nodes is placed only once the last of them is free.
-        waits_for_others = bool(self._plan and self._plan.unplaced) and not hold.alongside.isdisjoint(self._leaving)
+        has_free_devices = name in self._planned and self._planned[name].free[0] > 0
+        waits_for_others = has_free_devices and not hold.alongside.isdisjoint(self._leaving)
         if is_needed := is_listed or waits_for_others or name in self._claimed:
             hold.needed_at = now
         pending, is_more_to_come = self._awaited(connection, name)
@@ -139,7 +143,6 @@ class HoldTaints:
     def _awaited(self, connection: Connection, name: str) -> _Awaited:
         if self._plan is None or (node := self._planned.get(name)) is None:
             return _Awaited([], is_more_to_come=self._plan is None)
-        # The NodeGroups are written before their plan is published, so this may be the plan before.
         is_more_to_come = any(entry.node == node.name for entry in node.group.evictions)
         nominated = [pod for pod in node.pods if pod in self._plan.nominated.get(self._cluster, ())]
         allowed = [pod for pod in nominated if not self._claimed_nodes.must_wait(pod, node)]

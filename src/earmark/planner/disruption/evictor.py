@@ -64,7 +64,7 @@ class Evictor:
             self._remove_what_can_go(claimant, room)
         waiting = {claimant: room for claimant, room in rooms.items() if not self._place(claimant, room)}
         for room in waiting.values():
-            self._held.hold(nodes_in(self._simulator, room.assignments))
+            self._held.hold(nodes_in(self._simulator, room.assignments), are_awaited=True)
         for claimant, room in waiting.items():
             self._start_moves(claimant.victims, room)
         if self._simulator.to_the_end:

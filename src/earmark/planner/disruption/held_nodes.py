@@ -15,7 +15,7 @@ class HeldNodes:
         self._simulator, self._state = simulator, simulator.state
         self._held: dict[Node, None] = {}
 
-    def hold(self, nodes: Iterable[Node]) -> None:
+    def hold(self, nodes: Iterable[Node], *, are_awaited: bool = False) -> None:
         """Close nodes. One that the plan lacks is added, if its offering may grow."""
         for node in nodes:
             offering = node.group.offering
@@ -23,7 +23,7 @@ class HeldNodes:
             if node.phase is NodePhase.OPEN and (node.is_planned or may_add):
                 self._state.add_pods(node, [])
                 self._state.set_phase(node, NodePhase.CLOSED)
-                self._held[node] = None
+                self._held[node], node.is_awaited = None, are_awaited
 
     def release(self, only: Iterable[Node] | None = None) -> None:
         """Open held nodes again. An empty one stays if it runs in a reservation, since it is about to be used."""
@@ -31,6 +31,7 @@ class HeldNodes:
         self._simulator.reopen(nodes)
         for node in nodes:
             del self._held[node]
+            node.is_awaited = False
             if node.is_planned and not node.occupants and not (node.is_stored and node.reservation):
                 self._state.remove_pods(node)
 

@@ -349,7 +349,7 @@ class FleetState:
 
     def remove_if_idle(self, node: Node) -> None:
         group = node.group
-        if group.frozen or node.free != group.machine.capacity:
+        if group.frozen or node.is_awaited or node.free != group.machine.capacity:
             return
         # A pool that can fall back makes up its minimum last. One that cannot must hold on to its slots.
         is_going = group.draining or group.lapsed or node.phase is not NodePhase.OPEN

@@ -51,6 +51,8 @@ class Node:
     """Its status reports ordinary pods that the snapshot lacks. They take their share of it, and cannot be moved."""
     forced_out: Refusal | None = None
     """It has to go, because its pool may no longer have so many nodes, or because it is being taken away."""
+    is_awaited: bool = False
+    """Work waits for it and for other nodes to be freed, so it keeps its slot even while it is empty."""
     worth_to_spares: float = 0
     """How much the spare replicas that run on it are needed. Other work takes the node with the least first."""
 
