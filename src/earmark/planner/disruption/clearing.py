@@ -55,15 +55,18 @@ class Clearing:
         self._destinations = destinations & simulator.lasting
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._in_the_way = InTheWay(simulator, self._destinations)
-        self._has_chosen_victims = False
+        self._is_ranking_stale = False
 
     def take_room(
         self, engines: Sequence[EngineShape], masks: Sequence[int], requester: Requester, chain: int = _LONGEST_CHAIN
     ) -> Room | None:
         """Take room for a replica by the option that stops the least work, and then adds the least cost."""
         state, options, cost_before = self._state, [], self._state.cost
-        if requester.victims and chain == _LONGEST_CHAIN and self._has_chosen_victims and self._in_the_way.is_thorough:
-            self._in_the_way.rank_afresh()
+        if requester.victims and chain == _LONGEST_CHAIN:
+            if self._is_ranking_stale and self._in_the_way.is_thorough:
+                self._in_the_way.rank_afresh()
+            self._in_the_way.skip_used_up()
+            self._is_ranking_stale = True
         for within, first in self._options(engines, masks, requester):
             self._simulator.between_steps()
             mark = state.mark()
@@ -77,7 +80,7 @@ class Clearing:
             return None
         _, room, changes = min(options, key=lambda option: option[0])
         state.redo(changes)
-        self._has_chosen_victims |= any(eviction.loss.is_news for eviction in room.evictions)
+        self._is_ranking_stale = any(eviction.loss.is_news for eviction in room.evictions)
         return room
 
     def _rank(

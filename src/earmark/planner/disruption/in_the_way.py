@@ -92,6 +92,12 @@ class InTheWay:
         """Forget the ranking, since who borrows most changes with each victim."""
         self._ranked, self._rents = {}, {}
 
+    def skip_used_up(self) -> None:
+        """Drop the best nodes for as long as they have no more to give. Call it between trials, not within one."""
+        for key, ranked in self._ranked.items():
+            while ranked and not self._eviction(ranked[0], *key):
+                del ranked[0]
+
     def masks(self, deployment: DeploymentState) -> list[int]:
         """Return the offerings that each engine of a displaced replica may go to."""
         return [mask & self._destinations for mask in self._simulator.masks(deployment)]
@@ -129,10 +135,7 @@ class InTheWay:
                 )
                 found = (self._eviction(node, offering, need, requester) for node in nodes)
                 self._ranked[key] = [one.node for one in sorted(filter(None, found), key=lambda one: one.loss)]
-            ranked = self._ranked[key]
-            while requester.victims and ranked and not self._eviction(ranked[0], offering, need, requester):
-                ranked = self._ranked[key] = ranked[1:]
-            yield from filter(None, (self._eviction(node, offering, need, requester) for node in ranked))
+            yield from filter(None, (self._eviction(node, offering, need, requester) for node in self._ranked[key]))
 
     def _nodes_against(self, offering: Offering, wanted: int, requester: Requester) -> Iterator[Node]:
         """Yield an offering's nodes, and those of other groups that use up its reservation or its pool."""
