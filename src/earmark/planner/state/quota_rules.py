@@ -59,16 +59,17 @@ class QuotaRules:
 
     def open_to(self, namespace: str, place: str) -> float:
         """Return how many more GPUs a team may use in a reservation, given those that other teams do not lend."""
-        if not (keeping := self._quotas.not_lending.get(place)):
+        if place not in self._quotas.not_lending or not (kept := self._usage.unlent()[place]):
             return math.inf
         usage, team = self._usage, self._quotas.team_in(place, namespace)
-        kept = sum(max(0, -usage.borrowed(place, owner)) for owner in keeping if owner is not team)
-        return max(0, -usage.borrowed(place, team), usage.idle_in(place) - kept) if kept else math.inf
+        unused = max(0, -usage.borrowed(place, team))
+        kept -= unused if team in self._quotas.not_lending[place] else 0
+        return max(unused, usage.idle_in(place) - kept) if kept else math.inf
 
     def closed_to(self, namespace: str, gpus: int) -> Refused:
         """Yield the offerings where a team may not have work of this many GPUs now, whatever room they have."""
-        for place in self._quotas.not_lending:
-            if gpus > self.open_to(namespace, place):
+        for place, kept in self._usage.unlent().items():
+            if kept and gpus > self.open_to(namespace, place):
                 yield self._supply.by_reservation.get(place, 0), self._not_lent(place)
         for quota in self._quotas.of(namespace):
             if quota.max_hourly_cost == 0:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,8 +49,12 @@ class Usage:
         self.changed: set[Node] = set()
         """The nodes that the totals are behind on. `FleetState` adds to it."""
         self._totals = {quota: Charge() for quota in quotas.all}
-        self._by_team: dict[str, Counter[Team]] = {}
+        self._by_team = defaultdict[str, Counter[Team]](Counter)
         self._in_use: Counter[str] = Counter()
+        self._unlent = {
+            place: sum(owner.guaranteed[place] for owner in keeping) for place, keeping in quotas.not_lending.items()
+        }
+        self._sizes: dict[str, float] = {}
         self._holdings: dict[Node, list[_Holding]] = {}
         self._replaced: set[Occupant] = set()
         self._gpus_per_node: dict[Group, int] = {}
@@ -66,11 +70,16 @@ class Usage:
     def used_in(self, place: str) -> Counter[Team]:
         """Return each team's GPUs in a reservation. The object is kept up to date."""
         self._refresh()
-        return self._by_team.setdefault(place, Counter())
+        return self._by_team[place]
 
     def borrowed(self, place: str, team: Team) -> int:
         """Return a team's GPUs in a reservation beyond its guarantee. It is negative while some of that is unused."""
-        return self.used_in(place)[team] - guarantee_of(team, place)
+        return self.used_in(place).get(team, 0) - guarantee_of(team, place)
+
+    def unlent(self) -> Mapping[str, int]:
+        """Return, by place, the unused guarantees of the teams that do not lend. The object is kept up to date."""
+        self._refresh()
+        return self._unlent
 
     def size_of(self, place: str) -> float:
         """Return the GPUs of all the slots that Earmark may use in a reservation, which is infinite if unknown."""
@@ -80,7 +89,9 @@ class Usage:
     def idle_in(self, place: str) -> float:
         """Return the GPUs of a reservation that no team uses."""
         self._refresh()
-        return self.size_of(place) - self._in_use[place]
+        if place not in self._sizes:
+            self._sizes[place] = self.size_of(place)
+        return self._sizes[place] - self._in_use[place]
 
     def set_replaced(self, occupant: Occupant, nodes: Iterable[Node], is_replaced: bool) -> None:
         """Say whether the work on these nodes has its replacement, which then counts instead."""
@@ -175,7 +186,11 @@ class Usage:
             if place:
                 total.reserved[place] += gpus
         if place:
-            self._by_team.setdefault(place, Counter())[self.quotas.team_in(place, holding.namespace)] += gpus
+            team, used = self.quotas.team_in(place, holding.namespace), self._by_team[place]
+            if team in self.quotas.not_lending.get(place, ()):
+                unused = guarantee_of(team, place) - used[team]
+                self._unlent[place] += max(0, unused - gpus) - max(0, unused)
+            used[team] += gpus
             self._in_use[place] += gpus
 
     def _holdings_on(self, node: Node) -> list[_Holding]:
