@@ -105,3 +105,17 @@ def test_a_team_at_its_limit_still_rolls_out_with_the_new_replica_first(limits):
         assert len(live.all("ModelReplica")) <= 4
         live.carry_out()
     assert [replica.revision for replica in live.last.replicas] == [live.last.deployments["a", "a"].demand.revision] * 3
+
+
+@pytest.mark.parametrize("guarantees", [[], [b.quota("quiet", {"bought": 1})]])
+def test_deployments_that_together_exceed_a_cost_limit_get_the_reservation_without_a_search(guarantees):
+    models = [model("a", 8), *(model("z", 2, f"z{number}") for number in range(4))]
+    planned = Planned(fleet(6), guarantees, b.quota("z", limits={"hourlyCost": "2"}), models, live=True, save=False)
+    assert (planned.unplaced, planned.cost) == ({}, 10)
+
+
+@pytest.mark.parametrize(("large", "clusters"), [(0, 2), (2, 1)])
+def test_an_owner_spreads_over_a_reservations_nodes_only_if_nobody_needs_them_whole(large, clusters):
+    west, models = b.cluster("west", b.reserved_first()), [model("a", 2), model("b", large, gpus=8)]
+    planned = Planned(fleet(2, gpus=8), west, b.quota("a", {"bought": 8}), models, live=True, save=False)
+    assert (len(planned.where("cluster", "a")), planned.cost) == (clusters, large // 2)
