@@ -2,6 +2,8 @@
 
 import pytest
 
+from earmark.planner.disruption.clearing import Clearing
+from earmark.planner.disruption.in_the_way import InTheWay
 from tests import builders as b
 from tests.planner.live_fleet import LiveFleet
 from tests.planner.planning import Planned
@@ -119,3 +121,24 @@ def test_an_owner_spreads_over_a_reservations_nodes_only_if_nobody_needs_them_wh
     west, models = b.cluster("west", b.reserved_first()), [model("a", 2), model("b", large, gpus=8)]
     planned = Planned(fleet(2, gpus=8), west, b.quota("a", {"bought": 8}), models, live=True, save=False)
     assert (len(planned.where("cluster", "a")), planned.cost) == (clusters, large // 2)
+
+
+def test_a_large_new_fleet_leaves_the_search_for_a_team_at_its_cost_limit_to_the_next_plan(monkeypatch):
+    searches, take_room = [], Clearing.take_room
+    monkeypatch.setattr(Clearing, "take_room", lambda *given: searches.append(given) or take_room(*given))
+    limited = [fleet(2, most=200, gpus=8), b.quota("z", limits={"hourlyCost": "0"}), model("z", 3, gpus=8)]
+    assert (Planned(limited, model("a", 1000)).unplaced, searches) == ({"z": 1}, [])
+    assert Planned(limited, model("a", 10)).unplaced == {"z": 1}
+    assert searches
+
+
+def test_a_team_at_its_cost_limit_gets_room_without_weighing_every_reserved_node(monkeypatch):
+    reservations = [b.reservation(f"r{number}", 20) for number in range(20)]
+    live = LiveFleet(b.machine(), b.cluster("east", b.reserved_first(most=500)), reservations, model("a", 400))
+    live.settle()
+    weighed, eviction = set(), InTheWay._eviction
+    monkeypatch.setattr(InTheWay, "_eviction", lambda *given: weighed.add(given[1]) or eviction(*given))
+    live.apply(b.quota("z", limits={"hourlyCost": "0"}), model("z", 1))
+    live.plan()
+    assert [replica.move.reason for replica in live.last.written] == ["MakingRoom"]
+    assert len(weighed) < 200

@@ -42,8 +42,6 @@ from earmark.planner.supply.calendar import Calendar
 from earmark.planner.supply.pricing import Price, node_price
 
 _ROUNDS = 50
-_PLACED_WELL_ENOUGH = 1000
-"""In a fleet of this size that is all newly placed, swaps and repacking take a third of the time and save 0.1%."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +187,7 @@ def plan(
         # Room that has just been made cannot wait to be filled, or its node would be given up as idle.
         if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
-        is_new_fleet = not fleet.replicas and len(rollout.written) >= _PLACED_WELL_ENOUGH
+        is_new_fleet = simulator.is_large_and_new
         consolidation = Consolidation(simulator)
         has_moved = consolidation.run() if save and not is_new_fleet else consolidation.fill()
         if is_new_fleet or not (has_moved and fleet.to_the_end):

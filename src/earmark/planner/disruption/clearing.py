@@ -5,6 +5,7 @@ It works in a preview of the state, in which moves take no time. The caller undo
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from earmark.planner.state.node import Node, NodePhase, Occupant
 from earmark.planner.supply.offerings import Offering
 
 _OPTIONS_TRIED, _CLUSTERS_TRIED = 6, 16
+_NODES_COMPARED = 100
+"""A team at its cost limit may find movable work on most reserved nodes, so it chooses among about this many."""
 _LONGEST_CHAIN = 2
 """A displaced replica may displace others in turn, and those must find free room."""
 
@@ -116,10 +119,16 @@ class Clearing:
     ) -> list[tuple[Offering, NodeEviction]]:
         """Return the best few evictions on the offerings, of which no two take the same work off one offering."""
         by_kind: dict[object, tuple[Offering, NodeEviction]] = {}
+        has_cost_limit = self._simulator.rollout.admission.rent_left(requester.rights_of) < math.inf
+        enough = self._in_the_way.examined + _NODES_COMPARED if has_cost_limit and not requester.victims else math.inf
+        simple = 0
         for offering in self._supply.among(mask):
+            if simple >= _OPTIONS_TRIED and self._in_the_way.examined > enough:
+                break
             for eviction in itertools.islice(self._in_the_way.evictions(offering, engine, requester), _OPTIONS_TRIED):
                 work = frozenset((replica.deployment_key, replica.preemptible) for replica in eviction.replicas)
                 by_kind.setdefault((offering, work, bool(eviction.pods)), (offering, eviction))
+                simple += not (eviction.loss.without_room or eviction.loss.preempted)
                 if requester.victims and self._is_good_enough(eviction):
                     break
         return sorted(by_kind.values(), key=lambda option: option[1].loss)[:_OPTIONS_TRIED]

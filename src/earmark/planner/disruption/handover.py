@@ -4,6 +4,7 @@ Every plan works this out afresh, in a preview of the state in which the moves u
 an earlier plan started is therefore found to be enough, and nothing but the moves themselves has to be stored.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -125,6 +126,9 @@ class Handover:
 
     def _needs(self, soon: dict[Replica, timedelta], *, with_missing: bool) -> Iterator[tuple[PendingReplicas, _Need]]:
         for deployment in self._rollout.unsettled if with_missing else ():
+            has_cost_limit = self._rollout.admission.rent_left(deployment.demand.key[0]) < math.inf
+            if has_cost_limit and self._simulator.is_large_and_new:
+                continue
             if pending := self._rollout.pending(deployment):
                 reasons = {disruption.reason.reason for disruption in deployment.leaving.values() if disruption.forced}
                 yield pending, _Need(deployment, timedelta(0), bool(reasons), not reasons.isdisjoint(_ENDS))

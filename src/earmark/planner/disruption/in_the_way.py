@@ -79,14 +79,14 @@ class InTheWay:
         """Displaced work goes only to the offerings in `destinations`."""
         self._simulator, self._state, self._supply = simulator, simulator.state, simulator.state.supply
         self._destinations = destinations
-        self._nodes_left = _NODES_EXAMINED
+        self.examined = 0
         self._rents: dict[tuple[DeploymentState, str | None], float] = {}
         self._ranked: dict[tuple[Offering, Amounts, Requester], list[Node]] = {}
 
     @property
     def is_thorough(self) -> bool:
         """Whether a search for victims can still afford to weigh every node for each replica."""
-        return _NODES_EXAMINED - self._nodes_left < _NODES_RANKED_AFRESH
+        return self.examined < _NODES_RANKED_AFRESH
 
     def rank_afresh(self) -> None:
         """Forget the ranking, since who borrows most changes with each victim."""
@@ -122,7 +122,7 @@ class InTheWay:
 
     def evictions(self, offering: Offering, engine: EngineShape, requester: Requester) -> Iterator[NodeEviction]:
         """Yield what would leave each node, the cheapest node first. Each answer is for the state as it is by then."""
-        if self._nodes_left < 0:
+        if self.examined > _NODES_EXAMINED:
             return
         largest = max(offering.machine.needs(engine))
         most_on_a_node = min(engine.copies, offering.machine.capacity[0] // largest[0]) if largest[0] else 1
@@ -153,9 +153,9 @@ class InTheWay:
 
         A node of another group is of use only once it is gone. So is one whose ordinary pods have to be drained.
         """
-        self._nodes_left -= 1
+        self.examined += 1
         is_own = node.group.offering is offering
-        if self._nodes_left < 0 or not node.is_planned or node.phase is not NodePhase.OPEN:
+        if self.examined > _NODES_EXAMINED or not node.is_planned or node.phase is not NodePhase.OPEN:
             return None
         if is_own and holds(node.free, need):
             return None
