@@ -132,13 +132,16 @@ def test_a_large_new_fleet_leaves_the_search_for_a_team_at_its_cost_limit_to_the
     assert searches
 
 
-def test_a_team_at_its_cost_limit_gets_room_without_weighing_every_reserved_node(monkeypatch):
-    reservations = [b.reservation(f"r{number}", 20) for number in range(20)]
-    live = LiveFleet(b.machine(), b.cluster("east", b.reserved_first(most=500)), reservations, model("a", 400))
+@pytest.mark.parametrize(("asking", "reason"), [(model("z", 2), "MakingRoom"), (model("owner", 1), "Displaced")])
+def test_a_team_at_its_cost_limit_gets_room_without_weighing_every_reserved_node(monkeypatch, asking, reason):
+    quotas = [b.quota("owner", {"bought": 1}), b.quota("z", limits={"hourlyCost": "0"})]
+    live = LiveFleet(fleet(1, most=500), quotas, model("z", 1))
+    live.settle()
+    live.apply([b.reservation(f"r{number}", 20) for number in range(20)], model("a", 400))
     live.settle()
     weighed, eviction = set(), InTheWay._eviction
     monkeypatch.setattr(InTheWay, "_eviction", lambda *given: weighed.add(given[1]) or eviction(*given))
-    live.apply(b.quota("z", limits={"hourlyCost": "0"}), model("z", 1))
+    live.apply(asking)
     live.plan()
-    assert [replica.move.reason for replica in live.last.written] == ["MakingRoom"]
+    assert [(new.namespace, new.move.reason) for new in live.last.written] == [("a", reason)]
     assert len(weighed) < 200

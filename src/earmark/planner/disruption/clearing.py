@@ -120,7 +120,8 @@ class Clearing:
         """Return the best few evictions on the offerings, of which no two take the same work off one offering."""
         by_kind: dict[object, tuple[Offering, NodeEviction]] = {}
         has_cost_limit = self._simulator.rollout.admission.rent_left(requester.rights_of) < math.inf
-        enough = self._in_the_way.examined + _NODES_COMPARED if has_cost_limit and not requester.victims else math.inf
+        only_moves = requester.victims is None or requester.victims.only_moves
+        enough = self._in_the_way.examined + _NODES_COMPARED if has_cost_limit and only_moves else math.inf
         simple = 0
         for offering in self._supply.among(mask):
             if simple >= _OPTIONS_TRIED and self._in_the_way.examined > enough:
@@ -229,7 +230,7 @@ class Clearing:
         if replica in room.entitled:
             onward = onward._replace(displaced_by=requester.rights_of)
         elif requester.victims:
-            others = requester.victims.for_the_displaced()
+            others = requester.victims.for_the_displaced
             onward = Requester(others.may_take, None, namespace, others, replaces=replica)
         masks = [mask & self._supply.reserved for mask in masks] if refused else masks
         if chain > 1 and (other := self.take_room(demand.engines, masks, onward, chain - 1)):

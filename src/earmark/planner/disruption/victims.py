@@ -5,6 +5,7 @@ Each right runs one way only, and a guarantee holds against all three, so no two
 
 from collections.abc import Container
 from datetime import timedelta
+from functools import cached_property
 from typing import Self
 
 from earmark.api.capacity_quota import DEFAULT_RECLAIM_TIME
@@ -54,8 +55,13 @@ class Victims:
         """Return whether one whose room may be taken is stopped if it has nowhere to go."""
         return False
 
+    @property
+    def only_moves(self) -> bool:
+        return type(self) is Victims
+
+    @cached_property
     def for_the_displaced(self) -> "Victims":
-        """Return whose room a victim may take in turn."""
+        """Whose room a victim may take in turn. It is one object, so that a search ranks the nodes once."""
         return Victims(self._simulator, self._notified)
 
     def can_move(self, replica: Replica) -> bool:
