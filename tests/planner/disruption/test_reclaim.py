@@ -297,3 +297,19 @@ def test_preemption_makes_room_within_the_teams_own_limit():
 def test_rented_nodes_that_fill_the_pool_do_not_keep_an_owner_from_its_slots():
     live = running(fleet(2, most=2), b.quota("owner", {"bought": 2}, lend=False), model("guest", 2))
     assert where(live.apply(model("owner", 1)).settle()) == {("owner", "reserved"): 1, ("guest", "on-demand"): 1}
+
+
+def test_a_borrowing_gang_does_not_wait_for_the_node_that_it_holds_itself():
+    live = running(fleet(3, gpus=8), b.quota("owner", {"bought": 24}), model("guest", 1, gpus=8, pods=2))
+    result = live.apply(model("owner", 2, gpus=8)).plan()
+    assert where(result) == {("owner", "reserved"): 1, ("guest", "reserved"): 1, ("guest", "on-demand"): 1}
+    live = running(fleet(4, gpus=8), b.quota("owner", {"bought": 32}), model("guest", 2, gpus=8, pods=2))
+    assert where(live.apply(model("owner", 3, gpus=8)).plan())["guest", "on-demand"] == 2
+
+
+def test_a_borrower_does_not_wait_for_the_room_that_another_is_leaving():
+    guests = model("a", 1, gpus=8), model("b", 4, gpus=2)
+    live = running(fleet(2, gpus=8), b.quota("owner", {"bought": 16}), guests)
+    live.apply(model("owner", 2, gpus=6)).plan()
+    leaving = [old.name for deployment in live.last.deployments.values() for old in deployment.leaving]
+    assert sorted(leaving) == sorted(eviction.name for eviction in evictions(live))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.disruption.held_slots import closed
+from earmark.planner.disruption.held_slots import closed, kept_closed
 from earmark.planner.disruption.in_the_way import InTheWay, NodeEviction, Requester, nodes_in, nodes_of
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.scheduling.pods.rounds import NewNodes
@@ -206,8 +206,12 @@ class Clearing:
         victims, place = requester.victims, room.entitled.get(replica)
         if victims and victims.is_going(replica) and not place:
             return True
-        if (victims is None or victims.can_move(replica)) and self._move(replica, room, requester, chain):
-            return True
+        if victims is None or victims.can_move(replica):
+            # It runs on all its nodes until its replacement serves, including those that the requester does not need.
+            with kept_closed(self._state, nodes_in(self._simulator, replica.assignments)):
+                has_room = self._move(replica, room, requester, chain)
+            if has_room:
+                return True
         if may_preempt := not place and self._in_the_way.may_preempt(replica, requester):
             room.preempted.append(replica)
         return may_preempt

@@ -163,9 +163,10 @@ class Evictor:
                 latest_start = self._deadline(victims, old, node) - 2 * deployment.demand.expected_start
                 if not self._has_come(latest_start):
                     continue
-            self._held.move(
-                [old], [], offerings_in(self._state, assignments), "Reclaimed" if is_borrower else "Displaced"
-            )
+            within = offerings_in(self._state, assignments)
+            if not self._held.move([old], [], within, "Reclaimed" if is_borrower else "Displaced") and is_borrower:
+                # Its destination is another victim's room, and waiting for that could take it past its deadline.
+                self._held.move([old], [], -1, "Reclaimed")
 
     def _has_yet_to_move(self, replica: Replica) -> bool:
         deployment = self._simulator.deployments[replica.deployment_key]

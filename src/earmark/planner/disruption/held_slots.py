@@ -34,6 +34,18 @@ def closed(state: FleetState, nodes: Iterable[Node]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def kept_closed(state: FleetState, nodes: list[Node]) -> Iterator[None]:
+    """Close nodes for the length of the block, and have those that were just given up hold their slots meanwhile."""
+    given_up = [node for node in nodes if not node.is_planned and node.phase is NodePhase.OPEN]
+    for node in given_up:
+        state.add_idle(node)
+    with closed(state, nodes):
+        yield
+    for node in given_up:
+        state.remove_pods(node)
+
+
+@contextlib.contextmanager
 def avoiding_held_slots(state: FleetState, cluster: str, also_withheld: int = 0) -> Iterator[None]:
     """Keep pods off every node that cannot launch until a drain has ended.
 
