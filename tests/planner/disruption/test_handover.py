@@ -290,3 +290,13 @@ def test_a_borrower_is_not_stopped_for_a_new_deployment():
 def test_after_a_gap_the_next_block_goes_to_the_pod_that_waits_before_work_that_is_rented():
     played = Timeline(MACHINES, EAST, THIS_WEEK, block("next-week", 60, 200), owned(gpu_pods(1, 8)), SMALL)
     assert (played.homes("small"), played.entries[-1]["unplaced"]) == ([None], [])
+
+
+def test_pods_that_are_drained_for_a_replica_leave_its_full_pool():
+    pools = b.reserved_first(most=2), b.pool("dear", most=9)
+    fleet = LiveFleet(
+        b.machine(), b.machine("dear", price=3, memory="8Gi"), b.cluster("east", *pools), b.reservation(count=1)
+    )
+    fleet.apply(gpu_pods(2, 1)).settle()
+    result = fleet.apply(b.deployment(memory="20Gi", pods=2)).settle()
+    assert (result["unplaced"], result["addedHourlyCost"]) == ([], 8)

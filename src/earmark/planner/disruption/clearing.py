@@ -36,8 +36,8 @@ class Room:
     assignments: list[Assignment] = field(default_factory=list)
     moved: dict[Replica, list[Assignment]] = field(default_factory=dict)
     """Each displaced replica, with the room that it takes instead."""
-    drained: list[Node] = field(default_factory=list)
-    """The nodes that are given up, because their ordinary pods are in the way."""
+    drained: dict[Node, int] = field(default_factory=dict)
+    """The nodes that are given up because their ordinary pods are in the way, each with the offerings they go to."""
     preempted: list[Replica] = field(default_factory=list)
     leaving: dict[Occupant, Node] = field(default_factory=dict)
     """All that leaves this room, each with one of its nodes. It lacks what those displace in turn."""
@@ -162,7 +162,6 @@ class Clearing:
             room.evictions += cleared[1]
         room.leaving = {one: eviction.node for eviction in room.evictions for one in eviction.occupants}
         drains = [eviction for eviction in room.evictions if eviction.pods and not requester.victims]
-        room.drained = [eviction.node for eviction in drains]
         if state.quotas and not self._respects_guarantees(room, engines, requester):
             return None
         displaced = [replica for replica in room.leaving if isinstance(replica, Replica)]
@@ -172,7 +171,7 @@ class Clearing:
                 if not self._find_other_room(replica, room, requester, chain):
                     return None
             with state.open_only(self._destinations):
-                return room if all(map(self._reschedule, drains)) else None
+                return room if all(self._reschedule(drain, room) for drain in drains) else None
 
     def _respects_guarantees(self, room: Room, engines: Sequence[EngineShape], requester: Requester) -> bool:
         """Note the work that must stay in its reservation, count the requester's, and return whether both can be."""
@@ -192,10 +191,14 @@ class Clearing:
         state.add_replica(room.stand_in)
         return True
 
-    def _reschedule(self, eviction: NodeEviction) -> bool:
+    def _reschedule(self, eviction: NodeEviction, room: Room) -> bool:
         """Find other nodes for an eviction's ordinary pods, and return whether all have one."""
         scheduler = self._simulator.schedulers.get(eviction.node.group.cluster)
-        return scheduler is not None and scheduler.reschedule(eviction.pods, NewNodes.CHEAPEST)
+        if scheduler is None or not scheduler.reschedule(eviction.pods, NewNodes.CHEAPEST):
+            return False
+        groups = {node.group for node in scheduler.nodes.with_pods() if any(pod in eviction.pods for pod in node.pods)}
+        room.drained[eviction.node] = sum(group.offering.bit for group in groups if group.offering)
+        return True
 
     def _hardest_first(self, replica: Replica) -> tuple[object, ...]:
         demand = self._simulator.deployments[replica.deployment_key].demand
@@ -239,7 +242,7 @@ class Clearing:
         masks = [mask & self._supply.reserved for mask in masks] if refused else masks
         if chain > 1 and (other := self.take_room(demand.engines, masks, onward, chain - 1)):
             room.moved |= {replica: other.assignments} | other.moved
-            room.drained += other.drained
+            room.drained |= other.drained
             room.onward += [other] if replica in room.entitled else []
             return True
         state.undo(mark)

@@ -331,12 +331,16 @@ class Handover:
         moving = len(room.moved) + sum(len(node.replicas) for node in room.drained)
         if not (displacement.has_deadline or self._simulator.budgets.has_room(Replica, moving)):
             return False
-        for node in room.drained:
+        for node, of_pods in room.drained.items():
+            # Left to choose, they could take back the place in the pool that their going is to free.
+            within = of_pods | offerings_in(state, (one for old in node.replicas for one in room.moved.get(old, ())))
             same_reservation = (
                 state.supply.by_reservation[node.group.reservation_id] if node.group.reservation_id else 0
             )
             if node.is_planned and node.pods and all(map(self._is_staying, node.replicas)):
-                has_started |= self._held.move(list(node.replicas), [node], ~same_reservation, displacement.reason)
+                has_started |= self._held.move(
+                    list(node.replicas), [node], within & ~same_reservation, displacement.reason
+                )
         for old, assignments in reversed(room.moved.items()):
             if self._is_staying(old):
                 has_started |= self._held.move([old], [], offerings_in(state, assignments), displacement.reason)
