@@ -1,6 +1,5 @@
 """The whole decision, step by step."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -26,8 +25,8 @@ from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.spare_replicas import MOST_NEW_SPARES, SpareReplicas
 from earmark.planner.refusals import Refusal
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
-from earmark.planner.scheduling.pods.scheduler import PodScheduler
-from earmark.planner.scheduling.pods.turns import ALL_PODS, turns
+from earmark.planner.scheduling.pods.scheduler import PodScheduler, in_turns
+from earmark.planner.scheduling.pods.turns import ALL_PODS
 from earmark.planner.scheduling.replicas.unplaced import why_unplaced, why_waiting
 from earmark.planner.snapshot import Snapshot
 from earmark.planner.state.build import build_state
@@ -274,12 +273,19 @@ def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_e
     managed = [scheduler for scheduler in simulator.schedulers.values() if scheduler.is_managed]
     look_ahead = simulator.rollout.look_ahead
     look_ahead.forget()
-    for turn, scheduler in itertools.product(turns((one.nodes, one.waiting) for one in managed), managed):
+    # Backfill gets neither the room that running pods need, nor room that was made for other pods.
+    is_contested = (one for one in managed if one.has_backfill and (handover.held_for_pods or drain.has_work(one)))
+    backfill = {scheduler: scheduler.take_backfill() for scheduler in is_contested}
+    for turn, scheduler in in_turns(managed):
         handover.release_to_pods(scheduler.nodes.cluster)
         if kept_off := set(scheduler.add_nodes(look_ahead, turn)):  # Packing their nodes again could undo that.
             handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
         if turn == ALL_PODS:
             drain.finish(scheduler)
+    for scheduler, pods in backfill.items():
+        handover.hold(handover.held_for_pods)
+        scheduler.requeue(*pods)
+        scheduler.add_nodes(look_ahead)
     if managed:
         simulator.let_time_pass()
         simulator.count_under_way()

@@ -89,6 +89,13 @@ def test_backfill_does_not_keep_other_pods_on_a_reservation_that_ends():
     assert held(fleet.last, reserved=False) == {"team": 1}
 
 
+def test_a_pod_that_has_to_move_gets_a_free_slot_before_backfill():
+    fleet = settled(BOTH, slots(name="block", block=True, endTime=b.stamp(hours=3)), jobs(1, 8))
+    fleet.now = b.NOW
+    fleet.wait(minutes=125).apply(slots(), backfill(1, 8)).plan()
+    assert held(fleet.last, reserved=True) == {"team": 1}
+
+
 def test_backfill_uses_a_reservation_that_is_kept_for_replicas_and_gives_it_up_in_time():
     cluster = b.cluster("east", b.reserved_first("big"))
     ending = slots(name="block", block=True, endTime=b.stamp(hours=30))

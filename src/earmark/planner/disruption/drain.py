@@ -31,6 +31,10 @@ class Drain:
         for node in self._going(scheduler):
             self._empty(node, NewNodes.CHEAPEST)
 
+    def has_work(self, scheduler: PodScheduler) -> bool:
+        """Return whether some of a cluster's pods have yet to find other nodes."""
+        return bool(self._going(scheduler))
+
     def _going(self, scheduler: PodScheduler) -> list[Node]:
         going = (node for node in scheduler.nodes.with_pods() if node.must_go or node.phase is NodePhase.DRAINING)
         return sorted((node for node in going if not node.group.frozen), key=lambda node: node.name)

@@ -111,6 +111,10 @@ class Handover:
         """Open only the nodes that were held for those of a cluster's ordinary pods that need them now."""
         self._held.release(node for node in self._held_for_pods if node.group.cluster == cluster)
 
+    @property
+    def held_for_pods(self) -> list[Node]:
+        return self._held_for_pods
+
     def _moving_soon(self) -> dict[Replica, timedelta]:
         """Return the replicas whose handover has begun, each with the time until its drain window opens."""
         state, soon = self._state, {}

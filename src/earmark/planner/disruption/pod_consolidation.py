@@ -1,7 +1,6 @@
 """Searches for savings among the nodes that run only ordinary pods."""
 
 import contextlib
-import itertools
 from functools import cache, reduce
 from operator import or_
 
@@ -12,8 +11,7 @@ from earmark.planner.disruption.vacating import Rental, Vacating, first_vacated
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.rounds import NewNodes
-from earmark.planner.scheduling.pods.scheduler import PodScheduler
-from earmark.planner.scheduling.pods.turns import turns
+from earmark.planner.scheduling.pods.scheduler import PodScheduler, in_turns
 from earmark.planner.scheduling.pods.under_quotas import may_change, within_gpu_limits
 from earmark.planner.state.node import Node, NodePhase
 
@@ -30,7 +28,7 @@ def consolidate_clusters(simulator: Simulator, schedulers: list[PodScheduler], *
         for scheduler in changed:
             consolidate_pods(simulator, scheduler.nodes, may_evict=may_evict)
         waiting = {one: len(one.waiting) for one in schedulers if may_change(one.nodes, one.waiting)}
-        for turn, scheduler in itertools.product(turns((one.nodes, one.waiting) for one in waiting), waiting):
+        for turn, scheduler in in_turns(waiting):
             scheduler.add_nodes(look_ahead, turn)
         changed = [scheduler for scheduler, before in waiting.items() if len(scheduler.waiting) < before]
 

@@ -1,7 +1,8 @@
 """Finds nodes for one cluster's ordinary pods, and says why a pod gets none."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable
 
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
@@ -15,7 +16,7 @@ from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.scheduling.pods.owners import with_unused_guarantee
 from earmark.planner.scheduling.pods.rounds import NewNodes, Preferences
 from earmark.planner.scheduling.pods.topology_refusals import topology_refusals, undecided_selector
-from earmark.planner.scheduling.pods.turns import ALL_PODS, Turn
+from earmark.planner.scheduling.pods.turns import ALL_PODS, Turn, turns
 from earmark.planner.scheduling.pods.under_quotas import (
     allowance_for,
     allowance_for_move,
@@ -76,20 +77,27 @@ class PodScheduler:
         """The pending pods that have been given no node so far."""
         return self._waiting
 
+    @property
+    def has_backfill(self) -> bool:
+        return self._may_backfill and any(map(self.nodes.is_backfill, self._waiting))
+
     def use_existing_nodes(self) -> None:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first.
 
         Backfill pods wait for `add_nodes`, so that they get only what the replicas leave.
         """
         backfill, pods = self._split_backfill(self._waiting)
-        awaiting: list[Pod] = []
-        if owned := set(with_unused_guarantee(self.nodes, pods)):  # They come before other teams' nominations.
-            left = self._keep_nominations([pod for pod in pods if pod in owned])
-            left, pods = pack_guaranteed(self.nodes, left, NewNodes.NONE), [pod for pod in pods if pod not in owned]
-            (awaiting if self.nodes.evictions else pods).extend(left)  # Their GPUs may be the ones being freed.
-        pods = self._keep_nominations(pods)
-        with keeping_room(self.nodes, backfill) if pods and self._may_backfill else contextlib.nullcontext():
-            self._waiting = pack_pending(self.nodes, pods, NewNodes.NONE) + awaiting + backfill
+        pods, later = self._keep_nominations(pods), backfill
+        if self._may_backfill and self.nodes.evictions:  # Owners' pods may be what the evictions are for.
+            owned = dict.fromkeys(with_unused_guarantee(self.nodes, pods))
+            pods, later = [pod for pod in pods if pod not in owned], [*owned, *backfill]
+        with keeping_room(self.nodes, later) if pods and self._may_backfill else contextlib.nullcontext():
+            self._waiting = pack_pending(self.nodes, pods, NewNodes.NONE) + later
+
+    def take_backfill(self) -> list[Pod]:
+        """Return the backfill pods that wait. They get no node until the caller has used `requeue`."""
+        backfill, self._waiting = self._split_backfill(self._waiting)
+        return backfill
 
     def use_guarantees(self, but_for: Container[str]) -> None:
         """Give the waiting pods of all other namespaces what is free of their teams' guarantees."""
@@ -176,9 +184,9 @@ class PodScheduler:
         self._left_behind.update(excused)
         return len(excused) == len(left) < sum(pod.is_urgent for pod in pods)
 
-    def requeue(self, pod: Pod) -> None:
-        """Have a pod that was taken off its node wait for another."""
-        self._waiting = [*self._waiting, pod]
+    def requeue(self, *pods: Pod) -> None:
+        """Have pods that were taken off their nodes wait for others."""
+        self._waiting = [*self._waiting, *pods]
 
     def defer(self, pod: Pod, problem: Problem) -> None:
         """Give a waiting pod no node in this plan."""
@@ -250,3 +258,8 @@ class PodScheduler:
         return Problem(
             ConditionReason.NO_NODE if reasons.isdisjoint(_LIMITS) else ConditionReason.QUOTA_LIMIT_REACHED, message
         )
+
+
+def in_turns(schedulers: Collection[PodScheduler]) -> Iterable[tuple[Turn, PodScheduler]]:
+    """Return the order in which to call `add_nodes`."""
+    return itertools.product(turns((scheduler.nodes, scheduler.waiting) for scheduler in schedulers), schedulers)

@@ -56,8 +56,8 @@ def pack_guaranteed(cluster: ClusterNodes, pods: list[Pod], new_nodes: NewNodes)
 
 
 @contextlib.contextmanager
-def keeping_room(cluster: ClusterNodes, backfill: list[Pod]) -> Iterator[None]:
-    """Keep other pods out of the room that later steps will give to backfill pods, or to pods that are being evicted.
+def keeping_room(cluster: ClusterNodes, pods: list[Pod]) -> Iterator[None]:
+    """Keep other pods out of the room that later steps will give to these pods, or to those that are being evicted.
 
     That is the room which the last plan gave them, and what their teams are guaranteed.
     """
@@ -66,8 +66,8 @@ def keeping_room(cluster: ClusterNodes, backfill: list[Pod]) -> Iterator[None]:
     destinations = [node for node in cluster.open_nodes() if node.name in names] if names else []
     for node in destinations:
         state.set_phase(node, NodePhase.CLOSED)
-    left = keep_nominations(cluster, backfill, allowance_for(cluster, backfill))
-    placed = set(backfill).difference(pack_guaranteed(cluster, left, NewNodes.NONE))
+    left = keep_nominations(cluster, pods, allowance_for(cluster, pods))
+    placed = set(pods).difference(pack_guaranteed(cluster, left, NewNodes.NONE))
     yield
     for node in cluster.with_pods() if placed else ():
         if not placed.isdisjoint(node.pods):
