@@ -1,5 +1,6 @@
 """The whole decision, step by step."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -274,22 +275,24 @@ def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_e
     look_ahead = simulator.rollout.look_ahead
     look_ahead.forget()
     # Backfill gets neither the room that running pods need, nor room that was made for other pods.
-    is_contested = (one for one in managed if one.has_backfill and (handover.held_for_pods or drain.has_work(one)))
-    backfill = {scheduler: scheduler.take_backfill() for scheduler in is_contested}
-    for turn, scheduler in in_turns(managed):
-        handover.release_to_pods(scheduler.nodes.cluster)
-        if kept_off := set(scheduler.add_nodes(look_ahead, turn)):  # Packing their nodes again could undo that.
-            handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
-        if turn == ALL_PODS:
-            drain.finish(scheduler)
-    for scheduler, pods in backfill.items():
-        handover.hold(handover.held_for_pods)
-        scheduler.requeue(*pods)
-        scheduler.add_nodes(look_ahead)
-    if managed:
-        simulator.let_time_pass()
-        simulator.count_under_way()
-    consolidate_clusters(simulator, managed, may_evict=may_evict)
+    contested = (one for one in managed if one.has_backfill and (handover.held_for_pods or drain.has_work(one)))
+    backfill = {scheduler: scheduler.take_backfill() for scheduler in contested}
+    with contextlib.ExitStack() as still_running:
+        for turn, scheduler in in_turns(managed):
+            handover.release_to_pods(scheduler.nodes.cluster)
+            if kept_off := set(scheduler.add_nodes(look_ahead, turn)):  # Packing their nodes again could undo that.
+                handover.hold(node for node in scheduler.nodes.with_pods() if not kept_off.isdisjoint(node.pods))
+            if turn == ALL_PODS:
+                drain.finish(scheduler)
+                still_running.enter_context(simulator.state.usage.expecting(scheduler.gpus_left_behind()))
+        for scheduler, pods in backfill.items():
+            handover.hold(handover.held_for_pods)
+            scheduler.requeue(*pods)
+            scheduler.add_nodes(look_ahead)
+        if managed:
+            simulator.let_time_pass()
+            simulator.count_under_way()
+        consolidate_clusters(simulator, managed, may_evict=may_evict)
 
 
 def _pod_schedulers(snapshot: Snapshot, state: FleetState, now: datetime) -> dict[str, PodScheduler]:

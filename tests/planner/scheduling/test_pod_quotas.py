@@ -202,6 +202,13 @@ def test_a_pod_that_may_not_rent_does_not_keep_its_neighbours_on_a_reservation_t
     assert "raise limits.hourlyCost to 1.00" in message
 
 
+def test_a_pod_that_is_left_on_such_a_node_still_counts():
+    fleet = LiveFleet(BOTH, slots(block=True, endTime=b.stamp(hours=3)), jobs(1, 4), jobs(1, team="other"))
+    fleet.settle()
+    fleet.wait(minutes=125).apply(limited(gpus=4, hourlyCost="2"), jobs(1, name="new"))
+    assert held(steady(fleet)) == {"other": 1}
+
+
 @pytest.mark.parametrize(
     ("quota", "reserved"), [(b.quota("owner", {"bought": 1}), "owner"), (b.quota("owner"), "team")]
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable
 
 from earmark.api.reasons import ConditionReason, Problem
@@ -9,6 +10,7 @@ from earmark.planner.demand.cluster_pods import Pod, sharing_claims
 from earmark.planner.demand.pod_needs import PodNeeds, unsupported_feature
 from earmark.planner.demand.provisioning import Provisioning
 from earmark.planner.refusals import Reason, Refusal, counted, plural
+from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
 from earmark.planner.scheduling.pods.nominations import keep_nominations
@@ -183,6 +185,13 @@ class PodScheduler:
         excused = [pod for pod in left if pod.node_name and (self.nodes.is_backfill(pod) or binds(pod.namespace))]
         self._left_behind.update(excused)
         return len(excused) == len(left) < sum(pod.is_urgent for pod in pods)
+
+    def gpus_left_behind(self) -> Counter[str]:
+        """Return, by namespace, the GPUs of pods that run on although their node has left the plan."""
+        if not self._left_behind:
+            return Counter()
+        planned = {pod for node in self.nodes.with_pods() for pod in node.pods}
+        return Allowance(self.nodes).added_by(self._left_behind - planned)
 
     def requeue(self, *pods: Pod) -> None:
         """Have pods that were taken off their nodes wait for others."""
