@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable
+from operator import attrgetter
 
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
@@ -54,9 +55,9 @@ class PodScheduler:
         """The pending pods that `spec.pods` leaves to another autoscaler, or to the nodes that exist."""
         self._claims: list[Claim] = []
         self._left_behind: set[Pod] = set()
-        """Running pods that found no other node, and did not keep their neighbours on one that has to go."""
-        self._may_backfill = bool(self._state.quotas) or any(needs.priority < 0 for needs in nodes.all_needs)
-        """If not, the steps for quotas and backfill are skipped."""
+        """Running pods, of backfill or under a quota, whose node has to go and that found no other."""
+        lowest_priority = min(map(attrgetter("priority"), nodes.all_needs), default=0)
+        self._has_quotas_or_backfill = bool(self._state.quotas) or lowest_priority < 0
         pods = nodes.cluster_pods.pods
         sharing = sharing_claims(pods)
         provisioning = Provisioning(cluster, nodes.cluster_pods.namespaces) if cluster else None
@@ -81,7 +82,7 @@ class PodScheduler:
 
     @property
     def has_backfill(self) -> bool:
-        return self._may_backfill and any(map(self.nodes.is_backfill, self._waiting))
+        return self._has_quotas_or_backfill and any(map(self.nodes.is_backfill, self._waiting))
 
     def use_existing_nodes(self) -> None:
         """Put pending pods on nodes that exist. Some idle ones were launched for them, so do this first.
@@ -90,10 +91,11 @@ class PodScheduler:
         """
         backfill, pods = self._split_backfill(self._waiting)
         pods, later = self._keep_nominations(pods), backfill
-        if self._may_backfill and self.nodes.evictions:  # Owners' pods may be what the evictions are for.
+        if self._has_quotas_or_backfill and self.nodes.evictions:  # Owners' pods may be what the evictions are for.
             owned = dict.fromkeys(with_unused_guarantee(self.nodes, pods))
             pods, later = [pod for pod in pods if pod not in owned], [*owned, *backfill]
-        with keeping_room(self.nodes, later) if pods and self._may_backfill else contextlib.nullcontext():
+        may_be_contested = pods and self._has_quotas_or_backfill
+        with keeping_room(self.nodes, later) if may_be_contested else contextlib.nullcontext():
             self._waiting = pack_pending(self.nodes, pods, NewNodes.NONE) + later
 
     def take_backfill(self) -> list[Pod]:
@@ -112,7 +114,7 @@ class PodScheduler:
 
     def _split_backfill(self, pods: list[Pod]) -> tuple[list[Pod], list[Pod]]:
         """Return the backfill pods, and the others."""
-        backfill = dict.fromkeys(filter(self.nodes.is_backfill, pods)) if self._may_backfill else {}
+        backfill = dict.fromkeys(filter(self.nodes.is_backfill, pods)) if self._has_quotas_or_backfill else {}
         return list(backfill), [pod for pod in pods if pod not in backfill] if backfill else pods
 
     def add_nodes(self, look_ahead: LookAhead, turn: Turn = ALL_PODS) -> list[Pod]:
@@ -123,8 +125,8 @@ class PodScheduler:
         """
         waiting = [pod for pod in self._waiting if pod.is_urgent]
         untried, _ = self._split_backfill([pod for pod in self._waiting if not pod.is_urgent])
-        if self._may_backfill and self.nodes.cluster_pods.nominated:  # Their nodes have been given up as idle.
-            waiting = self._keep_nominations(waiting, takes_back=True)
+        if self._has_quotas_or_backfill and self.nodes.cluster_pods.nominated:
+            waiting = self._keep_nominations(waiting, takes_back=True)  # Their nodes have been given up as idle.
         if turn == ALL_PODS:
             kept_off = self._add_nodes_for(waiting, look_ahead, pack_pending)
             pack_pending(self.nodes, untried, NewNodes.NONE)
@@ -176,7 +178,7 @@ class PodScheduler:
         pods = list(pods)
         waives_cost = must_go is not None and must_go.reason not in _TAKEN_BY_THE_CLOUD
         allowance = allowance_for_move(self.nodes, pods, waives_cost=waives_cost)
-        others = keep_nominations(self.nodes, pods, allowance, takes_back=self._may_backfill)
+        others = keep_nominations(self.nodes, pods, allowance, takes_back=self._has_quotas_or_backfill)
         left = pack_moved(self.nodes, [pod for pod in others if pod.is_urgent], new_nodes, preferences, allowance)
         pack(self.nodes, [pod for pod in others if not pod.is_urgent], NewNodes.NONE)
         if not (left and must_go and new_nodes is NewNodes.CHEAPEST):
