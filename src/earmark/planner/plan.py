@@ -274,9 +274,8 @@ def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_e
     managed = [scheduler for scheduler in simulator.schedulers.values() if scheduler.is_managed]
     look_ahead = simulator.rollout.look_ahead
     look_ahead.forget()
-    # Backfill gets neither the room that running pods need, nor room that was made for other pods.
-    contested = (one for one in managed if one.has_backfill and (handover.held_for_pods or drain.has_work(one)))
-    backfill = {scheduler: scheduler.take_backfill() for scheduler in contested}
+    # Backfill does not get the room that running pods need.
+    backfill = {one: one.take_backfill() for one in managed if one.has_backfill and drain.has_work(one)}
     with contextlib.ExitStack() as still_running:
         for turn, scheduler in in_turns(managed):
             handover.release_to_pods(scheduler.nodes.cluster)
@@ -286,7 +285,7 @@ def _place_pods(simulator: Simulator, handover: Handover, drain: Drain, *, may_e
                 drain.finish(scheduler)
                 still_running.enter_context(simulator.state.usage.expecting(scheduler.gpus_left_behind()))
         for scheduler, pods in backfill.items():
-            handover.hold(handover.held_for_pods)
+            handover.hold(handover.held_for_pods if drain.has_work(scheduler) else ())
             scheduler.requeue(*pods)
             scheduler.add_nodes(look_ahead)
         if managed:
