@@ -31,6 +31,7 @@ class Eviction(Model):
     node: Name = Field(description="The plan's name for the node.")
     reason: EvictionReason = Field(description="A guarantee's owner, a model, or work of a higher priority waits.")
     deadline: Time = Field(description="It is stopped then, whatever objects.")
+    quota: Name | None = Field(None, description="The owner that waits. It is served before those that asked later.")
     is_due: bool | None = Field(None, description="A pod is to be evicted now. A replica is removed by the planner.")
 
 

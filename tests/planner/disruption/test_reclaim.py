@@ -313,3 +313,12 @@ def test_a_borrower_does_not_wait_for_the_room_that_another_is_leaving():
     live.apply(model("owner", 2, gpus=6)).plan()
     leaving = [old.name for deployment in live.last.deployments.values() for old in deployment.leaving]
     assert sorted(leaving) == sorted(eviction.name for eviction in evictions(live))
+
+
+@pytest.mark.parametrize(("first", "later"), [("a", "z"), ("z", "a")])
+def test_gpus_that_were_freed_for_one_owner_do_not_go_to_one_that_asked_later(first, later):
+    live = running(fleet(2), b.quota(first, {"bought": 1}), b.quota(later, {"bought": 1}), model("guest", 2))
+    live.apply(model(first, 1, "first")).plan()
+    assert [eviction.quota for eviction in evictions(live)] == [first]
+    result = live.carry_out().wait(minutes=10).apply(model(later, 1, "asks-later", priority=1)).plan()
+    assert (where(result)["first", "reserved"], [each["name"] for each in result["unplaced"]]) == (1, ["asks-later"])

@@ -77,7 +77,7 @@ class Clearing:
             cost, changes = state.cost, state.undo(mark)
             if room:
                 options.append((self._rank(room, cost - cost_before, engines, requester), room, changes))
-                if not any(eviction.loss.is_news for eviction in room.evictions) and requester.victims:
+                if requester.victims and not self._is_news(room):
                     break
         if not options:
             return None
@@ -85,6 +85,11 @@ class Clearing:
         state.redo(changes)
         self._is_ranking_stale = any(eviction.loss.is_news for eviction in room.evictions)
         return room
+
+    def _is_news(self, room: Room) -> bool:
+        """Return whether a room has new victims. Another owner's new replica is one, though it does not run yet."""
+        has_new_victims = any(eviction.loss.is_news for eviction in room.evictions)
+        return has_new_victims or any(map(self._simulator.rollout.is_new, room.entitled))
 
     def _rank(
         self, room: Room, cost: float, engines: Sequence[EngineShape], requester: Requester
@@ -100,7 +105,7 @@ class Clearing:
         stopped = self._in_the_way.priorities_of(
             (*room.preempted, *pods, *(old for on in room.onward for old in on.preempted))
         )
-        is_news, held = any(loss.is_news for loss in losses), sum(loss.held for loss in losses)
+        is_news, held = self._is_news(room), sum(loss.held for loss in losses)
         return is_news, stopped, held, bool(room.entitled), round(cost / max(1, useful), 6), losses
 
     def _options(

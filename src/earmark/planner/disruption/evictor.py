@@ -40,13 +40,16 @@ class Evictor:
     def __init__(self, simulator: Simulator) -> None:
         self._simulator, self._state, self._rollout = simulator, simulator.state, simulator.rollout
         self._now, self._held = simulator.calendar.now, HeldNodes(simulator)
-        self.deadlines: dict[OccupantKey, datetime] = {
-            (group.cluster, eviction.kind, eviction.namespace, eviction.name): eviction.deadline
+        stored: dict[OccupantKey, Eviction] = {
+            (group.cluster, eviction.kind, eviction.namespace, eviction.name): eviction
             for group in self._state.groups.values()
             if group.stored and group.stored.spec.evictions
             for eviction in group.stored.spec.evictions
         }
+        self.deadlines = {key: eviction.deadline for key, eviction in stored.items()}
         """Those that earlier plans set."""
+        self.promised_to = [one.quota for one in sorted(stored.values(), key=lambda one: one.deadline) if one.quota]
+        """The quota that waits for each of their victims, the earliest deadline first."""
         self._notices: dict[Occupant, tuple[datetime, bool]] = {}
         self.evicted: dict[str, dict[Pod, Refusal]] = {}
         self.due_at: datetime | None = None
@@ -203,6 +206,7 @@ class Evictor:
             "name": name,
             "reason": victims.reason,
             "deadline": deadline,
+            "quota": victims.for_quota,
         }
         common["is_due"] = (kind == "Pod" and (is_due or is_overdue)) or None
         for own in nodes_of(self._simulator, occupant, node):

@@ -62,10 +62,10 @@ class Reclaim:
             and make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
         )
         waiting = self._sharing.waiting()
-        self._sharing.place_owners(waiting)
+        owners = self._sharing.place_owners(waiting, self.evictor.promised_to)
         if may_evict and self._quotas.owners:
             self._place_owners_pods(waiting)
-            changed |= self._search(lambda preview: self._for_owners(preview, waiting))
+            changed |= self._search(lambda preview: self._for_owners(preview, owners))
         self._sharing.place_borrowers(waiting)
         if may_evict and self._has_backfill:
             changed |= self._search(lambda preview: self._for_models(preview, waiting))

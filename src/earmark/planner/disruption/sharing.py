@@ -111,14 +111,29 @@ class Sharing:
             if 0 < gpus <= unused and self._state.quota_rules.could_free(place, gpus):
                 yield quota, preferring(masks, in_place), unused // gpus
 
-    def place_owners(self, waiting: list[Waiting]) -> None:
-        """Give replicas the free room that their teams are guaranteed."""
-        contested = self._contested(self._wanted_in(waiting, self._quotas.owners))
+    def place_owners(self, waiting: list[Waiting], promised_to: list[str]) -> list[Waiting]:
+        """Give replicas the free room that their teams are guaranteed, and return `waiting` in the owners' order.
+
+        Each quota in `promised_to` first gets one replica. An owner that asked later would otherwise take the room that
+        was freed for it, and its wait would begin again.
+        """
+        contested, by_quota = self._contested(self._wanted_in(waiting, self._quotas.owners)), dict[str, list[Waiting]]()
+        for one in waiting if promised_to else ():
+            for quota in self._quotas.of(one.deployment.demand.key[0]):
+                by_quota.setdefault(quota.name, []).append(one)
+        for name in promised_to:
+            for one in (one for one in by_quota.get(name, ()) if one.deployment.to_place > 0):
+                covered = self.within_guarantees(one.deployment.demand, one.masks)
+                if any(self._add(one.deployment, masks, 1, contested) for _, masks, _ in covered):
+                    break
+        first = [one for name in dict.fromkeys(promised_to) for one in by_quota.get(name, ())]
+        waiting = list({one.deployment: one for one in (*first, *waiting)}.values())
         for one in waiting:
             for _, masks, count in self.within_guarantees(one.deployment.demand, one.masks):
                 self._add(one.deployment, masks, min(count, one.deployment.to_place), contested)
         for one in waiting:
             self._place_partly_covered(one)
+        return waiting
 
     def _place_partly_covered(self, one: Waiting) -> None:
         """Give the rest of a guarantee to a replica that cannot rent, if the team's rented work would take it.

@@ -33,6 +33,8 @@ class Victims:
     reason: EvictionReason = "Preempted"
     time_allowed: timedelta = DEFAULT_RECLAIM_TIME
     """How long a victim has to leave."""
+    for_quota: str | None = None
+    """The name of the owner that waits for them, if one does."""
 
     def __init__(self, simulator: Simulator, notified: Container[OccupantKey]) -> None:
         """The `notified` occupants have a deadline from an earlier plan."""
@@ -137,6 +139,7 @@ class Borrowers(Victims):
         """With `frees_pools`, work on other nodes is in the way too, where its pool's maximum keeps a slot empty."""
         super().__init__(simulator, notified)
         self._owner, self._frees_pools, self.time_allowed = owner, frees_pools, owner.source.spec.reclaim_time
+        self.for_quota = owner.name
 
     def may_take(self, occupant: Occupant, node: Node) -> bool:
         if not self._is_known(occupant, node):
