@@ -89,6 +89,14 @@ def test_backfill_does_not_keep_other_pods_on_a_reservation_that_ends():
     assert held(fleet.last, reserved=False) == {"team": 1}
 
 
+def test_pending_backfill_does_not_take_the_limit_that_is_being_freed_for_a_model():
+    fleet = settled(BOTH, b.quota(limits={"gpus": 8}), backfill(4, team="team", rents=True))
+    fleet.apply(b.deployment(gpus=8), backfill(4, team="team", name="more", rents=True)).plan()
+    assert "more" not in held(fleet.last)
+    fleet.carry_out().settle()
+    assert (len(fleet.last.replicas), held(fleet.last)) == (1, {})
+
+
 def test_a_pod_that_has_to_move_gets_a_free_slot_before_backfill():
     fleet = settled(BOTH, slots(name="block", block=True, endTime=b.stamp(hours=3)), jobs(1, 8))
     fleet.now = b.NOW

@@ -1,5 +1,6 @@
 """Stops a team's own lesser work where only the team's limits keep a more important replica out."""
 
+from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.evictor import Evictor
@@ -12,6 +13,10 @@ from earmark.planner.state.node import Node, Occupant
 from earmark.planner.supply.quotas import Quota
 
 _Victim = tuple[Occupant, Node]
+_KEPT_FOR_A_MODEL = Problem(
+    ConditionReason.QUOTA_LIMIT_REACHED,
+    "What is left of its quota's limits is kept for a model of a higher priority. Raise the limits to run both.",
+)
 
 
 def make_room_within_limits(simulator: Simulator, evictor: Evictor, *, backfill_only: bool) -> bool:
@@ -70,7 +75,20 @@ class _Search:
             if rollout.add_greedily(deployment, rollout.masks(deployment), 1):
                 deployment.over_limit = max(0, deployment.over_limit - 1)
             rollout.divide_limits()
+        if self._evicted:
+            self._hold_back_lesser_pods()
         return changed
+
+    def _hold_back_lesser_pods(self) -> None:
+        """Keep the team's pending GPU pods from what is left of its limits, or more would have to be evicted."""
+        quotas, demand = self._state.quotas, self._deployment.demand
+        limited = {quota for quota in quotas.of(demand.key[0]) if quota.is_limited}
+        for scheduler in self._simulator.schedulers.values():
+            for pod in scheduler.waiting:
+                is_teammate = pod.is_urgent and not limited.isdisjoint(quotas.of(pod.namespace))
+                is_lesser = quotas.priority_of(pod) < demand.priority and scheduler.nodes.gpus_of(pod.needs)
+                if is_teammate and is_lesser and (demand.preempts or quotas.is_backfill(pod)):
+                    scheduler.defer(pod, _KEPT_FOR_A_MODEL)
 
     def _lacking(self) -> int:
         deployment = self._deployment
