@@ -322,3 +322,10 @@ def test_gpus_that_were_freed_for_one_owner_do_not_go_to_one_that_asked_later(fi
     assert [eviction.quota for eviction in evictions(live)] == [first]
     result = live.carry_out().wait(minutes=10).apply(model(later, 1, "asks-later", priority=1)).plan()
     assert (where(result)["first", "reserved"], [each["name"] for each in result["unplaced"]]) == (1, ["asks-later"])
+
+
+def test_a_guarantee_for_one_engine_does_not_let_a_replica_keep_what_its_other_has_borrowed():
+    guest = model("guest", 1, engines=[b.engine("prefill"), b.engine("decode")])
+    live = running(fleet(1), b.reservation("other", 1), b.quota("guest", {"other": 1}), guest)
+    result = live.apply(b.quota("owner", {"bought": 1}), model("owner", 1, capacity="RequireReserved")).settle()
+    assert (where(result)["owner", "reserved"], result["unplaced"]) == (1, [])

@@ -14,7 +14,7 @@ from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.disruption.held_slots import closed, kept_closed
-from earmark.planner.disruption.in_the_way import InTheWay, NodeEviction, Requester, nodes_in, nodes_of
+from earmark.planner.disruption.in_the_way import InTheWay, NodeEviction, Requester, nodes_in
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.scheduling.replicas.attempt import barred
@@ -181,9 +181,7 @@ class Clearing:
     def _respects_guarantees(self, room: Room, engines: Sequence[EngineShape], requester: Requester) -> bool:
         """Note the work that must stay in its reservation, count the requester's, and return whether both can be."""
         state, rules, victims = self._state, self._state.quota_rules, requester.victims
-        held = {
-            one: rules.reserved_gpus(one, nodes_of(self._simulator, one, node)) for one, node in room.leaving.items()
-        }
+        held = {one: self._in_the_way.protected_gpus(one, node, requester) for one, node in room.leaving.items()}
         room.entitled = rules.entitled_to_return(held, [requester.rights_of])
         for occupant in room.entitled:
             if isinstance(occupant, Pod) or (victims and victims.is_held(occupant, room.leaving[occupant])):

@@ -200,11 +200,22 @@ class InTheWay:
         free = node.free[0] + sum(self._held(node, occupant)[0] for occupant in leaving)
         return max(needed, min(free, victims.devices_wanted) // needed * needed)
 
+    def protected_gpus(self, occupant: Occupant, node: Node, requester: Requester) -> Counter[str]:
+        """Return, by place, the GPUs of a node's occupant that its team's guarantees might hold against a requester.
+
+        A replica leaves whole, so a guarantee in another reservation does not let it keep what it has borrowed here.
+        """
+        nodes, place = nodes_of(self._simulator, occupant, node), node.group.reservation_id
+        owner = requester.victims.for_quota if requester.victims else None
+        if owner and any(quota.name == owner for quota in self._state.quotas.owners.get(place or "", ())):
+            nodes = [own for own in nodes if own.group.reservation_id == place]
+        return self._state.quota_rules.reserved_gpus(occupant, nodes)
+
     def _entitled(self, node: Node, leaving: Iterable[Occupant], requester: Requester) -> dict[Occupant, str]:
         state = self._state
         if node.group.reservation_id not in state.quotas.owners:
             return {}
-        held = {one: state.quota_rules.reserved_gpus(one, nodes_of(self._simulator, one, node)) for one in leaving}
+        held = {one: self.protected_gpus(one, node, requester) for one in leaving}
         return state.quota_rules.entitled_to_return(held, [requester.rights_of], are_removed=False)
 
     def _ways_to_make_room(
