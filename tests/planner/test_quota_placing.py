@@ -5,7 +5,7 @@ import pytest
 from earmark.planner.disruption.clearing import Clearing
 from earmark.planner.disruption.in_the_way import InTheWay
 from tests import builders as b
-from tests.planner.live_fleet import LiveFleet
+from tests.planner.live_fleet import LiveFleet, gpu_pods
 from tests.planner.planning import Planned
 
 
@@ -145,3 +145,10 @@ def test_a_team_at_its_cost_limit_gets_room_without_weighing_every_reserved_node
     live.plan()
     assert [(new.namespace, new.move.reason) for new in live.last.written] == [("a", reason)]
     assert len(weighed) < 200
+
+
+def test_a_teams_rented_backfill_gives_its_cost_limit_up_to_its_model():
+    live = LiveFleet(fleet(0), b.quota("team", limits={"hourlyCost": "2"}), gpu_pods(2, 1, priority=-10))
+    live.settle()
+    result = live.apply(model("team", 1)).settle()
+    assert (len(result["replicas"]), [each.get("kind") for each in result["unplaced"]]) == (1, ["Pod"])

@@ -144,8 +144,7 @@ def test_a_live_fleet_keeps_to_the_limits_as_pods_arrive_and_move(seed):
         first = fleet.apply(scenario.some_pods()).plan(save=False)
         assert_within_limits(scenario, fleet.last)
         victims, again = victims_of(fleet.last), fleet.plan(save=False)
-        if not victims or victims == victims_of(fleet.last):  # The search for victims may find a better choice.
-            assert (again["nodes"], again["pods"]) == (first["nodes"], first["pods"])
+        assert (again["nodes"], again["pods"], victims_of(fleet.last)) == (first["nodes"], first["pods"], victims)
         if scenario.rng.random() < 0.5:
             fleet.settle()
             assert_within_limits(scenario, fleet.last)

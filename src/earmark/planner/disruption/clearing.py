@@ -133,7 +133,9 @@ class Clearing:
                 break
             for eviction in itertools.islice(self._in_the_way.evictions(offering, engine, requester), _OPTIONS_TRIED):
                 work = frozenset((replica.deployment_key, replica.preemptible) for replica in eviction.replicas)
-                by_kind.setdefault((offering, work, bool(eviction.pods)), (offering, eviction))
+                kind = offering, work, bool(eviction.pods)
+                if kind not in by_kind or (requester.victims and eviction.loss < by_kind[kind][1].loss):
+                    by_kind[kind] = offering, eviction
                 simple += not (eviction.loss.without_room or eviction.loss.preempted)
                 if requester.victims and self._is_good_enough(eviction):
                     break

@@ -92,6 +92,10 @@ class Evictor:
         new = (self._now + victims.time_allowed).replace(microsecond=0)
         return min(new, self.deadlines.get(key_of(occupant, node), new))
 
+    def is_chosen(self, occupant: Occupant, node: Node) -> bool:
+        """Return whether this plan or the last has given an occupant a deadline."""
+        return occupant in self._notices or key_of(occupant, node) in self.deadlines
+
     def _still_there(self, room: Room) -> dict[Occupant, Node]:
         return {one: node for one, node in room.leaving.items() if node.is_planned and one in node.occupants}
 

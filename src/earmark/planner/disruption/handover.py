@@ -294,7 +294,8 @@ class Handover:
             return occupant.is_evictable
         deployment = self._simulator.deployments.get(occupant.deployment_key)
         is_known = deployment is not None and not deployment.demand.problem and is_movable(self._state, occupant)
-        return is_known and self._is_staying(occupant)
+        has_just_moved = occupant.move is not None and self._rollout.is_new(occupant)
+        return is_known and self._is_staying(occupant) and not has_just_moved
 
     def _deployment_of(self, replica: Replica) -> DeploymentState:
         return self._simulator.deployments[replica.deployment_key]

@@ -95,8 +95,11 @@ class InTheWay:
     def skip_used_up(self) -> None:
         """Drop the best nodes for as long as they have no more to give. Call it between trials, not within one."""
         for key, ranked in self._ranked.items():
-            while ranked and not self._eviction(ranked[0], *key):
+            while ranked and not (first := self._eviction(ranked[0], *key)):
                 del ranked[0]
+            second = self._eviction(ranked[1], *key) if len(ranked) > 1 and first and first.loss.is_news else None
+            if second and not second.loss.is_news:  # Victims that are chosen already come before any new one.
+                ranked.append(ranked.pop(0))
 
     def masks(self, deployment: DeploymentState) -> list[int]:
         """Return the offerings that each engine of a displaced replica may go to."""
@@ -188,7 +191,8 @@ class InTheWay:
             sum(victims.is_held(one, node) for one in news),
             self.useful_devices(node, leaving, need[0], victims),
         )
-        tie_break = len(news) / useful, *max((victims.reluctance(one, node) for one in news), default=())
+        excess = max(0, sum(self._held(node, one)[0] for one in news) - useful)
+        tie_break = len(news) / useful, excess, *max((victims.reluctance(one, node) for one in news), default=())
         per_device = round(rent / useful, 6), len(rents) / useful
         loss = Loss(without_room, bool(news), self.priorities_of(stopped), held, *per_device, tie_break)
         return NodeEviction(node, replicas, pods, loss)

@@ -74,6 +74,8 @@ class Reclaim:
     def preempt(self) -> bool:
         """Make room for the deployments that preempt and still lack replicas. Returns whether any was found."""
         changed = bool(self._quotas) and make_room_within_limits(self._simulator, self.evictor, backfill_only=False)
+        if self._quotas and self._has_backfill:  # Only placing shows which replicas a limit on cost keeps out.
+            changed |= make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
         lacking = [each for each in self._rollout.unsettled if each.to_place > 0 and each.demand.preempts]
         return (bool(lacking) and self._search(lambda preview: self._by_priority(preview, lacking))) or changed
 

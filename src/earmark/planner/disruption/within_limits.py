@@ -62,7 +62,8 @@ class _Search:
         """Remove the least important of the team's work for one replica after another. Returns whether any went."""
         deployment, rollout, changed = self._deployment, self._simulator.rollout, False
         candidates = [victim for victim in teammates.items() if self._may_remove(*victim)]
-        candidates.sort(key=lambda one: (not self._victims.is_notified(*one), self._victims.reluctance(*one)[1:]))
+        is_chosen = self._evictor.is_chosen
+        candidates.sort(key=lambda one: (not is_chosen(*one), self._victims.reluctance(*one)[1:]))
         while self._lacking() > self._promised and candidates and (chosen := self._fewest(candidates)) is not None:
             candidates = [victim for victim in candidates if victim not in chosen]
             self._evicted += [victim for victim in chosen if not self._remove(*victim)]
