@@ -188,6 +188,8 @@ def plan(
         if not (fleet.settings.budget and (save or has_made_room(moving, rollout.removed))):
             break
         is_new_fleet = simulator.is_large_and_new
+        if is_new_fleet and state.quotas:  # Teams tell its nodes apart, so this takes a tenth of the time for 0.4%.
+            break
         consolidation = Consolidation(simulator)
         has_moved = consolidation.run() if save and not is_new_fleet else consolidation.fill()
         if is_new_fleet or not (has_moved and fleet.to_the_end):

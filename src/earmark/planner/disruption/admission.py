@@ -137,8 +137,10 @@ class Admission:
 
     def rent_left(self, namespace: str) -> float:
         """Return how many more dollars an hour a team's quotas let it rent for."""
-        quotas = self._state.quotas.of(namespace)
-        return min((quota.max_hourly_cost - self._usage.total(quota).hourly_cost for quota in quotas), default=math.inf)
+        left = math.inf
+        for quota in self._state.quotas.with_cost_limit.get(namespace, ()):
+            left = min(left, quota.max_hourly_cost - self._usage.total(quota).hourly_cost)
+        return left
 
     def affordable(self, queue: Iterable[PendingReplicas]) -> Iterable[tuple[PendingReplicas, int]]:
         """Yield the pending replicas, each with how many of them are worth packing, given their teams' cost limits.

@@ -82,7 +82,7 @@ class Sharing:
         for one in sorted((one for one in self._lacking if one.deployment.to_place > 0), key=turn):
             deployment, namespace = one.deployment, one.deployment.demand.key[0]
             if one.rent <= self._admission.rent_left(namespace) < math.inf:
-                quotas = [quota for quota in self._quotas.of(namespace) if quota.max_hourly_cost < math.inf]
+                quotas = self._quotas.with_cost_limit[namespace]
                 self._rent_ahead[deployment] = max(ahead.get(quota, 0) for quota in quotas)
                 ahead |= {quota: ahead.get(quota, 0) + one.rent * deployment.to_place for quota in quotas}
 

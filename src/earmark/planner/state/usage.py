@@ -64,7 +64,8 @@ class Usage:
 
     def total(self, quota: Quota) -> Charge:
         """Return what a quota's namespaces hold. The object is kept up to date, so copy what has to stay."""
-        self._refresh()
+        if self.changed:
+            self._refresh()
         return self._totals[quota]
 
     def used_in(self, place: str) -> Counter[Team]:
@@ -140,6 +141,8 @@ class Usage:
         """Return the GPUs that an occupant holds of one node."""
         if isinstance(occupant, Pod):
             return gpus_of_pod(self._supply, occupant.needs.shape)
+        if len(occupant.engines) == 1 and (engine := occupant.engines[0]).is_one_pod:
+            return self.gpus_per_pod(node.group.machine, engine)[0]
         total = 0
         for assignment, engine in zip(occupant.assignments, occupant.engines, strict=True):
             for name, gpus in zip(assignment.nodes, self.gpus_per_pod(node.group.machine, engine), strict=False):
@@ -169,12 +172,14 @@ class Usage:
     def _refresh(self) -> None:
         while self.changed:
             node = self.changed.pop()
-            before, after = self._holdings.get(node, []), self._holdings_on(node)
-            if after != before:
-                self._holdings[node], place = after, place_of(node)
-                for sign, holdings in ((-1, before), (1, after)):
-                    for holding in holdings:
-                        self._count(holding, place, sign)
+            before, after, place = self._holdings.get(node, ()), self._holdings_on(node), place_of(node)
+            self._holdings[node] = after
+            for holding in before:
+                if holding not in after:
+                    self._count(holding, place, -1)
+            for holding in after:
+                if holding not in before:
+                    self._count(holding, place, 1)
 
     def _count(self, holding: _Holding, place: str | None, sign: int) -> None:
         gpus = sign * holding.gpus

@@ -48,6 +48,8 @@ class Quotas:
         self.owners: dict[str, list[Quota]] = {}
         """By place: the quotas with a guarantee in it. Such a reservation is called shared."""
         self._by_namespace: dict[str, tuple[Quota, ...]] = {}
+        self.with_cost_limit: dict[str, list[Quota]] = {}
+        """By namespace: those of its quotas that limit its cost."""
         self._ceilings: dict[str, int] = {}
         self._capped: dict[Demand, Demand] = {}
         for quota in self.all:
@@ -56,6 +58,8 @@ class Quotas:
                 self.owners.setdefault(place, []).append(quota)
             for namespace in quota.source.spec.namespaces:
                 self._by_namespace[namespace] = (*self.of(namespace), quota)
+                if quota.max_hourly_cost < math.inf:
+                    self.with_cost_limit.setdefault(namespace, []).append(quota)
                 if ceiling is not None:
                     self._ceilings[namespace] = min(ceiling, self._ceilings.get(namespace, ceiling))
         self.not_lending = {
