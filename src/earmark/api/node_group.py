@@ -19,7 +19,7 @@ class GroupReservation(Model):
     reclaimed: bool | None = Field(None, description="Its end takes the nodes away.")
 
 
-EvictionReason = Literal["Reclaimed", "Backfill", "Preempted"]
+EvictionReason = Literal["Reclaimed", "Backfill", "Preempted", "NotReserved"]
 
 
 class Eviction(Model):
@@ -29,7 +29,9 @@ class Eviction(Model):
     namespace: Name
     name: Name
     node: Name = Field(description="The plan's name for the node.")
-    reason: EvictionReason = Field(description="A guarantee's owner, a model, or work of a higher priority waits.")
+    reason: EvictionReason = Field(
+        description="An owner, a model or a higher priority waits, or the node is now rented."
+    )
     deadline: Time = Field(description="It is stopped then, whatever objects.")
     quota: Name | None = Field(None, description="The owner that waits. It is served before those that asked later.")
     is_due: bool | None = Field(None, description="A pod is to be evicted now. A replica is removed by the planner.")

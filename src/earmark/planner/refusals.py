@@ -90,6 +90,7 @@ class Reason(StrEnum):
     PREEMPTED = "preempted"
     RECLAIMED = "borrowed GPUs taken back"
     BACKFILL_GAVE_WAY = "backfill gave way to a model"
+    BACKFILL_MAY_NOT_RENT = "backfill may not rent"
     TO_GUARANTEED = "moving to its team's guaranteed GPUs"
     FAIR_SHARE = "sharing borrowed GPUs fairly"
     BEING_REPLACED = "being replaced"

@@ -329,3 +329,20 @@ def test_a_guarantee_for_one_engine_does_not_let_a_replica_keep_what_its_other_h
     live = running(fleet(1), b.reservation("other", 1), b.quota("guest", {"other": 1}), guest)
     result = live.apply(b.quota("owner", {"bought": 1}), model("owner", 1, capacity="RequireReserved")).settle()
     assert (where(result)["owner", "reserved"], result["unplaced"]) == (1, [])
+
+
+@pytest.mark.parametrize(("options", "cost"), [(NEVER_RENT, 0), ({}, 1)])
+def test_backfill_that_may_not_rent_is_evicted_when_its_reservation_lapses(options, cost):
+    supply = b.machine(), b.cluster("east", b.reserved_first()), b.reservation(count=1, endTime=b.stamp(hours=2))
+    live = running(supply, gpu_pods(1, 1, priority=-10, **options))
+    assert live.wait(hours=3).settle()["addedHourlyCost"] == cost
+    assert Planned(live.dump(), live.all("ResourceClaimTemplate"), live.all("Pod"), now=live.now).cost == cost
+
+
+def test_a_borrowing_pod_without_an_owner_is_evicted_at_once_but_after_one_that_has():
+    template, bare = gpu_pods(1, 1, "bare", **NEVER_RENT)
+    bare["metadata"]["ownerReferences"] = []
+    live = running(fleet(2), b.quota("owner", {"bought": 2}), template, bare, gpu_pods(1, 1, "owned", **NEVER_RENT))
+    for replicas, names in ((1, ["owned-0"]), (2, ["bare-0", "owned-0"])):
+        live.apply(model("owner", replicas)).plan()
+        assert sorted(eviction.name for eviction in evictions(live) if eviction.is_due) == names

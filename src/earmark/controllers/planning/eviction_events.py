@@ -11,6 +11,7 @@ from earmark.planner.supply.reservations import stamp
 _CAUSES: dict[EvictionReason, str] = {
     "Reclaimed": "its GPUs were borrowed, and a team that is guaranteed them needs them back",
     "Backfill": "its priority is negative, and a model needs its reserved GPUs",
+    "NotReserved": "it is backfill that may not rent, and its node's reservation has ended",
     "Preempted": "work of a higher priority needs its GPUs",
 }
 _OF_REMOVALS: dict[Reason, EvictionReason] = {Reason.RECLAIMED: "Reclaimed", Reason.PREEMPTED: "Preempted"}

@@ -28,6 +28,7 @@ from earmark.planner.supply.reservations import stamp
 _WHY: dict[EvictionReason, Refusal] = {
     "Reclaimed": Refusal(Reason.RECLAIMED, "the team that they are guaranteed to needs them"),
     "Backfill": Refusal(Reason.BACKFILL_GAVE_WAY),
+    "NotReserved": Refusal(Reason.BACKFILL_MAY_NOT_RENT, "its reservation has ended"),
     "Preempted": Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go"),
 }
 _LONGEST_WAIT_FOR_BACKFILL = timedelta(minutes=3)
@@ -106,7 +107,7 @@ class Evictor:
             self._remove_what_can_go(claimant, onward)
         for occupant, node in self._still_there(room).items():
             if isinstance(occupant, Pod) and (self._simulator.to_the_end or not occupant.node_name):
-                self.evict_in_the_plan(occupant, node, victims.reason)
+                self._evict_in_the_plan(occupant, node, victims.reason)
             elif isinstance(occupant, Replica) and self._is_withdrawn(victims, occupant):
                 self.stop(occupant, victims.reason)
         left = self._still_there(room)
@@ -126,8 +127,11 @@ class Evictor:
             return True
         if self._simulator.to_the_end:
             return occupant not in room.moved
-        is_held = victims.is_held(occupant, node) or victims.deployment_of(occupant).demand.problem
-        return occupant in room.preempted and not is_held
+        return occupant in room.preempted and not self._is_spared(victims, occupant, node)
+
+    def _is_spared(self, victims: Victims, replica: Replica, node: Node) -> bool:
+        """Return whether a replica that is not moving runs until its deadline: it is protected or irreplaceable."""
+        return victims.is_held(replica, node) or victims.deployment_of(replica).demand.problem is not None
 
     def _has_deadline(self, victims: Victims, room: Room, occupant: Occupant, node: Node) -> bool:
         """Return whether a victim is stopped in the end. One that only moves within its own guarantee never is."""
@@ -145,7 +149,15 @@ class Evictor:
         self._rollout.remove(deployment, replica, _WHY[reason])
         self._rollout.reconsider(deployment)
 
-    def evict_in_the_plan(self, pod: Pod, node: Node, reason: EvictionReason) -> None:
+    def evict(self, victims: Victims, pod: Pod, node: Node) -> bool:
+        """Evict a pod without finding it another node first. Returns whether its room is free at once."""
+        if is_free := self._simulator.to_the_end or not pod.node_name:
+            self._evict_in_the_plan(pod, node, victims.reason)
+        else:
+            self._notify_once(victims, pod, node, may_move=False)
+        return is_free
+
+    def _evict_in_the_plan(self, pod: Pod, node: Node, reason: EvictionReason) -> None:
         """Make a pod pending again: one that is only nominated, or in a what-if any."""
         self._state.remove_pods(node, [pod])
         if pod.is_urgent:
@@ -186,7 +198,7 @@ class Evictor:
         self.due_at = min(time, self.due_at or time)
         return False
 
-    def notify(
+    def _notify_once(
         self, victims: Victims, occupant: Occupant, node: Node, *, may_move: bool = True
     ) -> tuple[datetime, bool]:
         """Record a victim's deadline. Returns that, and whether it has begun to leave."""
@@ -202,7 +214,10 @@ class Evictor:
             if (is_due or is_overdue) and occupant.is_urgent:
                 self.evicted.setdefault(node.group.cluster, {})[occupant] = _WHY[victims.reason]
         else:
-            is_due, is_leaving = False, not self._has_yet_to_move(occupant) or not victims.is_held(occupant, node)
+            is_due, is_leaving = (
+                False,
+                not (self._has_yet_to_move(occupant) and self._is_spared(victims, occupant, node)),
+            )
         _, kind, namespace, name = key_of(occupant, node)
         common: Json = {
             "kind": kind,
@@ -262,7 +277,7 @@ class Evictor:
         there = ((one, *pair) for one in (room, *room.onward) for pair in self._still_there(one).items())
         for one, occupant, node in there:
             if self._has_deadline(victims, one, occupant, node):
-                deadline, is_leaving = self.notify(victims, occupant, node)
+                deadline, is_leaving = self._notify_once(victims, occupant, node)
                 latest, is_soon = max(latest, deadline), is_soon and is_leaving
                 if victims.reason == "Backfill":
                     is_soon &= not self._has_come(deadline - victims.time_allowed + _LONGEST_WAIT_FOR_BACKFILL)

@@ -19,7 +19,7 @@ from earmark.planner.disruption.claimants import Claimant, Preview
 from earmark.planner.disruption.evictor import Evictor
 from earmark.planner.disruption.sharing import Sharing, Waiting, preferring
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority
+from earmark.planner.disruption.victims import Backfill, Borrowers, LowerPriority, Unreserved
 from earmark.planner.disruption.within_limits import make_room_within_limits
 from earmark.planner.refusals import Reason
 from earmark.planner.scheduling.pods.offering_index import offering_index_for
@@ -55,6 +55,8 @@ class Reclaim:
             return False
         may_evict = self._simulator.to_the_end or not self._has_evicted
         self._has_evicted = True
+        if may_evict and self._has_backfill:
+            self._evict_unreserved()
         self._rollout.divide_limits()
         changed = (
             may_evict
@@ -78,6 +80,13 @@ class Reclaim:
             changed |= make_room_within_limits(self._simulator, self.evictor, backfill_only=True)
         lacking = [each for each in self._rollout.unsettled if each.to_place > 0 and each.demand.preempts]
         return (bool(lacking) and self._search(lambda preview: self._by_priority(preview, lacking))) or changed
+
+    def _evict_unreserved(self) -> None:
+        """Evict the backfill that would otherwise keep a node at the on-demand price once its reservation has ended."""
+        victims = Unreserved(self._simulator, self.evictor.deadlines)
+        for node in [node for group in self._state.groups.values() if group.lapsed for node in group.nodes.values()]:
+            for pod in [pod for pod in node.pods if victims.may_take(pod, node)]:
+                self.evictor.evict(victims, pod, node)
 
     def _search(self, find: Callable[[Preview], None]) -> bool:
         preview, mark = Preview(self._simulator), self._state.mark()

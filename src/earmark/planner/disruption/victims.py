@@ -13,6 +13,8 @@ from earmark.api.node_group import EvictionReason
 from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.simulate import Simulator
+from earmark.planner.refusals import Reason
+from earmark.planner.scheduling.pods.offering_index import offering_index_for
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.load_replicas import is_movable
 from earmark.planner.state.node import Node, Occupant
@@ -81,18 +83,11 @@ class Victims:
         return key_of(occupant, node) in self._notified
 
     def is_held(self, occupant: Occupant, node: Node) -> bool:
-        """Return whether do-not-disrupt or a PodDisruptionBudget covers it, or nothing would make the pod again."""
+        """Return whether do-not-disrupt or a PodDisruptionBudget covers it. Having no owner protects no pod."""
         blockers = self._simulator.blockers
-        if isinstance(occupant, Pod) and not (occupant.do_not_disrupt or occupant.is_evictable):
-            is_marked = node.registered is not None and node.registered.do_not_disrupt
-            return (
-                is_marked or blockers.exhausted_budget(occupant, node) is not None or not self._is_expendable(occupant)
-            )
-        return blockers.against_displacing(occupant, node) is not None
-
-    def _is_expendable(self, pod: Pod) -> bool:
-        """Return whether a pod is evicted even if nothing will make it again, as Kubernetes does by priority."""
-        return True
+        if (objection := blockers.objection(occupant, node)) and objection.reason is not Reason.NOT_EVICTABLE:
+            return True
+        return blockers.exhausted_budget(occupant, node) is not None
 
     def priority_of(self, occupant: Occupant) -> int:
         if isinstance(occupant, Pod):
@@ -100,16 +95,16 @@ class Victims:
         return self.deployment_of(occupant).demand.priority
 
     def reluctance(self, occupant: Occupant, node: Node) -> tuple[float, ...]:
-        """Rank victims that cost the same: of the team that borrows most, the lowest priority, idle, and the newest."""
+        """Rank equal victims: of the team that borrows most, the lowest priority, least missed, and the newest."""
         place, quotas = place_of(node), self._state.quotas
         borrowed = (
             self._state.usage.borrowed(place, quotas.team_in(place, occupant.namespace)) if place and quotas else 0
         )
         if isinstance(occupant, Pod):
-            is_serving, since = True, occupant.bound_since
+            is_missed, since = not occupant.is_replaceable, occupant.bound_since
         else:
-            is_serving, since = occupant.ready, occupant.created
-        return -borrowed, self.priority_of(occupant), is_serving, -since.timestamp() if since else 0
+            is_missed, since = occupant.ready, occupant.created
+        return -borrowed, self.priority_of(occupant), is_missed, -since.timestamp() if since else 0
 
     def deployment_of(self, replica: Replica) -> DeploymentState:
         return self._simulator.deployments[replica.deployment_key]
@@ -146,13 +141,12 @@ class Borrowers(Victims):
             return False
         if not self._is_of_another_team(occupant, node):
             return isinstance(occupant, Pod) and occupant.is_terminating
-        return self.is_going(occupant) or self._has_gpus(occupant, node) or not self.is_held(occupant, node)
+        if self.is_going(occupant) or self._has_gpus(occupant, node):
+            return True
+        return self._simulator.blockers.against_displacing(occupant, node) is None
 
     def may_stop(self, occupant: Occupant) -> bool:
         return True
-
-    def _is_expendable(self, pod: Pod) -> bool:
-        return self._state.quotas.is_backfill(pod)
 
     def _is_of_another_team(self, occupant: Occupant, node: Node) -> bool:
         quotas, place = self._state.quotas, node.group.reservation_id
@@ -187,3 +181,22 @@ class Backfill(LowerPriority):
 
     def may_stop(self, occupant: Occupant) -> bool:
         return isinstance(occupant, Pod) and self._state.quotas.is_backfill(occupant) and super().may_stop(occupant)
+
+
+class Unreserved(Victims):
+    """Backfill pods that may not rent, on nodes whose reservation has ended."""
+
+    reason = "NotReserved"
+
+    def may_take(self, occupant: Occupant, node: Node) -> bool:
+        quotas, supply = self._state.quotas, self._state.supply
+        if not (isinstance(occupant, Pod) and occupant.node_name and quotas.is_backfill(occupant)):
+            return False
+        if not (self._is_known(occupant, node) and self._has_gpus(occupant, node)) or self.is_held(occupant, node):
+            return False
+        allowed = offering_index_for(supply, node.group.cluster, [occupant.needs]).filter.allowed(
+            occupant.needs.constraints
+        )
+        return not allowed & ~supply.reserved or any(
+            not quota.max_hourly_cost for quota in quotas.of(occupant.namespace)
+        )

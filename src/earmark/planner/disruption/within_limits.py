@@ -2,7 +2,6 @@
 
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod
-from earmark.planner.demand.replicas import Replica
 from earmark.planner.disruption.evictor import Evictor
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.victims import Backfill, LowerPriority, Victims
@@ -133,13 +132,9 @@ class _Search:
 
     def _remove(self, occupant: Occupant, node: Node) -> bool:
         """Stop or evict a victim, and return whether its room is free at once."""
-        if isinstance(occupant, Replica):
-            self._evictor.stop(occupant, self._victims.reason)
-        elif self._simulator.to_the_end or not occupant.node_name:
-            self._evictor.evict_in_the_plan(occupant, node, self._victims.reason)
-        else:
-            self._evictor.notify(self._victims, occupant, node, may_move=False)
-            return False
+        if isinstance(occupant, Pod):
+            return self._evictor.evict(self._victims, occupant, node)
+        self._evictor.stop(occupant, self._victims.reason)
         return True
 
 

@@ -13,6 +13,7 @@ from earmark.planner.supply.supply import Supply
 _REASONS: dict[EvictionReason, Reason] = {
     "Reclaimed": Reason.RECLAIMED,
     "Backfill": Reason.BACKFILL_GAVE_WAY,
+    "NotReserved": Reason.BACKFILL_MAY_NOT_RENT,
     "Preempted": Reason.PREEMPTED,
 }
 """From the word that is stored in a NodeGroup to the reason that users see."""
