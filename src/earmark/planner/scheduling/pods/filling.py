@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import sub
 from typing import NamedTuple
 
 from earmark.planner.demand.cluster_pods import Pod
@@ -133,11 +134,16 @@ class Filler:
     def fill(self, room: Sequence[int], kinds: int, host: Host) -> Load:
         """Return as many pods of each of these kinds in turn as fit. It changes the host, but takes no pod yet."""
         left, chosen, value, offerings = list(room), [], 0.0, -1
-        kinds &= self.remaining & ~self.blocked(host, {*host.counts, *host.caps})
+        kinds &= self.remaining
+        if host.counts or host.caps:
+            kinds &= ~self.blocked(host, {*host.counts, *host.caps})
         while kinds := self.fitting(kinds, left):
             kind = self.first(kinds)
             kinds ^= kind.bit
-            count = min(len(kind.pods), *[free // need for free, need in zip(left, kind.size, strict=True) if need])
+            count = len(kind.pods)
+            for free, need in zip(left, kind.size, strict=True) if count > 1 else ():
+                if need and free < count * need:
+                    count = free // need
             if kind.covered_by or kind.caps:
                 if (count := host.admits(kind, count)) <= 0:
                     continue
@@ -146,7 +152,7 @@ class Filler:
             left = [free - count * need for free, need in zip(left, kind.size, strict=True)]
             chosen.append((kind, count))
             value, offerings = value + count * kind.value, offerings & kind.offerings
-        return Load(chosen, [had - free for had, free in zip(room, left, strict=True)], value, offerings)
+        return Load(chosen, list(map(sub, room, left)), value, offerings)
 
     def take(self, load: Load) -> list[Pod]:
         """Remove a load's pods from their kinds, and return them."""
