@@ -12,7 +12,7 @@ from tests.planner.planning import Planned
 from tests.planner.random_fleets import TEAMS, a_fleet, sometimes
 from tests.planner.test_properties import assert_settled
 
-SEEDS = [*range(20), 39, 103, 107, 269, 347]
+SEEDS = [*range(20), 39, 103, 107, 269, 347, 1043]
 LENDERS = ["a", "b", "c", "d"]
 
 

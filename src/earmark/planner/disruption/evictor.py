@@ -117,8 +117,9 @@ class Evictor:
                 self.stop(replica, victims.reason)
 
     def _is_withdrawn(self, victims: Victims, replica: Replica) -> bool:
-        """Return whether a replica is only planned, or is the replacement of one that still runs."""
-        return self._rollout.is_new(replica) or replica in victims.deployment_of(replica).replacements.values()
+        """Return whether a replica is only planned and may be stopped, or replaces one that still runs."""
+        is_only_planned = self._rollout.is_new(replica) and victims.may_stop(replica)
+        return is_only_planned or replica in victims.deployment_of(replica).replacements.values()
 
     def _is_stopped_now(self, victims: Victims, room: Room, occupant: Occupant, node: Node) -> bool:
         if isinstance(occupant, Pod) or not self._has_deadline(victims, room, occupant, node):
@@ -173,8 +174,6 @@ class Evictor:
             if any(old in onward.moved for onward in room.onward):
                 continue
             deployment, node = victims.deployment_of(old), room.leaving.get(old)
-            if self._rollout.is_new(old) and old in deployment.staying:
-                self.stop(old, victims.reason)
             if not self._has_yet_to_move(old):
                 continue
             is_borrower = node is not None and victims.reason == "Reclaimed" and old not in room.entitled
