@@ -109,6 +109,10 @@ class Reason(StrEnum):
     LEFT_ALONE = "left alone while too little is known"
 
 
+QUOTA_LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
+"""The reasons that a team cures by having a limit of its quota changed."""
+
+
 class Refusal(NamedTuple):
     """One rule's answer of no, with the names and amounts that a user needs to act on it."""
 
@@ -123,6 +127,9 @@ class Refusal(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.detail})" if self.detail else self.rule
+
+
+PREEMPTED = Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go")
 
 
 def counted(refusals: Iterable[tuple[Refusal, int]]) -> str:

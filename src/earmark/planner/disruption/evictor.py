@@ -18,7 +18,7 @@ from earmark.planner.disruption.held_nodes import HeldNodes
 from earmark.planner.disruption.in_the_way import nodes_in, nodes_of
 from earmark.planner.disruption.simulate import Simulator
 from earmark.planner.disruption.victims import OccupantKey, Victims, key_of
-from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.refusals import PREEMPTED, Reason, Refusal
 from earmark.planner.scheduling.pods.rounds import NewNodes
 from earmark.planner.state.deployments import DeploymentState
 from earmark.planner.state.look_ahead import offerings_in
@@ -29,7 +29,7 @@ _WHY: dict[EvictionReason, Refusal] = {
     "Reclaimed": Refusal(Reason.RECLAIMED, "the team that they are guaranteed to needs them"),
     "Backfill": Refusal(Reason.BACKFILL_GAVE_WAY),
     "NotReserved": Refusal(Reason.BACKFILL_MAY_NOT_RENT, "its reservation has ended"),
-    "Preempted": Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go"),
+    "Preempted": PREEMPTED,
 }
 _LONGEST_WAIT_FOR_BACKFILL = timedelta(minutes=3)
 """A model that can rent waits no longer than this for a pod's grace period."""

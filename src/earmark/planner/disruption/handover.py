@@ -17,7 +17,7 @@ from earmark.planner.disruption.held_nodes import HeldNodes
 from earmark.planner.disruption.in_the_way import Requester, nodes_in
 from earmark.planner.disruption.pods_without_room import PodWithoutRoom, pods_without_room
 from earmark.planner.disruption.simulate import Simulator
-from earmark.planner.refusals import Reason, Refusal
+from earmark.planner.refusals import PREEMPTED, Reason
 from earmark.planner.scheduling.replicas.attempt import Attempt, PendingReplicas, Placed
 from earmark.planner.scheduling.replicas.greedy import assign_best, fill, hardest_first, place_one
 from earmark.planner.scheduling.replicas.placing import place
@@ -28,7 +28,6 @@ from earmark.planner.state.look_ahead import offerings_in, open_after
 from earmark.planner.state.node import Node, NodePhase, Occupant
 
 _ENDS = (Reason.RESERVATION_DRAINING, Reason.RESERVATION_ENDED)
-_PREEMPTED = Refusal(Reason.PREEMPTED, "work of a higher priority has nowhere else to go")
 
 
 class _Need(NamedTuple):
@@ -322,7 +321,7 @@ class Handover:
             state.undo(mark)
             return False
         for replica in room.preempted:
-            self._rollout.record_removal(self._deployment_of(replica), replica, _PREEMPTED)
+            self._rollout.record_removal(self._deployment_of(replica), replica, PREEMPTED)
             self._rollout.reconsider(self._deployment_of(replica))
         self._rollout.add(need.deployment, placed.cluster, placed.assignments)
         return True

@@ -30,7 +30,7 @@ def leave_unlent_gpus(simulator: Simulator, candidates: Candidates, move: Callab
 
 def _shortfall(state: FleetState, place: str) -> float:
     """Return how many of a reservation's GPUs are in use although their owners neither use nor lend them."""
-    kept = sum(max(0, -state.usage.borrowed(place, owner)) for owner in state.quotas.not_lending[place])
+    kept = state.usage.unlent()[place]
     return min(kept, kept - state.usage.idle_in(place))
 
 

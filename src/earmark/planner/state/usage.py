@@ -11,7 +11,14 @@ from earmark.planner.demand.cluster_pods import Pod
 from earmark.planner.demand.replicas import Assignment, Replica
 from earmark.planner.demand.shapes import EngineShape
 from earmark.planner.state.node import Group, Node, Occupant
-from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod, gpus_of_slot, gpus_on_machine, node_shares
+from earmark.planner.supply.gpus import (
+    gpus_of_node,
+    gpus_of_offering,
+    gpus_of_pod,
+    gpus_of_slot,
+    gpus_on_machine,
+    node_shares,
+)
 from earmark.planner.supply.machines import Machine
 from earmark.planner.supply.quotas import Quota, Quotas, Team, guarantee_of
 from earmark.planner.supply.supply import Supply
@@ -126,15 +133,12 @@ class Usage:
 
     def gpus_per_node(self, group: Group) -> int:
         if (gpus := self._gpus_per_node.get(group)) is None:
-            offering, spec = group.offering, group.stored.spec if group.stored else None
-            if offering:
-                class_name, instance_type = (
-                    offering.of_class.name if offering.of_class else None,
-                    offering.instance_type,
-                )
+            if group.offering:
+                gpus = gpus_of_offering(self._supply, group.offering)
             else:
-                class_name, instance_type = (spec.class_name, spec.instance_type) if spec else (None, None)
-            gpus = self._gpus_per_node[group] = gpus_of_node(self._supply, group.cluster, class_name, instance_type)
+                spec = group.stored.spec if group.stored else None
+                gpus = gpus_of_node(self._supply, group.cluster, spec.class_name, spec.instance_type) if spec else 0
+            self._gpus_per_node[group] = gpus
         return gpus
 
     def gpus_on(self, node: Node, occupant: Occupant) -> int:

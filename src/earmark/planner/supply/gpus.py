@@ -8,6 +8,7 @@ from earmark.api.base import Json
 from earmark.api.capacity_reservation import CapacityReservation
 from earmark.planner.demand.shapes import PodShape
 from earmark.planner.supply.machines import Fit, Machine, is_gpu_resource
+from earmark.planner.supply.offerings import Offering
 from earmark.planner.supply.reservations import drains_at, phase_of
 from earmark.planner.supply.supply import Supply
 
@@ -23,13 +24,16 @@ def gpus_of_node(supply: Supply, cluster: str, class_name: str | None, instance_
     return sum(int(quantity.parse(amount)) for name, amount in listed.capacity.items() if is_gpu_resource(name))
 
 
-def gpus_of_slot(supply: Supply, place: str) -> int:
-    """Return the GPUs of one node in a reservation. Zero if no pool can use it."""
-    if not (offerings := supply.by_reservation.get(place)):
-        return 0
-    offering = supply.first(offerings)
+def gpus_of_offering(supply: Supply, offering: Offering) -> int:
+    """Return the GPUs of one of an offering's nodes."""
     class_name = offering.of_class.name if offering.of_class else None
     return gpus_of_node(supply, offering.cluster, class_name, offering.instance_type)
+
+
+def gpus_of_slot(supply: Supply, place: str) -> int:
+    """Return the GPUs of one node in a reservation. Zero if no pool can use it."""
+    offerings = supply.by_reservation.get(place)
+    return gpus_of_offering(supply, supply.first(offerings)) if offerings else 0
 
 
 def gpus_of_pod(supply: Supply, pod: PodShape) -> int:

@@ -15,7 +15,7 @@ from earmark.planner.state.barred_nodes import BarredNodes
 from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.node import Group, Node, NodePhase
 from earmark.planner.supply.filters import NodeFilter, NodeTraits
-from earmark.planner.supply.gpus import gpus_of_node, gpus_of_pod
+from earmark.planner.supply.gpus import gpus_of_offering, gpus_of_pod
 from earmark.planner.supply.machines import PODS, Amounts, Size, demand_of, is_extended, shared_gpu_dimension
 from earmark.planner.supply.offerings import Offering
 
@@ -73,8 +73,7 @@ class ClusterNodes:
         if key not in supply.pod_indexes:
             masks = supply.pod_indexes[key] = Counter[int]()
             for offering in supply.among(supply.by_cluster.get(self.cluster, 0)):
-                class_name = offering.of_class.name if offering.of_class else None
-                masks[gpus_of_node(supply, self.cluster, class_name, offering.instance_type)] |= offering.bit
+                masks[gpus_of_offering(supply, offering)] |= offering.bit
         by_gpus: dict[int, int] = supply.pod_indexes[key]
         return by_gpus
 

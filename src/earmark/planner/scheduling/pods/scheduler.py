@@ -10,7 +10,7 @@ from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.cluster_pods import Pod, sharing_claims
 from earmark.planner.demand.pod_needs import PodNeeds, unsupported_feature
 from earmark.planner.demand.provisioning import Provisioning
-from earmark.planner.refusals import Reason, Refusal, counted, plural
+from earmark.planner.refusals import QUOTA_LIMITS, Reason, Refusal, counted, plural
 from earmark.planner.scheduling.pods.allowance import Allowance
 from earmark.planner.scheduling.pods.batches import pack
 from earmark.planner.scheduling.pods.cluster_nodes import ClusterNodes
@@ -37,7 +37,6 @@ _UNMANAGED = Problem(
 )
 _SHARED_CLAIM = unsupported_feature("a ResourceClaim that several pods share")
 _Packing = Callable[[ClusterNodes, list[Pod], NewNodes], list[Pod]]
-_LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
 _TAKEN_BY_THE_CLOUD = (Reason.RESERVATION_DRAINING, Reason.RESERVATION_ENDED, Reason.NODE_INTERRUPTED)
 
 
@@ -267,7 +266,8 @@ class PodScheduler:
         if Reason.RESERVATION_FULL in reasons and self.nodes.is_backfill(pod):
             message = f"It is backfill, so it waits for reserved GPUs to fall idle. {message}"
         return Problem(
-            ConditionReason.NO_NODE if reasons.isdisjoint(_LIMITS) else ConditionReason.QUOTA_LIMIT_REACHED, message
+            ConditionReason.NO_NODE if reasons.isdisjoint(QUOTA_LIMITS) else ConditionReason.QUOTA_LIMIT_REACHED,
+            message,
         )
 
 

@@ -6,7 +6,7 @@ from itertools import chain
 from earmark.api.reasons import ConditionReason, Problem
 from earmark.planner.demand.deployments import Demand
 from earmark.planner.demand.shapes import EngineShape
-from earmark.planner.refusals import Reason, Refusal, counted, plural
+from earmark.planner.refusals import QUOTA_LIMITS, Reason, Refusal, counted, plural
 from earmark.planner.scheduling.replicas.attempt import barred
 from earmark.planner.scheduling.replicas.greedy import quote
 from earmark.planner.state.backoffs import backoff_problem, backoff_refusals
@@ -15,8 +15,6 @@ from earmark.planner.state.fleet_state import FleetState
 from earmark.planner.state.quota_rules import gpu_limit_refusal
 from earmark.planner.supply import hard_rules
 from earmark.planner.supply.offerings import Offering
-
-_LIMITS = (Reason.QUOTA_GPU_LIMIT, Reason.QUOTA_COST_LIMIT, Reason.QUOTA_PRICE_UNKNOWN)
 
 
 def refusals(
@@ -70,7 +68,7 @@ def why_unplaced(
     if any(refusal.reason is Reason.START_BACKOFF for refusal, _ in found) and (backoff := backoff_problem(demand)):
         is_everywhere = any(entry.cluster is None for entry in demand.backoffs)
         return backoff if is_everywhere else Problem(backoff.reason, f"{backoff.message} {message}")
-    is_limited = any(refusal.reason in _LIMITS for refusal, _ in found)
+    is_limited = any(refusal.reason in QUOTA_LIMITS for refusal, _ in found)
     return Problem(
         ConditionReason.QUOTA_LIMIT_REACHED if is_limited else ConditionReason.INSUFFICIENT_CAPACITY, message
     )
